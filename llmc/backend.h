@@ -1,0 +1,235 @@
+// The table of operations that a back end fills. The model is written against this alone.
+//
+// Activations and weights have the operation's `dtype` (fp32 or bf16), gradients of weights are
+// fp32, and matrices are dense and row-major. With `accumulate`, gradients of weights are added
+// to; otherwise they are overwritten. The operations of ops.h arrive checked, with every default
+// filled in (see llmc/api/).
+#ifndef LLMC_BACKEND_H
+#define LLMC_BACKEND_H
+
+#include "llmc/ops.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Row r is token r % length of its sequence. Its position is that, plus `first`, less its
+// document's start.
+typedef struct llmc_positions {
+    int64_t length;
+    int64_t first;
+    const int32_t *document_starts; // [rows], optional
+} llmc_positions;
+
+// out[r] = token_table[tokens[r]] + position_table[position of r]
+typedef struct llmc_embedding {
+    llmc_dtype dtype;
+    int64_t rows, width, vocabulary;
+    const int32_t *tokens; // [rows], all in range
+    llmc_positions positions;
+    const void *token_table;    // [vocabulary, width]
+    const void *position_table; // optional
+    void *out;                  // [rows, width]
+
+    const void *dout;
+    float *dtoken_table, *dposition_table; // always added to; the second is optional
+} llmc_embedding;
+
+// sum = x + branch, rounded to dtype; out = norm(sum) * weight + bias
+typedef struct llmc_norm {
+    llmc_dtype dtype;
+    bool centered; // LayerNorm; otherwise RMSNorm
+    int64_t rows, width;
+    float epsilon;
+    const void *x;      // backward: what was normalized, that is the forward pass's sum
+    const void *branch; // optional; may be `out`
+    void *sum;          // written with a branch; may be `x`
+    const void *weight;
+    const void *bias; // optional
+    void *out;
+    float *statistics; // [rows, 2]: mean (0 for RMSNorm) and 1 / deviation; backward reads it
+
+    const void *dout;
+    const void *dresidual; // optional, added to dx
+    void *dx;              // may be `dresidual` or `dout`
+    float *dweight;
+    float *dbias; // optional
+    bool accumulate;
+} llmc_norm;
+
+typedef enum llmc_activation {
+    LLMC_ACTIVATION_NONE = 0,
+    LLMC_ACTIVATION_GELU,   // the tanh form
+    LLMC_ACTIVATION_SWIGLU, // a row holds all gates, then all values: silu(gate) * value
+} llmc_activation;
+
+// out = in * weight^T + bias, then activated = activation(out as stored)
+typedef struct llmc_linear_forward {
+    llmc_dtype dtype;
+    int64_t rows, inputs, outputs;
+    const void *in;     // [rows, inputs]
+    const void *weight; // [outputs, inputs]
+    const void *bias;   // optional
+    void *out;          // [rows, outputs]
+    bool out_is_f32;    // for logits; excludes a bias and an activation
+    llmc_activation activation;
+    void *activated; // [rows, outputs], or half as wide for SwiGLU
+} llmc_linear_forward;
+
+// The gradients of a linear layer, carried on through the activation that made its input.
+typedef struct llmc_linear_backward {
+    llmc_dtype dtype;
+    int64_t rows, inputs, outputs;
+    const void *dout; // [rows, outputs]
+    void *in;         // [rows, inputs]
+    const void *weight;
+    llmc_activation activation; // in = activation(preactivation)
+    const void *preactivation;  // [rows, inputs], or twice as wide for SwiGLU
+    bool recompute_in;          // `in` was not kept: write it from `preactivation` first
+    void *din;                  // with an activation, the gradient of `preactivation`
+    float *dweight;
+    float *dbias; // optional
+    bool accumulate;
+} llmc_linear_backward;
+
+// Rotary positions on the q and k heads of packed [rows, (heads + 2 * kv_heads) * head_size],
+// after an optional RMSNorm of each head. Element i pairs with i + head_size / 2.
+typedef struct llmc_rope {
+    llmc_dtype dtype;
+    int64_t rows, heads, kv_heads, head_size;
+    llmc_positions positions;
+    const float *rotations;          // [positions, head_size / 2, 2]: cosine and sine
+    const void *q_weight, *k_weight; // [head_size]: both, or neither for no norm
+    float epsilon;
+    void *qkv;      // in place; backward: its gradient, in place
+    void *unnormed; // with a norm, [rows, (heads + kv_heads) * head_size]: forward writes
+    float *dq_weight, *dk_weight;
+    bool accumulate;
+} llmc_rope;
+
+// With g = gradient * gradient_scale: the moments move, then
+// w -= learning_rate * (m / correction1 / (sqrt(v / correction2) + epsilon) + weight_decay * w)
+typedef struct llmc_adamw {
+    llmc_dtype dtype;
+    int64_t count;
+    void *weights;
+    // Optional. With it, w is the master and `weights` its nearest value. Without it, bf16 weights
+    // are rounded by llmc_round_stochastically with llmc_random(rounding_key, first_index + i).
+    float *master;
+    const float *gradients;
+    float *first_moment, *second_moment;
+    float learning_rate, beta1, beta2, correction1, correction2, epsilon, weight_decay;
+    float gradient_scale;
+    uint64_t rounding_key;
+    int64_t first_index;
+} llmc_adamw;
+
+// out[i] = mean + deviation * llmc_random_normal(key, i), as one fused multiply-add
+typedef struct llmc_fill {
+    llmc_dtype dtype;
+    int64_t count;
+    void *out;
+    float mean, deviation;
+    uint64_t key;
+} llmc_fill;
+
+typedef struct llmc_convert {
+    int64_t count;
+    llmc_dtype from_dtype, to_dtype;
+    const void *from;
+    void *to;
+} llmc_convert;
+
+typedef struct llmc_copy_rows {
+    int64_t rows;
+    size_t row_bytes, from_pitch, to_pitch; // all in bytes
+    const void *from;
+    void *to;
+} llmc_copy_rows;
+
+// out[0] = sum of values, or of their squares, accumulated in double precision
+typedef struct llmc_sum {
+    int64_t count;
+    const float *values;
+    bool squares;
+    bool accumulate;
+    double *out;
+} llmc_sum;
+
+// The largest shapes that a model gives to the operations above.
+typedef struct llmc_layer_shape {
+    llmc_dtype dtype;
+    int64_t rows, width, vocabulary;
+    int64_t widest; // of any linear layer's inputs and outputs, the head aside
+    int64_t head_size;
+} llmc_layer_shape;
+
+// Workspace sizes. They are plain C in every build, so that memory is planned without a GPU.
+typedef struct llmc_sizing {
+    size_t (*layers)(const llmc_device_info *, const llmc_layer_shape *);
+    size_t (*attention)(const llmc_device_info *, const llmc_attention *);
+    size_t (*cross_entropy)(const llmc_device_info *, const llmc_stored_logits *,
+                            const llmc_loss *);
+    // Above workspace_limit when even the smallest tiles do not fit in it.
+    size_t (*linear_cross_entropy)(const llmc_device_info *, const llmc_linear_logits *,
+                                   const llmc_loss *);
+} llmc_sizing;
+
+extern const llmc_sizing llmc_cpu_sizing, llmc_cuda_sizing;
+
+static inline const llmc_sizing *llmc_sizing_for(const llmc_device_info *info) {
+    return info->kind == LLMC_DEVICE_CUDA ? &llmc_cuda_sizing : &llmc_cpu_sizing;
+}
+
+typedef struct llmc_backend {
+    void (*close)(llmc_device *);
+    llmc_status (*free_bytes)(llmc_device *, uint64_t *bytes, llmc_error *);
+    llmc_status (*check)(llmc_device *, llmc_error *);
+    llmc_status (*allocate)(llmc_device *, size_t bytes, void **memory, llmc_error *);
+    void (*free)(llmc_device *, void *memory);
+    // Host memory that the device copies to and from at full speed.
+    llmc_status (*allocate_host)(llmc_device *, size_t bytes, void **memory, llmc_error *);
+    void (*free_host)(llmc_device *, void *memory);
+    llmc_status (*upload)(const llmc_context *, void *to, const void *from, size_t bytes,
+                          llmc_error *);
+    llmc_status (*download)(const llmc_context *, void *to, const void *from, size_t bytes,
+                            llmc_error *);
+    llmc_status (*set_bytes)(const llmc_context *, void *to, int value, size_t bytes, llmc_error *);
+    llmc_status (*synchronize)(const llmc_context *, llmc_error *);
+
+    llmc_status (*fill)(const llmc_context *, const llmc_fill *, llmc_error *);
+    llmc_status (*convert)(const llmc_context *, const llmc_convert *, llmc_error *);
+    llmc_status (*copy_rows)(const llmc_context *, const llmc_copy_rows *, llmc_error *);
+    llmc_status (*sum)(const llmc_context *, const llmc_sum *, llmc_error *);
+    llmc_status (*adamw)(const llmc_context *, const llmc_adamw *, llmc_error *);
+
+    llmc_status (*embedding_forward)(const llmc_context *, const llmc_embedding *, llmc_error *);
+    llmc_status (*embedding_backward)(const llmc_context *, const llmc_embedding *, llmc_error *);
+    llmc_status (*norm_forward)(const llmc_context *, const llmc_norm *, llmc_error *);
+    llmc_status (*norm_backward)(const llmc_context *, const llmc_norm *, llmc_error *);
+    llmc_status (*linear_forward)(const llmc_context *, const llmc_linear_forward *, llmc_error *);
+    llmc_status (*linear_backward)(const llmc_context *, const llmc_linear_backward *,
+                                   llmc_error *);
+    llmc_status (*rope_forward)(const llmc_context *, const llmc_rope *, llmc_error *);
+    llmc_status (*rope_backward)(const llmc_context *, const llmc_rope *, llmc_error *);
+
+    llmc_status (*attention_forward)(const llmc_context *, const llmc_attention *, llmc_error *);
+    llmc_status (*attention_backward)(const llmc_context *, const llmc_attention *, llmc_error *);
+    llmc_status (*softmax_forward)(const llmc_context *, const llmc_softmax *, llmc_error *);
+    llmc_status (*softmax_backward)(const llmc_context *, const llmc_softmax *, llmc_error *);
+    llmc_status (*cross_entropy)(const llmc_context *, const llmc_stored_logits *,
+                                 const llmc_loss *, llmc_error *);
+    llmc_status (*linear_cross_entropy)(const llmc_context *, const llmc_linear_logits *,
+                                        const llmc_loss *, llmc_error *);
+} llmc_backend;
+
+// A back end's own device struct starts with this one.
+struct llmc_device {
+    const llmc_backend *backend;
+    llmc_device_info info;
+};
+
+#ifdef __cplusplus
+}
+#endif
+#endif

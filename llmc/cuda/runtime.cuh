@@ -1,0 +1,85 @@
+// The CUDA device, and the host's side of launching a kernel.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "llmc/backend.h"
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+
+namespace llmc {
+
+using bf16 = __nv_bfloat16;
+using f16 = __half;
+
+// Host memory that kernels write, so that a fault is reported with no wait for the device.
+struct LabelFault {
+    int64_t row, label, classes;
+    int32_t raised;
+};
+
+struct MatmulCache;
+
+struct Device {
+    llmc_device base;
+    int index;
+    bool tf32;
+    size_t shared_bytes_per_block; // the most that a kernel may ask for
+    cublasLtHandle_t cublas;
+    MatmulCache *matmuls;
+    LabelFault *fault;
+    void *encode_tensor_map; // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
+};
+
+inline Device &device_of(const llmc_context *context) {
+    return *reinterpret_cast<Device *>(context->device);
+}
+inline cudaStream_t stream_of(const llmc_context *context) {
+    return static_cast<cudaStream_t>(context->stream);
+}
+inline int processors_of(const llmc_context *context) { return context->device->info.processors; }
+
+inline bool is_aligned(const void *pointer, size_t bytes) {
+    return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// LLMC_OK, or a message that names `what`, the cause and, where there is one, the fix.
+llmc_status check(cudaError_t result, const char *what, llmc_error *error);
+
+struct Grid {
+    dim3 blocks, threads;
+    size_t shared_bytes = 0;
+};
+
+template <typename... Parameters, typename... Arguments>
+llmc_status launch(const llmc_context *context, llmc_error *error, const char *name,
+                   void (*kernel)(Parameters...), Grid grid, Arguments &&...arguments) {
+    if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return LLMC_OK;
+    if (grid.shared_bytes > 32 * 1024) {
+        LLMC_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            int(grid.shared_bytes)),
+                       name, error));
+    }
+    cudaLaunchConfig_t config = {grid.blocks,        grid.threads, grid.shared_bytes,
+                                 stream_of(context), nullptr,      0};
+    return check(cudaLaunchKernelEx(&config, kernel, arguments...), name, error);
+}
+
+// Calls `body` with a value of the element type: [&](auto zero) { using T = decltype(zero); ... }
+template <typename Body>
+llmc_status with_dtype(llmc_dtype dtype, Body body) {
+    if (dtype == LLMC_BF16) return body(bf16{});
+    if (dtype == LLMC_F16) return body(f16{});
+    return body(float{});
+}
+
+// The same for the two types that a model computes in.
+template <typename Body>
+llmc_status with_model_dtype(llmc_dtype dtype, Body body) {
+    return dtype == LLMC_BF16 ? body(bf16{}) : body(float{});
+}
+
+} // namespace llmc

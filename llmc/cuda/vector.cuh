@@ -1,0 +1,119 @@
+// Wide loads and stores with fp32 arithmetic, and reductions in a fixed order.
+#pragma once
+
+#include <type_traits>
+
+#include "llmc/cuda/runtime.cuh"
+
+namespace llmc {
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+
+// N elements that move in one access, or in 16-byte ones when they are larger.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+    T at[N];
+
+    __device__ float operator[](int i) const { return float(at[i]); }
+    __device__ void set(int i, float value) { at[i] = T(value); }
+};
+
+template <int BYTES>
+using Word = std::conditional_t<
+    BYTES >= 16, uint4,
+    std::conditional_t<BYTES == 8, uint2,
+                       std::conditional_t<BYTES == 4, uint32_t,
+                                          std::conditional_t<BYTES == 2, uint16_t, uint8_t>>>>;
+
+// Copies by words: the 16-bit types' own copy would go an element at a time.
+template <int BYTES>
+__device__ inline void copy_words(void *to, const void *from) {
+#pragma unroll
+    for (int i = 0; i < int(BYTES / sizeof(Word<BYTES>)); i++) {
+        static_cast<Word<BYTES> *>(to)[i] = static_cast<const Word<BYTES> *>(from)[i];
+    }
+}
+
+template <int N, typename T>
+__device__ inline Vector<T, N> load(const T *from) {
+    Vector<T, N> values;
+    copy_words<sizeof(T) * N>(&values, from);
+    return values;
+}
+
+template <int N, typename T>
+__device__ inline void store(T *to, const Vector<T, N> &values) {
+    copy_words<sizeof(T) * N>(to, &values);
+}
+
+// Two values as one register of a 16-bit type, `low` at the lower address.
+template <typename T>
+__device__ inline uint32_t pack_pair(float low, float high) {
+    uint32_t bits;
+    if constexpr (std::is_same_v<T, bf16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    }
+    return bits;
+}
+
+template <typename T>
+__device__ inline float2 unpack_pair(uint32_t bits) {
+    if constexpr (std::is_same_v<T, bf16>) {
+        return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
+    } else {
+        return __half22float2(*reinterpret_cast<const __half2 *>(&bits));
+    }
+}
+
+// One instruction, good to 2 ulp; results below 2^-126 become 0.
+__device__ inline float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// Over each aligned group of LANES lanes; every lane gets the result.
+template <int LANES = WARP, typename T>
+__device__ inline T warp_sum(T value) {
+#pragma unroll
+    for (int gap = LANES / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(ALL_LANES, value, gap);
+    return value;
+}
+
+template <int LANES = WARP>
+__device__ inline float warp_max(float value) {
+#pragma unroll
+    for (int gap = LANES / 2; gap > 0; gap /= 2) {
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, gap));
+    }
+    return value;
+}
+
+// Over a one-dimensional block of whole warps; every thread calls it and gets the result.
+template <typename T, typename WarpReduce>
+__device__ inline T block_reduce(T value, T neutral, WarpReduce over_warp) {
+    __shared__ T of_warp[WARP];
+    int lane = threadIdx.x % WARP;
+    value = over_warp(value);
+    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = lane < int(blockDim.x / WARP) ? of_warp[lane] : neutral;
+    __syncthreads();
+    return over_warp(value);
+}
+
+template <typename T>
+__device__ inline T block_sum(T value) {
+    return block_reduce(value, T(0), [](T own) { return warp_sum(own); });
+}
+
+__device__ inline float block_max(float value) {
+    return block_reduce(value, -INFINITY, [](float own) { return warp_max(own); });
+}
+
+} // namespace llmc

@@ -1,0 +1,226 @@
+// llmc's models: build one, train it on your own batches, score it and decode from it.
+// The conventions of ops.h hold here, except that every pointer is the host's.
+#ifndef LLMC_LLMC_H
+#define LLMC_LLMC_H
+
+#include "llmc/ops.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LLMC_VERSION "0.1.0"
+
+// ---------------------------------------------------------------------------------------------
+// Shapes
+
+typedef enum llmc_family {
+    LLMC_FAMILY_GPT2 = 0,  // learned positions, LayerNorm, GELU, biases
+    LLMC_FAMILY_LLAMA = 1, // RoPE, RMSNorm, SwiGLU
+    LLMC_FAMILY_QWEN2 = 2, // Llama with a bias on q, k and v
+    LLMC_FAMILY_QWEN3 = 3, // Llama with an RMSNorm on each q and k head
+} llmc_family;
+
+typedef struct llmc_config {
+    size_t size;
+    llmc_family family;
+    int64_t vocabulary, max_length, layers, width, heads;
+    int64_t kv_heads;    // 0: heads
+    int64_t head_size;   // 0: width / heads
+    int64_t mlp_width;   // 0: 4 * width
+    double norm_epsilon; // 0: 1e-5
+    double rope_theta;   // 0: 10000
+    // Llama 3's scaling of the slow frequencies; a factor of 0 turns it off.
+    double rope_factor, rope_low_frequency_factor, rope_high_frequency_factor;
+    int64_t rope_original_length;
+    bool untied_head;
+    bool qkv_bias, attention_output_bias, qk_norm; // set for you where the family has them
+} llmc_config;
+
+// Fills in the defaults, and refuses a shape that cannot be built.
+LLMC_API llmc_status llmc_config_complete(llmc_config *config, llmc_error *error);
+
+// Matrices are [outputs, inputs]. QKV holds all q rows, then k, then v. With SwiGLU, MLP_UP holds
+// all gate rows, then all up rows. The vocabulary is never padded.
+typedef enum llmc_tensor_role {
+    LLMC_TENSOR_TOKEN_EMBEDDING = 0,
+    LLMC_TENSOR_POSITION_EMBEDDING,
+    LLMC_TENSOR_HEAD,
+    LLMC_TENSOR_FINAL_NORM_WEIGHT,
+    LLMC_TENSOR_FINAL_NORM_BIAS,
+    LLMC_TENSOR_ATTENTION_NORM_WEIGHT,
+    LLMC_TENSOR_ATTENTION_NORM_BIAS,
+    LLMC_TENSOR_QKV_WEIGHT,
+    LLMC_TENSOR_QKV_BIAS,
+    LLMC_TENSOR_Q_NORM_WEIGHT,
+    LLMC_TENSOR_K_NORM_WEIGHT,
+    LLMC_TENSOR_ATTENTION_OUT_WEIGHT,
+    LLMC_TENSOR_ATTENTION_OUT_BIAS,
+    LLMC_TENSOR_MLP_NORM_WEIGHT,
+    LLMC_TENSOR_MLP_NORM_BIAS,
+    LLMC_TENSOR_MLP_UP_WEIGHT,
+    LLMC_TENSOR_MLP_UP_BIAS,
+    LLMC_TENSOR_MLP_DOWN_WEIGHT,
+    LLMC_TENSOR_MLP_DOWN_BIAS,
+} llmc_tensor_role;
+
+typedef struct llmc_tensor_info {
+    size_t size;
+    llmc_tensor_role role;
+    int64_t layer;         // -1 outside the blocks
+    int64_t rows, columns; // a vector has one row
+    bool is_matrix;        // matrices alone take weight decay
+    char name[64];         // such as "block.3.qkv.weight"
+} llmc_tensor_info;
+
+// These four take a completed config. Tensors are numbered from 0.
+LLMC_API int64_t llmc_parameter_count(const llmc_config *config);
+LLMC_API int64_t llmc_tensor_count(const llmc_config *config);
+// -1 when the model has no such tensor. `layer` counts only for a block's tensors.
+LLMC_API int64_t llmc_tensor_find(const llmc_config *config, llmc_tensor_role role, int64_t layer);
+LLMC_API llmc_status llmc_tensor_describe(const llmc_config *config, int64_t tensor,
+                                          llmc_tensor_info *info, llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Memory
+
+typedef enum llmc_precision {
+    LLMC_PRECISION_DEFAULT = 0, // bf16 on a GPU, fp32 on a CPU
+    LLMC_PRECISION_FP32 = 1,
+    LLMC_PRECISION_BF16 = 2, // with fp32 gradients and moments; GPU only
+} llmc_precision;
+
+typedef struct llmc_model_options {
+    size_t size;
+    llmc_precision precision;
+    int64_t batch;  // the most sequences in one call; 0: 1
+    int64_t length; // the most tokens in each; 0: the config's max_length
+    // What the backward pass makes again instead of keeping. 0: nothing; 1: the MLP's activation;
+    // 2: also the norms' outputs; 3: everything but each block's input. Gradients do not change.
+    int32_t recompute;
+    llmc_head_mode head;
+    size_t head_workspace_limit;   // bytes; 0: as in llmc_linear_logits
+    float label_smoothing, z_loss; // in training alone
+    float softcap;                 // wherever logits are made
+    bool no_master_weights;        // bf16 weights are rounded stochastically instead
+    bool inference_only;           // no gradients, moments or master weights
+    int64_t decode_length;         // tokens in llmc_model_decode's cache; 0: no decoding
+    void *stream;                  // as in llmc_context
+} llmc_model_options;
+
+// Bytes of one arena. The parts sum to `total`.
+typedef struct llmc_memory_plan {
+    size_t size;
+    uint64_t weights, master_weights, gradients, moments;
+    uint64_t activations; // kept from the forward pass for the backward pass
+    uint64_t scratch;     // shared in turn by the head, the backward pass and the decoding cache
+    uint64_t total;
+    uint64_t head_workspace; // the head's part of `scratch`
+} llmc_memory_plan;
+
+// What llmc_model_create would allocate on a device like `target`, which need not be present:
+// its kind and hopper_kernels decide.
+LLMC_API llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc_config *config,
+                                      const llmc_model_options *options, llmc_memory_plan *plan,
+                                      llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Models
+
+typedef struct llmc_model llmc_model;
+
+// Allocates all that the model will ever need, with zeros for weights. A model that does not fit
+// gives LLMC_ERROR_MEMORY before anything is allocated. `options` may be NULL.
+LLMC_API llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
+                                       const llmc_model_options *options, llmc_model **model,
+                                       llmc_error *error);
+// Accepts NULL.
+LLMC_API void llmc_model_destroy(llmc_model *model);
+// The completed config and options; they live as long as the model.
+LLMC_API const llmc_config *llmc_model_config(const llmc_model *model);
+LLMC_API const llmc_model_options *llmc_model_settings(const llmc_model *model);
+// GPT-2's initialization. A seed gives the same weights on every device.
+LLMC_API llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error);
+
+typedef enum llmc_tensor_state {
+    LLMC_STATE_WEIGHT = 0, // the master copy where there is one; a write sets both copies
+    LLMC_STATE_GRADIENT = 1,
+    LLMC_STATE_FIRST_MOMENT = 2,
+    LLMC_STATE_SECOND_MOMENT = 3,
+} llmc_tensor_state;
+
+// Copy elements [first, first + count) of a tensor, in row-major order.
+LLMC_API llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t tensor,
+                                     int64_t first, int64_t count, float *values,
+                                     llmc_error *error);
+LLMC_API llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t tensor,
+                                      int64_t first, int64_t count, const float *values,
+                                      llmc_error *error);
+
+typedef struct llmc_batch {
+    size_t size;
+    int64_t sequences, length; // no more tokens in all, or in each, than the options allow
+    const int32_t *tokens;     // [sequences, length]
+    const int32_t *targets;    // likewise; LLMC_IGNORE_INDEX leaves a token out of the loss
+    // Optional, likewise: the index in its sequence at which each token's document starts.
+    // Documents do not attend to each other, and each starts at position 0.
+    const int32_t *document_starts;
+} llmc_batch;
+
+typedef struct llmc_score {
+    size_t size;
+    double loss_sum;
+    int64_t counted_tokens;
+} llmc_score;
+
+// The plain cross-entropy of a batch. `token_losses`, [sequences, length], is optional.
+LLMC_API llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch,
+                                         llmc_score *score, float *token_losses, llmc_error *error);
+
+// A step is llmc_model_accumulate for each micro-batch, then llmc_model_update or
+// llmc_model_discard_step.
+
+// Adds the gradient of (the batch's summed loss / step_tokens), where `step_tokens` is the number
+// of counted targets in the whole step, or 0 for this batch's own. Does not wait for the device.
+LLMC_API llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch,
+                                           int64_t step_tokens, llmc_error *error);
+
+typedef struct llmc_step_summary {
+    size_t size;
+    double loss;
+    double gradient_norm; // before clipping
+} llmc_step_summary;
+
+// Waits for the step's micro-batches so far. The figures may be non-finite.
+LLMC_API llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summary,
+                                               llmc_error *error);
+
+typedef struct llmc_update {
+    size_t size;
+    int64_t step; // from 1, for Adam's bias correction
+    float learning_rate, weight_decay;
+    float beta1, beta2; // taken as they are when has_betas is set; otherwise 0.9 and 0.95
+    bool has_betas;
+    float epsilon;       // 0: 1e-8
+    float gradient_clip; // the largest gradient norm; 0: no clipping
+    uint64_t seed;       // for stochastic rounding
+} llmc_update;
+
+// Clips, applies AdamW and ends the step. With a non-finite loss or gradient it ends the step
+// too, but changes nothing and returns LLMC_ERROR_NUMERIC.
+LLMC_API llmc_status llmc_model_update(llmc_model *model, const llmc_update *update,
+                                       llmc_error *error);
+// Ends the step with no update.
+LLMC_API void llmc_model_discard_step(llmc_model *model);
+// Waits until the device has done all that was asked of the model.
+LLMC_API llmc_status llmc_model_wait(llmc_model *model, llmc_error *error);
+
+// Runs `count` tokens that follow the first `position` cached ones, caches them too, and gives the
+// logits, [vocabulary], for the next. Evaluating, training or writing weights empties the cache.
+LLMC_API llmc_status llmc_model_decode(llmc_model *model, const int32_t *tokens, int64_t count,
+                                       int64_t position, float *logits, llmc_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
