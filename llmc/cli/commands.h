@@ -1,0 +1,23 @@
+// The subcommands of bin/llmc, one file each. argv[0] is the subcommand's name, and the result is
+// the exit status. Results go to standard output, progress and errors to standard error.
+#ifndef LLMC_CLI_COMMANDS_H
+#define LLMC_CLI_COMMANDS_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+int llmc_train_command(int argc, char **argv);
+int llmc_plan_command(int argc, char **argv);
+int llmc_eval_command(int argc, char **argv);
+int llmc_generate_command(int argc, char **argv);
+int llmc_tokenize_command(int argc, char **argv);
+int llmc_convert_command(int argc, char **argv);
+
+// llmc_train_command with `device`, "cpu" or "cuda", as the default of --device.
+int llmc_train_on(const char *device, int argc, char **argv);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

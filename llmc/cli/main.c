@@ -1,0 +1,41 @@
+// bin/llmc: finds the subcommand and runs it.
+#include <stdio.h>
+#include <string.h>
+
+#include "llmc/cli/commands.h"
+#include "llmc/cli/options.h"
+#include "llmc/llmc.h"
+
+static const struct command {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *summary;
+} COMMANDS[] = {
+    {0},
+};
+
+static void print_usage(FILE *to) {
+    fputs("usage: llmc COMMAND [FLAGS]\n\n", to);
+    for (const struct command *command = COMMANDS; command->name; command++) {
+        fprintf(to, "  %-10s%s\n", command->name, command->summary);
+    }
+    fputs("\nllmc COMMAND --help lists a command's flags; llmc --version prints the version.\n", to);
+}
+
+int main(int argc, char **argv) {
+    const char *name = argc > 1 ? argv[1] : "";
+    for (const struct command *command = COMMANDS; command->name; command++) {
+        if (strcmp(name, command->name) == 0) return command->run(argc - 1, argv + 1);
+    }
+    if (strcmp(name, "--version") == 0) {
+        puts("llmc " LLMC_VERSION);
+        return llmc_exit_status(LLMC_OK, NULL);
+    }
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        print_usage(stdout);
+        return llmc_exit_status(LLMC_OK, NULL);
+    }
+    if (argc > 1) fprintf(stderr, "llmc: unknown command \"%s\"\n", name);
+    print_usage(stderr);
+    return LLMC_EXIT_WRONG_CALL;
+}

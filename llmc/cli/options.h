@@ -1,0 +1,96 @@
+// One table describes a command's flags: it gives the parser, the defaults and --help.
+//
+//     typedef struct settings { const char *out; int64_t threads; } settings;
+//     static const llmc_option OPTIONS[] = {
+//         {"-o", "--out", LLMC_TEXT(settings, out, "PATH"), NULL, "where to write"},
+//         {NULL, "--threads", LLMC_INTEGER(settings, threads, 1, 64), "4", "how many threads"},
+//         {0},
+//     };
+//     static const llmc_syntax SYNTAX = {
+//         .usage = "llmc copy [FLAGS] INPUT...", .summary = "Copies files.",
+//         .groups = {{"Flags", OPTIONS, 0}}, .fewest_operands = 1, .most_operands = INT_MAX};
+//
+//     int llmc_copy_command(int argc, char **argv) {
+//         settings s = {0};
+//         llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
+//         if (arguments.finished) return arguments.exit_status;
+//         llmc_error error;
+//         return llmc_exit_status(copy(&s, arguments.operands, &error), &error);
+//     }
+#ifndef LLMC_CLI_OPTIONS_H
+#define LLMC_CLI_OPTIONS_H
+
+#include "llmc/ops.h"
+
+enum { LLMC_EXIT_FAILURE = 1, LLMC_EXIT_WRONG_CALL = 2 };
+
+typedef enum llmc_value_kind {
+    LLMC_VALUE_TEXT,    // const char *
+    LLMC_VALUE_INTEGER, // int64_t
+    LLMC_VALUE_NUMBER,  // double, finite
+    LLMC_VALUE_CHOICE,  // int: the index of the word in the placeholder, "one|two|three"
+    LLMC_VALUE_BOOLEAN, // bool, given as 0 or 1
+    LLMC_VALUE_SWITCH,  // bool, set by the flag alone
+} llmc_value_kind;
+
+typedef struct llmc_value {
+    llmc_value_kind kind;
+    size_t offset; // of the field in the settings
+    const char *placeholder;
+    double least, most; // of an integer or a number, inclusive
+} llmc_value;
+
+// clang-format off
+// Compiles only when the field has the type. NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define LLMC_FIELD(type, field, kind) _Generic(((type *)0)->field, kind: offsetof(type, field))
+#define LLMC_TEXT(type, field, what) \
+    {LLMC_VALUE_TEXT, LLMC_FIELD(type, field, const char *), what, 0, 0}
+#define LLMC_INTEGER(type, field, least, most) \
+    {LLMC_VALUE_INTEGER, LLMC_FIELD(type, field, int64_t), "N", least, most}
+#define LLMC_NUMBER(type, field, least, most) \
+    {LLMC_VALUE_NUMBER, LLMC_FIELD(type, field, double), "X", least, most}
+#define LLMC_CHOICE(type, field, words) \
+    {LLMC_VALUE_CHOICE, LLMC_FIELD(type, field, int), words, 0, 0}
+#define LLMC_BOOLEAN(type, field) {LLMC_VALUE_BOOLEAN, LLMC_FIELD(type, field, bool), "0|1", 0, 0}
+#define LLMC_SWITCH(type, field) {LLMC_VALUE_SWITCH, LLMC_FIELD(type, field, bool), "", 0, 0}
+// clang-format on
+
+typedef struct llmc_option {
+    const char *short_name; // optional
+    const char *long_name;  // NULL ends a table
+    llmc_value value;
+    const char *initial; // the default, as a user would type it; NULL leaves the field alone
+    const char *help;
+} llmc_option;
+
+typedef struct llmc_option_group {
+    const char *title;
+    const llmc_option *options;
+    size_t offset; // of the struct that the group's fields belong to, in the command's settings
+} llmc_option_group;
+
+enum { LLMC_MOST_OPTION_GROUPS = 12 };
+
+typedef struct llmc_syntax {
+    const char *usage, *summary;
+    llmc_option_group groups[LLMC_MOST_OPTION_GROUPS];
+    int fewest_operands, most_operands;
+} llmc_syntax;
+
+typedef struct llmc_arguments {
+    bool finished; // --help or a complaint was printed: leave with `exit_status`
+    int exit_status;
+    char **operands; // the words that are not flags, in order; they are moved to argv + 1
+    int operand_count;
+} llmc_arguments;
+
+// argv[0] is the command's name. Takes "--flag value" and "--flag=value"; the last repeat wins,
+// and "--" ends the flags.
+llmc_arguments llmc_parse_arguments(const llmc_syntax *syntax, int argc, char **argv,
+                                    void *settings);
+
+// A command's last call. Prints a failure's message, and gives 0, 2 for LLMC_ERROR_ARGUMENT or 1.
+// Standard output that could not be written is a failure too.
+int llmc_exit_status(llmc_status status, const llmc_error *error);
+
+#endif
