@@ -1,0 +1,115 @@
+// Looking values up, and writing them. The parser is in json_parse.c.
+#include "llmc/io/json.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "llmc/base/error.h"
+#include "llmc/base/file.h"
+
+llmc_status llmc_json_load(llmc_json_document *document, const char *path, size_t limit,
+                           llmc_error *error) {
+    char *text;
+    size_t size;
+    LLMC_TRY(llmc_read_file(path, limit, &text, &size, error));
+    size_t mark = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    llmc_status status = llmc_json_parse(document, text + mark, size - mark, path, 1, error);
+    free(text);
+    return status;
+}
+
+void llmc_json_free(llmc_json_document *document) {
+    free(document->values);
+    free(document->strings);
+    *document = (llmc_json_document){0};
+}
+
+const llmc_json *llmc_json_find(const llmc_json *object, const char *key) {
+    if (!llmc_json_is(object, LLMC_JSON_OBJECT)) return NULL;
+    size_t length = strlen(key);
+    const llmc_json *found = NULL;
+    for (const llmc_json *member = llmc_json_first(object); member;
+         member = llmc_json_next(member)) {
+        if (member->key_length == length && memcmp(member->key, key, length) == 0) found = member;
+    }
+    return found;
+}
+
+const llmc_json *llmc_json_get(const llmc_json *object, const char *key) {
+    const llmc_json *found = llmc_json_find(object, key);
+    return llmc_json_is(found, LLMC_JSON_NULL) ? NULL : found;
+}
+
+bool llmc_json_equals(const llmc_json *value, const char *string) {
+    return llmc_json_is(value, LLMC_JSON_STRING) && value->length == strlen(string) &&
+           memcmp(value->string, string, value->length) == 0;
+}
+
+bool llmc_json_bool(const llmc_json *value, bool fallback) {
+    return llmc_json_is(value, LLMC_JSON_BOOL) ? value->boolean : fallback;
+}
+
+int64_t llmc_json_integer(const llmc_json *value, int64_t fallback) {
+    return value && value->is_integer ? value->integer : fallback;
+}
+
+double llmc_json_number(const llmc_json *value, double fallback) {
+    if (!llmc_json_is(value, LLMC_JSON_NUMBER)) return fallback;
+    return value->is_integer ? (double)value->integer : value->real;
+}
+
+const char *llmc_json_string(const llmc_json *value, const char *fallback) {
+    return llmc_json_is(value, LLMC_JSON_STRING) ? value->string : fallback;
+}
+
+size_t llmc_utf8_length(const char *text, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    unsigned lead = bytes[0];
+    if (lead < 0x80) return 1;
+    size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+    if (lead < 0xc2 || lead > 0xf4 || length > size) return 0;
+    // The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
+    unsigned lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    unsigned highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    if (bytes[1] < lowest || bytes[1] > highest) return 0;
+    for (size_t i = 2; i < length; i++) {
+        if (bytes[i] >> 6 != 2) return 0;
+    }
+    return length;
+}
+
+void llmc_json_write_string(llmc_buffer *out, const char *string, size_t size) {
+    llmc_buffer_append(out, "\"", 1);
+    for (size_t i = 0; i < size;) {
+        unsigned char c = (unsigned char)string[i];
+        size_t length = llmc_utf8_length(string + i, size - i);
+        if (c == '"' || c == '\\' || c == '\n') {
+            llmc_buffer_printf(out, "\\%c", c == '\n' ? 'n' : c);
+        } else if (c < 0x20 || length == 0) {
+            llmc_buffer_printf(out, "\\u%04x", length ? c : 0xfffd);
+        } else {
+            llmc_buffer_append(out, string + i, length);
+        }
+        i += length ? length : 1;
+    }
+    llmc_buffer_append(out, "\"", 1);
+}
+
+void llmc_json_write_number(llmc_buffer *out, double number) {
+    if (!isfinite(number)) {
+        llmc_buffer_printf(out, "null");
+        return;
+    }
+    char text[48];
+    for (int digits = 15; digits <= 17; digits++) {
+        snprintf(text, sizeof text, "%.*g", digits, number);
+        if (strtod(text, NULL) == number) break;
+    }
+    // Whatever is not part of a number is the locale's decimal point.
+    static const char plain[] = "0123456789+-e";
+    size_t point = strspn(text, plain);
+    llmc_buffer_append(out, text, point);
+    if (text[point]) llmc_buffer_printf(out, ".%s", text + point + strcspn(text + point, plain));
+}

@@ -1,0 +1,114 @@
+// Where models come from, and the files that they are written to.
+#ifndef LLMC_IO_MODEL_SOURCE_H
+#define LLMC_IO_MODEL_SOURCE_H
+
+#include "llmc/base/buffer.h"
+#include "llmc/base/file.h"
+#include "llmc/llmc.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---------------------------------------------------------------------------------------------
+// Tensors in transit
+
+// Gives elements [first, first + count) of a tensor, numbered and laid out as in llmc.h.
+typedef struct llmc_tensor_reader {
+    llmc_status (*read)(void *user, int64_t tensor, int64_t first, int64_t count, float *values,
+                        llmc_error *error);
+    void *user;
+} llmc_tensor_reader;
+
+llmc_tensor_reader llmc_model_weights(llmc_model *model);
+// Sets one state of all the model's tensors, a few MiB at a time. A non-finite value is refused
+// with a message that starts with `name`.
+llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_tensor_reader reader,
+                            const char *name, llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Reading
+
+typedef struct llmc_special_tokens {
+    int32_t bos; // -1: none
+    int32_t eos[8];
+    int32_t eos_count;
+} llmc_special_tokens;
+
+typedef enum llmc_source_kind {
+    LLMC_SOURCE_DESCRIPTOR, // d12, gpt2:d12, gpt3:c768
+    LLMC_SOURCE_PRESET,     // llama3.2-1b, ...
+    LLMC_SOURCE_CONFIG,     // a config.json alone
+    LLMC_SOURCE_FOLDER,     // a Hugging Face folder, perhaps in the hub's cache
+    LLMC_SOURCE_LEGACY,     // an llm.c model file
+} llmc_source_kind;
+
+typedef struct llmc_model_source {
+    llmc_source_kind kind;
+    llmc_config config; // completed
+    bool has_weights;
+    llmc_tensor_reader weights; // for one thread at a time
+    llmc_dtype dtype;           // the weights' type in their files; fp32 if they differ
+    llmc_special_tokens tokens; // from config.json and generation_config.json; all in range
+    char notice[256];           // for the user, once, before training; often empty
+    char path[LLMC_PATH_BYTES]; // the file or the folder; otherwise the name
+    // The tokenizer.json beside the config, or the gpt2_tokenizer.bin beside an llm.c file.
+    char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
+} llmc_model_source;
+
+// Resolves a --model argument, and checks every tensor's name, shape and span. An existing path
+// wins over a descriptor, a preset or a hub name. LLMC_ERROR_ARGUMENT: `name` is none of them.
+llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error);
+// Needs has_weights, and a model with the source's tensors.
+llmc_status llmc_source_load(const llmc_model_source *source, llmc_model *model, llmc_error *error);
+// Closes the weights' files; the other fields stay. Accepts a zeroed, failed or closed source.
+void llmc_source_close(llmc_model_source *source);
+
+// The presets' names in turn, then NULL.
+const char *llmc_preset_name(int index);
+// "gpt2", "llama", "qwen2" or "qwen3"
+const char *llmc_family_name(llmc_family family);
+
+// Loads the moments, and the master weights if there are any, from the state_STEP_RANK.bin files
+// of an llm.c run, sharded or not. Load its model_STEP.bin first.
+llmc_status llmc_legacy_load_state(const char *folder, int64_t step, llmc_model *model,
+                                   llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Writing
+
+// The small files that travel with a model: its tokenizer's, its chat template and its generation
+// config. They are held in memory, so that they outlive the folder that they came from.
+typedef struct llmc_companions {
+    llmc_buffer files[12]; // zeroed, there are none
+} llmc_companions;
+
+// `path` is a folder, or a tokenizer file of any name, which brings the others beside it.
+// What was held before is dropped.
+llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error);
+// Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".
+llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
+                                size_t size, llmc_error *error);
+llmc_status llmc_companions_write(const llmc_companions *companions, const char *folder,
+                                  llmc_error *error);
+void llmc_companions_free(llmc_companions *companions);
+
+typedef struct llmc_export {
+    const llmc_config *config;
+    llmc_tensor_reader weights;
+    llmc_dtype dtype;
+    const llmc_special_tokens *tokens; // optional
+    const llmc_companions *companions; // optional
+} llmc_export;
+
+// Writes and syncs config.json, model.safetensors and the companions, in a folder that it makes
+// if need be. Both writers leave temporary names and clearing up after a failure to the caller.
+llmc_status llmc_write_model_folder(const char *folder, const llmc_export *model,
+                                    llmc_error *error);
+// An llm.c model file: GPT-2 alone, in fp32 or bf16.
+llmc_status llmc_write_legacy_model(const char *path, const llmc_export *model, llmc_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
