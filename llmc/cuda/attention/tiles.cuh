@@ -1,0 +1,132 @@
+// Tiles of rows in shared memory, and the pipeline that fills them.
+#pragma once
+
+#include "llmc/cuda/attention/ptx.cuh"
+#include "llmc/cuda/attention/rows.cuh"
+#include "llmc/cuda/attention/tilings.cuh"
+
+namespace llmc::mma {
+
+constexpr int CHUNK = 8; // elements in 16 bytes
+
+// A Tiling as constants, for one element type and head size.
+template <typename Element, int HEAD_SIZE_, Tiling (*TILING)(int)>
+struct Shape {
+    using T = Element;
+    static constexpr int HEAD_SIZE = HEAD_SIZE_;
+    static constexpr int WARPS = TILING(HEAD_SIZE).warps;
+    static constexpr int THREADS = WARPS * WARP;
+    static constexpr int WARP_ROWS = TILING(HEAD_SIZE).warp_rows;
+    static constexpr int COLUMNS = TILING(HEAD_SIZE).columns;
+    static constexpr int STAGES = TILING(HEAD_SIZE).stages;
+    static constexpr bool ROWS_IN_REGISTERS = TILING(HEAD_SIZE).rows_in_registers;
+    static constexpr int BLOCKS_PER_PROCESSOR = TILING(HEAD_SIZE).blocks_per_processor;
+
+    // The same chunk of eight rows must fall in eight different sets of banks. Rows of whole
+    // 128-byte lines have their chunks permuted; others are padded to an odd number of chunks.
+    static constexpr int CHUNKS = HEAD_SIZE / CHUNK;
+    static constexpr bool SWIZZLED = CHUNKS % 8 == 0;
+    static constexpr int PITCH = (SWIZZLED ? CHUNKS : CHUNKS + 1) * 16;
+    static constexpr int LANES_PER_ROW = CHUNKS <= 8 ? 8 : 16; // in copies
+    static constexpr int STEP_TILE_BYTES = COLUMNS * PITCH;
+
+    static_assert(HEAD_SIZE % 16 == 0 && HEAD_SIZE <= 128);
+    static_assert((WARP_ROWS == 16 || WARP_ROWS == 32) && COLUMNS % 32 == 0 && STAGES >= 2);
+};
+
+__device__ inline int lane_index() { return threadIdx.x % WARP; }
+__device__ inline int warp_index() { return threadIdx.x / WARP; }
+
+// The offset in a tile of chunk lane_chunk + common_chunk, where the two have no bit in common.
+// With the second a constant, most of it folds into the instruction.
+template <typename S>
+__device__ inline uint32_t chunk_offset(int row, int lane_chunk, int common_chunk = 0) {
+    if constexpr (S::SWIZZLED) {
+        uint32_t own = row * S::PITCH + (lane_chunk ^ row % 8) * 16;
+        return (own ^ common_chunk % 8 * 16) + common_chunk / 8 * 128;
+    } else {
+        return row * S::PITCH + (lane_chunk + common_chunk) * 16;
+    }
+}
+
+// The whole block starts to copy ROWS rows, with zeros for those past the end.
+template <typename S, int ROWS>
+__device__ inline void copy_tile(uint32_t tile, const Rows<typename S::T> &rows) {
+    constexpr int AT_ONCE = S::THREADS / S::LANES_PER_ROW;
+    static_assert(AT_ONCE % 8 == 0 && ROWS % AT_ONCE == 0);
+    int row = threadIdx.x / S::LANES_PER_ROW, chunk = threadIdx.x % S::LANES_PER_ROW;
+    if (chunk >= S::CHUNKS) return;
+    const typename S::T *from = rows[row] + chunk * CHUNK;
+    uint32_t to = tile + chunk_offset<S>(row, chunk);
+    int left = rows.count - row;
+#pragma unroll
+    for (int done = 0; done < ROWS; done += AT_ONCE) {
+        copy_async<16>(to + done * S::PITCH, from, done < left);
+        from += AT_ONCE * rows.stride;
+    }
+}
+
+// One warp writes its rows of a tile out.
+template <typename S>
+__device__ inline void write_warp_tile(const Rows<typename S::T> &rows, uint32_t tile) {
+    int chunk = lane_index() % S::LANES_PER_ROW;
+#pragma unroll
+    for (int done = 0; done < S::WARP_ROWS; done += WARP / S::LANES_PER_ROW) {
+        int row = done + lane_index() / S::LANES_PER_ROW;
+        if (chunk < S::CHUNKS && row < rows.count) {
+            *reinterpret_cast<uint4 *>(rows[row] + chunk * CHUNK) =
+                shared_at<uint4>(tile + chunk_offset<S>(row, chunk));
+        }
+    }
+}
+
+// A ring of stages. The copies of the resident rows start before it is made, and each call of
+// `copy_next(stage)` starts those of one more step.
+template <typename S, typename CopyNext>
+class Pipeline {
+  public:
+    __device__ Pipeline(uint32_t ring, int steps, CopyNext copy_next)
+        : ring_(ring), steps_(steps), copy_next_(copy_next) {
+        commit_copies();
+#pragma unroll
+        for (int step = 0; step < S::STAGES - 1; step++) start(step, step * S::STAGE_BYTES);
+    }
+
+    __device__ void await_resident_rows() const {
+        await_copies<S::STAGES - 1>();
+        __syncthreads();
+    }
+
+    // Calls use(step, stage) for each step, after a barrier of the whole block.
+    template <typename Use>
+    __device__ void run(Use use) {
+        uint32_t current = 0, spent = (S::STAGES - 1) * S::STAGE_BYTES;
+#pragma unroll 1
+        for (int step = 0; step < steps_; step++) {
+            await_copies<S::STAGES - 2>();
+            __syncthreads();
+            start(step + S::STAGES - 1, spent);
+            use(step, ring_ + current);
+            spent = current;
+            current = current == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : current + S::STAGE_BYTES;
+        }
+    }
+
+  private:
+    __device__ void start(int step, uint32_t stage_offset) {
+        if (step < steps_) copy_next_(ring_ + stage_offset);
+        commit_copies();
+    }
+
+    uint32_t ring_;
+    int steps_;
+    CopyNext copy_next_;
+};
+
+template <typename S, typename CopyNext>
+__device__ inline Pipeline<S, CopyNext> start_pipeline(uint32_t ring, int steps,
+                                                       CopyNext copy_next) {
+    return {ring, steps, copy_next};
+}
+
+} // namespace llmc::mma
