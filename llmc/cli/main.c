@@ -11,6 +11,7 @@ static const struct command {
     int (*run)(int argc, char **argv);
     const char *summary;
 } COMMANDS[] = {
+    {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
     {0},
 };
 

@@ -3,13 +3,9 @@
 #ifndef LLMC_DATA_CORPUS_H
 #define LLMC_DATA_CORPUS_H
 
-#include "llmc/text/tokenizer.h"
+#include "llmc/text/documents.h"
 
 typedef struct llmc_corpus llmc_corpus;
-
-// Called now and then while text is tokenized, and last with done_bytes == total_bytes.
-typedef void llmc_text_progress(void *user, int64_t done_bytes, int64_t total_bytes,
-                                int64_t tokens);
 
 typedef struct llmc_corpus_options {
     int64_t vocabulary;              // the model's: an id at or past it is an error
@@ -30,6 +26,7 @@ void llmc_corpus_close(llmc_corpus *corpus);
 
 typedef struct llmc_corpus_info {
     const char *name;
+    const char *warning; // a doubt about the input, to show the user; or NULL
     int64_t tokens, files;
     bool has_text;     // some file was tokenized here, so the tokenizer belongs with the model
     bool has_examples; // only replies count, and the document mask is always on

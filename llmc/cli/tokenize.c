@@ -1,0 +1,184 @@
+// llmc tokenize: text and JSONL to token shards or printed ids, and shards back to text.
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/cli/commands.h"
+#include "llmc/cli/options.h"
+#include "llmc/data/store.h"
+
+typedef struct settings {
+    const char *tokenizer, *out;
+    bool ids, decode;
+    int64_t shard_tokens;
+} settings;
+
+static const llmc_option OPTIONS[] = {
+    {NULL, "--tokenizer", LLMC_TEXT(settings, tokenizer, "PATH"), NULL,
+     "a tokenizer.json or a model's folder; without it, each byte is a token"},
+    {"-o", "--out", LLMC_TEXT(settings, out, "PREFIX"), NULL,
+     "write the shards PREFIX_000000.bin and on, in place of any that exist"},
+    {NULL, "--shard-tokens", LLMC_INTEGER(settings, shard_tokens, 1, INT32_MAX), "100000000",
+     "the most tokens in one shard"},
+    {NULL, "--ids", LLMC_SWITCH(settings, ids), NULL,
+     "print each document's ids on a line, with no BOS or EOS"},
+    {NULL, "--decode", LLMC_SWITCH(settings, decode), NULL, "print the text that shards hold"},
+    {0},
+};
+
+static const llmc_syntax SYNTAX = {
+    .usage = "llmc tokenize --tokenizer PATH (--out PREFIX | --ids | --decode) INPUT...",
+    .summary = "Tokenizes text and JSONL. An INPUT is a file, a folder, a glob, or - for standard "
+               "input.",
+    .groups = {{"Flags", OPTIONS, 0}},
+    .fewest_operands = 1,
+    .most_operands = INT_MAX};
+
+// A terminal gets one line that is redrawn; a log gets a line every ten seconds.
+static void show_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
+    enum { BAR_WIDTH = 30, LOG_SECONDS = 10 };
+    time_t *last_shown = user, now = time(NULL);
+    bool redraws = isatty(STDERR_FILENO), is_last = done_bytes == total_bytes;
+    if (!redraws && !is_last && now - *last_shown < LOG_SECONDS) return;
+    *last_shown = now;
+    if (redraws) fputc('\r', stderr);
+    if (total_bytes > 0) {
+        int64_t percent = llmc_min(100 * done_bytes / total_bytes, 100);
+        fputc('[', stderr);
+        for (int i = 0; i < BAR_WIDTH; i++)
+            fputc(i < percent * BAR_WIDTH / 100 ? '#' : '.', stderr);
+        fprintf(stderr, "] %3" PRId64 "%%  ", percent);
+    }
+    fprintf(stderr, "%.1f MB, %" PRId64 " tokens%s", (double)done_bytes / 1e6, tokens,
+            redraws && !is_last ? "" : "\n");
+}
+
+static llmc_status check_output(llmc_error *error) {
+    if (!ferror(stdout)) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "cannot write to standard output");
+}
+
+static llmc_status print_ids(void *user, const llmc_token_run *run, llmc_error *error) {
+    bool *has_printed = user;
+    for (int64_t i = 0; i < run->count; i++) {
+        char text[16], *end = text + sizeof text, *at = end; // printf would be the slowest part
+        for (int32_t id = run->ids[i]; id > 0 || at == end; id /= 10) *--at = (char)('0' + id % 10);
+        if (*has_printed) *--at = i == 0 && run->starts_document ? '\n' : ' ';
+        while (at < end) putchar_unlocked(*at++);
+        *has_printed = true;
+    }
+    return check_output(error);
+}
+
+static llmc_status list_ids(llmc_text_job job, const llmc_paths *files, llmc_error *error) {
+    job.bare = true;
+    job.sink = print_ids;
+    job.sink_user = &(bool){false};
+    LLMC_TRY(llmc_tokenize_files(&job, files->paths, files->count, error));
+    putchar('\n');
+    return LLMC_OK;
+}
+
+static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc_paths *files,
+                                llmc_error *error) {
+    LLMC_REQUIRE(*llmc_path_name(s->out), error,
+                 "--out %s: a prefix ends in a name, such as --out %strain", s->out, s->out);
+    bool is_narrow = llmc_tokenizer_describe(job.tokenizer)->vocabulary <= UINT16_MAX + 1;
+    llmc_shard_writer writer = {.prefix = s->out,
+                                .shard_tokens = s->shard_tokens,
+                                .kind = is_narrow ? LLMC_SHARD_16 : LLMC_SHARD_32};
+    job.sink = llmc_shard_write;
+    job.sink_user = &writer;
+    job.progress = show_progress;
+    job.progress_user = &(time_t){time(NULL)};
+    llmc_status status = llmc_tokenize_files(&job, files->paths, files->count, error);
+    LLMC_TRY(llmc_shard_writer_finish(&writer, status, error));
+    printf("%" PRId64 " tokens in %" PRId64 " shard%s: %s_*.bin\n", writer.tokens, writer.shards,
+           writer.shards == 1 ? "" : "s", s->out);
+    return LLMC_OK;
+}
+
+static llmc_status add_input(llmc_paths *files, const char *pattern, llmc_error *error) {
+    int64_t first = files->count;
+    LLMC_TRY(llmc_paths_add(files, pattern, LLMC_FOLDER_TEXT, error));
+    for (int64_t i = first, tokens; i < files->count; i++) {
+        llmc_shard_kind kind;
+        llmc_shard_inspect(files->paths[i], &kind, &tokens, NULL);
+        LLMC_REQUIRE(kind == LLMC_NOT_A_SHARD, error,
+                     "%s: is already a token shard; --decode prints its text", files->paths[i]);
+    }
+    return LLMC_OK;
+}
+
+static llmc_status encode(const settings *s, const llmc_tokenizer *tokenizer,
+                          const llmc_arguments *arguments, llmc_error *error) {
+    llmc_paths files = {0};
+    llmc_status status = LLMC_OK;
+    for (int i = 0; i < arguments->operand_count && status == LLMC_OK; i++) {
+        status = add_input(&files, arguments->operands[i], error);
+    }
+    llmc_error warning = {{0}};
+    llmc_text_job job = {.tokenizer = tokenizer, .warning = &warning};
+    if (status == LLMC_OK) {
+        status = s->ids ? list_ids(job, &files, error) : write_shards(s, job, &files, error);
+    }
+    if (warning.message[0]) fprintf(stderr, "llmc: warning: %s\n", warning.message);
+    llmc_paths_free(&files);
+    return status;
+}
+
+static llmc_status print_text(const llmc_tokenizer *tokenizer, const llmc_corpus *corpus,
+                              llmc_decoder *decoder, llmc_error *error) {
+    uint32_t words[LLMC_SCAN_WORDS];
+    for (int64_t first = 0; first < corpus->tokens; first += LLMC_SCAN_WORDS) {
+        int64_t count = llmc_min(LLMC_SCAN_WORDS, corpus->tokens - first);
+        LLMC_TRY(llmc_store_read(corpus->store, first, count, words, error));
+        for (int64_t i = 0; i < count; i++) {
+            if (words[i] & LLMC_WORD_STARTS_DOCUMENT) decoder->started = false;
+            int32_t id = (int32_t)(words[i] & LLMC_WORD_ID);
+            fwrite(decoder->text, 1, llmc_tokenizer_decode(tokenizer, decoder, id), stdout);
+        }
+        LLMC_TRY(check_output(error));
+    }
+    return LLMC_OK;
+}
+
+static llmc_status decode(const llmc_tokenizer *tokenizer, const llmc_arguments *arguments,
+                          llmc_error *error) {
+    llmc_corpus_options options = {.vocabulary = llmc_tokenizer_describe(tokenizer)->vocabulary,
+                                   .tokenizer = tokenizer};
+    llmc_decoder decoder = {0};
+    for (int i = 0; i < arguments->operand_count; i++) {
+        llmc_corpus *corpus;
+        LLMC_TRY(llmc_corpus_open(arguments->operands[i], &options, &corpus, error));
+        llmc_status status = print_text(tokenizer, corpus, &decoder, error);
+        llmc_corpus_close(corpus);
+        LLMC_TRY(status);
+    }
+    fwrite(decoder.text, 1, llmc_decoder_finish(&decoder), stdout);
+    return LLMC_OK;
+}
+
+static llmc_status run(const settings *s, const llmc_arguments *arguments, llmc_error *error) {
+    LLMC_REQUIRE((s->out != NULL) + s->ids + s->decode == 1, error,
+                 "give exactly one of --out, --ids and --decode");
+    llmc_tokenizer *tokenizer;
+    LLMC_TRY(s->tokenizer ? llmc_tokenizer_load(s->tokenizer, &tokenizer, error)
+                          : llmc_tokenizer_create_bytes(&tokenizer, error));
+    llmc_status status =
+        s->decode ? decode(tokenizer, arguments, error) : encode(s, tokenizer, arguments, error);
+    llmc_tokenizer_destroy(tokenizer);
+    return status;
+}
+
+int llmc_tokenize_command(int argc, char **argv) {
+    settings s = {0};
+    llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
+    if (arguments.finished) return arguments.exit_status;
+    llmc_error error;
+    return llmc_exit_status(run(&s, &arguments, &error), &error);
+}

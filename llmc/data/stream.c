@@ -1,0 +1,208 @@
+#include "llmc/data/stream.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "llmc/base/error.h"
+#include "llmc/base/random.h"
+#include "llmc/data/packing.h"
+
+enum { FEISTEL_ROUNDS = 6, LONGEST_SEQUENCE = 1 << 30 };
+
+struct llmc_stream {
+    const llmc_store *store;
+    int64_t first, tokens; // of the corpus
+    llmc_stream_options options;
+    int64_t epoch_sequences;
+    llmc_packing packing;     // of examples
+    int64_t *part_sequences;  // in llm.c's order, how many come before each part; otherwise NULL
+    llmc_buffer words, batch; // one sequence as it is stored, and the batch's three arrays
+};
+
+// A keyed bijection of [0, count): a Feistel network over enough bits, applied until it lands
+// there.
+static int64_t permute(uint64_t key, int64_t index, int64_t count) {
+    int half = 2;
+    while ((int64_t)1 << 2 * half < count) half++;
+    uint64_t mask = ((uint64_t)1 << half) - 1, value = (uint64_t)index;
+    do {
+        for (uint64_t round = 0; round < FEISTEL_ROUNDS; round++) {
+            uint64_t high = value >> half, low = value & mask;
+            value = low << half | ((high + llmc_random(key, low * FEISTEL_ROUNDS + round)) & mask);
+        }
+    } while (value >= (uint64_t)count);
+    return (int64_t)value;
+}
+
+static int64_t grouped_start(const llmc_stream *stream, int64_t index) {
+    int64_t part = 0;
+    for (int64_t count = stream->store->part_count; count > 1; count -= count / 2) {
+        if (stream->part_sequences[part + count / 2] <= index) part += count / 2;
+    }
+    return stream->store->parts[part].start +
+           (index - stream->part_sequences[part]) * stream->options.length;
+}
+
+static llmc_status find_span(const llmc_stream *stream, int64_t sequence, llmc_span *span,
+                             llmc_error *error) {
+    int64_t index = sequence % stream->epoch_sequences, length = stream->options.length;
+    if (stream->options.order == LLMC_ORDER_SHUFFLED) {
+        uint64_t key = llmc_random(stream->options.seed, LLMC_KEY_DATA_ORDER);
+        uint64_t epoch = (uint64_t)(sequence / stream->epoch_sequences);
+        index = permute(llmc_random(key, epoch), index, stream->epoch_sequences);
+    }
+    if (stream->store->has_examples) {
+        return llmc_spool_read(&stream->packing.spans, (uint64_t)index * sizeof *span, span,
+                               sizeof *span, error);
+    }
+    span->first =
+        stream->part_sequences ? grouped_start(stream, index) : stream->first + index * length;
+    span->words = (int32_t)llmc_min(length + 1, stream->first + stream->tokens - span->first);
+    span->targets = span->words - 1;
+    return LLMC_OK;
+}
+
+// Whether llm.c would read this corpus: whole shards, each with at least one group.
+static bool suits_grouping(const llmc_stream *stream) {
+    const llmc_store *store = stream->store;
+    bool suits = !store->has_text && stream->tokens == store->tokens;
+    for (int64_t i = 0; i < store->part_count && suits; i++) {
+        suits = (store->parts[i].tokens - 1) / stream->options.length >= stream->options.group;
+    }
+    return suits;
+}
+
+static llmc_status index_groups(llmc_stream *stream, llmc_error *error) {
+    const llmc_store *store = stream->store;
+    stream->part_sequences = malloc((size_t)store->part_count * sizeof(int64_t));
+    if (!stream->part_sequences) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    for (int64_t i = 0; i < store->part_count; i++) {
+        int64_t whole = (store->parts[i].tokens - 1) / stream->options.length;
+        stream->part_sequences[i] = stream->epoch_sequences;
+        stream->epoch_sequences += whole - whole % stream->options.group;
+    }
+    return LLMC_OK;
+}
+
+static llmc_status count_sequences(llmc_stream *stream, const llmc_corpus *corpus,
+                                   llmc_error *error) {
+    const llmc_store *store = stream->store;
+    int64_t length = stream->options.length;
+    if (store->has_examples) {
+        LLMC_TRY(llmc_pack(&stream->packing, corpus, length, error));
+        stream->epoch_sequences = stream->packing.count;
+        if (stream->epoch_sequences > 0) return LLMC_OK;
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: has no reply to learn from", store->name);
+    }
+    if (stream->options.order == LLMC_ORDER_GROUPED && suits_grouping(stream)) {
+        return index_groups(stream, error);
+    }
+    bool pads = stream->options.order != LLMC_ORDER_SHUFFLED;
+    int64_t targets = llmc_max(stream->tokens - 1, 0);
+    stream->epoch_sequences = pads ? llmc_ceil_div(targets, length) : targets / length;
+    if (stream->epoch_sequences > 0) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: has %" PRId64 " tokens%s, and needs at least %" PRId64 "%s", store->name,
+                     stream->tokens,
+                     stream->tokens < store->tokens ? " besides those held out for validation" : "",
+                     pads ? 2 : length + 1, pads ? "" : " for one sequence: lower -t, or add data");
+}
+
+static llmc_status check_delimiters(const llmc_store *store, llmc_error *error) {
+    for (const llmc_part *part = store->parts; part < store->parts + store->part_count; part++) {
+        LLMC_REQUIRE(part->has_examples || part->delimiter >= 0, error,
+                     "%s: the document mask needs to know which token starts a document: give "
+                     "--tokenizer a tokenizer that has a BOS or an EOS",
+                     part->path);
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_options *options,
+                             llmc_stream **stream, llmc_error *error) {
+    *stream = NULL;
+    LLMC_REQUIRE(options->length > 0 && options->length <= LONGEST_SEQUENCE, error,
+                 "a sequence cannot have %" PRId64 " tokens", options->length);
+    if (options->document_mask) LLMC_TRY(check_delimiters(corpus->store, error));
+    llmc_stream *made = malloc(sizeof *made);
+    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    *made = (llmc_stream){corpus->store, corpus->first, corpus->tokens, .options = *options};
+    made->options.group = llmc_max(options->group, 1);
+    made->options.document_mask |= corpus->store->has_examples;
+    llmc_status status = count_sequences(made, corpus, error);
+    if (status == LLMC_OK) {
+        *stream = made;
+    } else {
+        llmc_stream_close(made);
+    }
+    return status;
+}
+
+void llmc_stream_close(llmc_stream *stream) {
+    if (!stream) return;
+    llmc_spool_free(&stream->packing.spans);
+    free(stream->part_sequences);
+    llmc_buffer_free(&stream->words);
+    llmc_buffer_free(&stream->batch);
+    free(stream);
+}
+
+llmc_stream_info llmc_stream_describe(const llmc_stream *stream) {
+    return (llmc_stream_info){stream->epoch_sequences, stream->packing.split_examples};
+}
+
+// Padding is token 0, in a document of its own, with no targets.
+static void fill_row(const llmc_stream *stream, const uint32_t *words, int32_t count,
+                     int32_t *tokens, int32_t *targets, int32_t *starts) {
+    bool packed = stream->store->has_examples;
+    for (int32_t i = 0, start = 0; i < stream->options.length; i++) {
+        if (i == count || (i < count && words[i] & LLMC_WORD_STARTS_DOCUMENT)) start = i;
+        bool counted = i + 1 < count && (!packed || llmc_is_packed_target(words[i + 1]));
+        tokens[i] = i < count ? (int32_t)(words[i] & LLMC_WORD_ID) : 0;
+        targets[i] = counted ? (int32_t)(words[i + 1] & LLMC_WORD_ID) : LLMC_IGNORE_INDEX;
+        starts[i] = start;
+    }
+}
+
+static llmc_status check_range(int64_t first, int64_t count, llmc_error *error) {
+    LLMC_REQUIRE(first >= 0 && count >= 0 && count <= INT32_MAX && first <= INT64_MAX - count,
+                 error, "there are no %" PRId64 " sequences from %" PRId64 " on", count, first);
+    return LLMC_OK;
+}
+
+llmc_status llmc_stream_read(llmc_stream *stream, int64_t first, int64_t count, llmc_batch *batch,
+                             llmc_error *error) {
+    LLMC_TRY(check_range(first, count, error));
+    int64_t length = stream->options.length, size = count * length;
+    LLMC_REQUIRE(size <= INT32_MAX, error, "a batch cannot have %" PRId64 " tokens", size);
+    stream->words.size = stream->batch.size = 0;
+    uint32_t *words = llmc_buffer_extend(&stream->words, (size_t)(length + 1) * sizeof *words);
+    int32_t *tokens = llmc_buffer_extend(&stream->batch, 3 * (size_t)size * sizeof *tokens);
+    if (!words || !tokens) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    int32_t *targets = tokens + size, *starts = targets + size;
+    for (int64_t row = 0, at = 0; row < count; row++, at += length) {
+        llmc_span span;
+        LLMC_TRY(find_span(stream, first + row, &span, error));
+        LLMC_TRY(llmc_store_read(stream->store, span.first, span.words, words, error));
+        fill_row(stream, words, span.words, tokens + at, targets + at, starts + at);
+    }
+    *batch = (llmc_batch){.size = sizeof *batch,
+                          .sequences = count,
+                          .length = length,
+                          .tokens = tokens,
+                          .targets = targets,
+                          .document_starts = stream->options.document_mask ? starts : NULL};
+    return LLMC_OK;
+}
+
+llmc_status llmc_stream_count_targets(const llmc_stream *stream, int64_t first, int64_t count,
+                                      int64_t *targets, llmc_error *error) {
+    LLMC_TRY(check_range(first, count, error));
+    *targets = 0;
+    for (int64_t i = 0; i < count; i++) {
+        llmc_span span;
+        LLMC_TRY(find_span(stream, first + i, &span, error));
+        *targets += span.targets;
+    }
+    return LLMC_OK;
+}

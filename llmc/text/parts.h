@@ -1,0 +1,97 @@
+// The inside of a tokenizer, shared by the files that load it and those that run it.
+#ifndef LLMC_TEXT_PARTS_H
+#define LLMC_TEXT_PARTS_H
+
+#include "llmc/base/error.h"
+#include "llmc/io/json.h"
+#include "llmc/text/added.h"
+#include "llmc/text/bpe.h"
+#include "llmc/text/split.h"
+#include "llmc/text/tokenizer.h"
+
+enum { LLMC_MOST_TOKENS = 1 << 21, LLMC_MOST_END_TOKENS = 8 };
+
+#define LLMC_SPACE_MARK "\xe2\x96\x81" // U+2581, which Llama 2 writes for a space
+
+typedef enum llmc_normalizer {
+    LLMC_NORMALIZE_NONE = 0,
+    LLMC_NORMALIZE_NFC,
+    LLMC_NORMALIZE_SPACES, // to U+2581; older Llama 2 files do this here, newer ones after
+} llmc_normalizer;
+
+// Which of the pieces between added tokens get a space in front.
+typedef enum llmc_space_prefix {
+    LLMC_PREFIX_NEVER = 0,
+    LLMC_PREFIX_FIRST,  // the one that starts the text, unless it has a space
+    LLMC_PREFIX_EACH,   // each that has none
+    LLMC_PREFIX_ALWAYS, // each, by LLMC_NORMALIZE_SPACES
+} llmc_space_prefix;
+
+typedef enum llmc_chat_kind { LLMC_CHAT_NONE = 0, LLMC_CHAT_ML, LLMC_CHAT_LLAMA3 } llmc_chat_kind;
+
+typedef struct llmc_chat_template {
+    llmc_chat_kind kind;
+    const char *refusal;        // why the kind is LLMC_CHAT_NONE
+    llmc_buffer default_system; // the system message of a chat that has none
+    bool starts_with_bos;
+    bool is_dated; // Llama 3.1 and later open each chat with two dates
+} llmc_chat_template;
+
+struct llmc_tokenizer {
+    llmc_tokenizer_info info;
+    llmc_bpe bpe;
+    // Matched before and after normalizing, and all of them as the file writes them.
+    llmc_added_set raw_added, normalized_added, all_added;
+    llmc_normalizer normalizer;
+    llmc_space_prefix prefix;
+    llmc_split_pattern pattern;
+    bool splits_digits, splits_at_spaces;
+    bool never_cut; // an added token could span any cut, in a form that only normalizing shows
+    int32_t end_ids[LLMC_MOST_END_TOKENS];
+    int end_count;
+    llmc_chat_template chat;
+};
+
+// return LLMC_BAD_TOKENIZER(tokenizer, status, error, "format", at least one argument);
+#define LLMC_BAD_TOKENIZER(tokenizer, status, error, format, ...)                                  \
+    LLMC_FAIL(error, status, "%s: " format, (tokenizer)->info.name, __VA_ARGS__)
+#define LLMC_NO_MEMORY(error) LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory")
+
+// ---- Loading, in this order. `root` is tokenizer.json, and `config` is tokenizer_config.json.
+
+llmc_status llmc_read_pipeline(llmc_tokenizer *tokenizer, const llmc_json *root, llmc_error *error);
+llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_json *root,
+                                 llmc_error *error);
+// `text` is the chat template, or NULL.
+llmc_status llmc_read_chat_template(llmc_tokenizer *tokenizer, const char *text, llmc_error *error);
+// The character that stands for a byte in a byte-level vocabulary.
+uint32_t llmc_byte_character(uint8_t byte);
+// The id of the added token with this text, or -1.
+int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text);
+
+// ---- Encoding
+
+#define LLMC_MOST_UNCUT_BYTES ((size_t)64 << 20)
+
+// One thread's working memory. Start from zeros.
+typedef struct llmc_encoder {
+    llmc_bpe_scratch bpe;
+    llmc_buffer normalized, spaced;
+} llmc_encoder;
+
+// Appends int32_t ids for at most LLMC_MOST_UNCUT_BYTES. Text that `continues` other text gets no
+// space in front.
+void llmc_encode_piece(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
+                       const char *end, bool continues, llmc_buffer *ids);
+void llmc_encoder_free(llmc_encoder *encoder);
+// Appends the text with each U+2581 as a space.
+void llmc_append_spaced(llmc_buffer *out, const char *text, const char *end);
+void llmc_append_normalized(const llmc_tokenizer *tokenizer, llmc_buffer *out, const char *text,
+                            const char *end, bool continues);
+// The first place after `from` at which the text can be encoded in two parts with the same ids,
+// whatever follows `end`; or `end`. The text starts a document, or starts at such a place.
+const char *llmc_find_cut(const llmc_tokenizer *tokenizer, const char *text, const char *from,
+                          const char *end);
+llmc_status llmc_require_encoding(const llmc_tokenizer *tokenizer, llmc_error *error);
+
+#endif

@@ -1,0 +1,267 @@
+// Finds a tokenizer's files, and puts the tokenizer together from them.
+#include "llmc/base/file.h"
+#include "llmc/text/parts.h"
+
+#define MAIN_FILE "tokenizer.json"
+#define CONFIG_FILE "tokenizer_config.json"
+#define SPECIAL_FILE "special_tokens_map.json"
+#define TEMPLATE_FILE "chat_template.jinja"
+#define LEGACY_FILE "gpt2_tokenizer.bin"
+#define END_OF_TEXT "<|endoftext|>"
+
+enum { LEGACY_MAGIC = 20240328, LEGACY_HEADER_BYTES = 1024, GPT2_VOCABULARY = 50257 };
+enum { MAIN_FILE_MIB = 128, SIDE_FILE_MIB = 16 };
+
+static llmc_named_bytes *add_file(llmc_tokenizer *tokenizer, const char *name) {
+    llmc_named_bytes *file = &tokenizer->info.files[tokenizer->info.file_count++];
+    file->name = name;
+    return file;
+}
+
+// Takes over the buffer.
+static llmc_status add_made_file(llmc_tokenizer *tokenizer, const char *name, llmc_buffer *text,
+                                 llmc_error *error) {
+    *add_file(tokenizer, name) = (llmc_named_bytes){name, text->bytes, text->size};
+    return llmc_buffer_status(text, error);
+}
+
+static const llmc_named_bytes *find_file(const llmc_tokenizer *tokenizer, const char *name) {
+    for (int i = 0; i < tokenizer->info.file_count; i++) {
+        if (strcmp(tokenizer->info.files[i].name, name) == 0) return &tokenizer->info.files[i];
+    }
+    return NULL;
+}
+
+// Leaves the document empty when the tokenizer has no such file.
+static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
+                              llmc_json_document *document, llmc_error *error) {
+    const llmc_named_bytes *file = find_file(tokenizer, name);
+    if (!file) return LLMC_OK;
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_format(path, error, "%s", tokenizer->info.name));
+    if (file != tokenizer->info.files) {
+        LLMC_TRY(llmc_path_parent(path, path, error));
+        LLMC_TRY(llmc_path_join(path, path, name, error));
+    }
+    size_t mark = strncmp(file->bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    return llmc_json_parse(document, file->bytes + mark, file->length - mark, path, 1, error);
+}
+
+static int32_t configured_eos(const llmc_tokenizer *tokenizer, const llmc_json *config) {
+    const llmc_json *token = llmc_json_get(config, "eos_token");
+    const char *text = llmc_json_string(llmc_json_get(token, "content"), "");
+    return llmc_added_id(tokenizer, llmc_json_string(token, text));
+}
+
+static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
+    static const char *const ENDS[] = {END_OF_TEXT,  "<|end_of_text|>", "</s>",
+                                       "<|im_end|>", "<|eot_id|>",      "<|eom_id|>"};
+    _Static_assert(LLMC_COUNT(ENDS) <= LLMC_MOST_END_TOKENS, "end_ids is too short");
+    for (size_t i = 0; i < LLMC_COUNT(ENDS); i++) {
+        int32_t id = llmc_added_id(tokenizer, ENDS[i]);
+        if (id >= 0) tokenizer->end_ids[tokenizer->end_count++] = id;
+    }
+    llmc_tokenizer_info *info = &tokenizer->info;
+    info->eos = eos < 0 && tokenizer->end_count > 0 ? tokenizer->end_ids[0] : eos;
+    // A chat model's EOS ends a turn, but its documents were still parted by <|endoftext|>.
+    info->delimiter = info->bos >= 0 ? info->bos : llmc_added_id(tokenizer, END_OF_TEXT);
+    if (info->delimiter < 0) info->delimiter = info->eos;
+}
+
+static const char *chat_template(const llmc_tokenizer *tokenizer, const llmc_json *config) {
+    const llmc_named_bytes *file = find_file(tokenizer, TEMPLATE_FILE);
+    if (file) return file->bytes;
+    const llmc_json *templates = llmc_json_get(config, "chat_template");
+    for (const llmc_json *e = llmc_json_first(templates); e; e = llmc_json_next(e)) {
+        if (llmc_json_equals(llmc_json_get(e, "name"), "default")) {
+            return llmc_json_string(llmc_json_get(e, "template"), NULL);
+        }
+    }
+    return llmc_json_string(templates, NULL);
+}
+
+static void write_token(const llmc_tokenizer *tokenizer, llmc_buffer *out, const char *key,
+                        int32_t id) {
+    if (id < 0) return;
+    llmc_token token = tokenizer->bpe.tokens[id];
+    llmc_buffer_printf(out, ",\n  \"%s\": ", key);
+    llmc_json_write_string(out, tokenizer->bpe.spellings.bytes + token.offset, token.length);
+}
+
+// Without this file, transformers would rebuild the tokenizer as that of the model's family.
+static llmc_status add_config(llmc_tokenizer *tokenizer, llmc_error *error) {
+    llmc_buffer text = {0};
+    llmc_buffer_printf(&text, "{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"");
+    write_token(tokenizer, &text, "bos_token", tokenizer->info.delimiter);
+    write_token(tokenizer, &text, "eos_token", tokenizer->info.eos);
+    llmc_buffer_printf(&text, ",\n  \"model_input_names\": [\"input_ids\", \"attention_mask\"]"
+                              ",\n  \"clean_up_tokenization_spaces\": false\n}\n");
+    return add_made_file(tokenizer, CONFIG_FILE, &text, error);
+}
+
+typedef struct documents {
+    llmc_json_document main, config, special;
+} documents;
+
+static llmc_status read_documents(llmc_tokenizer *tokenizer, documents *d, llmc_error *error) {
+    LLMC_TRY(parse_file(tokenizer, MAIN_FILE, &d->main, error));
+    LLMC_TRY(parse_file(tokenizer, CONFIG_FILE, &d->config, error));
+    LLMC_TRY(parse_file(tokenizer, SPECIAL_FILE, &d->special, error));
+    LLMC_TRY(llmc_read_pipeline(tokenizer, d->main.root, error));
+    LLMC_TRY(llmc_read_vocabulary(tokenizer, d->main.root, error));
+    if (tokenizer->info.bos >= tokenizer->info.vocabulary) {
+        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error, "%s",
+                                  "the post_processor's first token is beyond the vocabulary");
+    }
+    tokenizer->info.can_encode = true;
+    int32_t eos = configured_eos(tokenizer, d->config.root);
+    choose_special_ids(tokenizer, eos >= 0 ? eos : configured_eos(tokenizer, d->special.root));
+    LLMC_TRY(llmc_read_chat_template(tokenizer, chat_template(tokenizer, d->config.root), error));
+    return d->config.root ? LLMC_OK : add_config(tokenizer, error);
+}
+
+static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error) {
+    documents d = {0};
+    llmc_status status = read_documents(tokenizer, &d, error);
+    llmc_json_free(&d.main);
+    llmc_json_free(&d.config);
+    llmc_json_free(&d.special);
+    return status;
+}
+
+// llm.c's file: a header, then each token as a length byte and its bytes.
+static llmc_status read_legacy(llmc_tokenizer *tokenizer, const int32_t *header,
+                               llmc_error *error) {
+    llmc_named_bytes *file = tokenizer->info.files;
+    file->name = LEGACY_FILE;
+    int32_t version = header[1], count = header[2];
+    int32_t end = version == 1 ? GPT2_VOCABULARY - 1 : header[3];
+    if ((version != 2 && (version != 1 || count != GPT2_VOCABULARY)) || end < 0 || end >= count ||
+        count > LLMC_MOST_TOKENS) {
+        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
+                                  "has version %d, %d tokens and end token %d; expected version 2 "
+                                  "with the end among its tokens, or version 1 with 50257",
+                                  version, count, end);
+    }
+    llmc_token *tokens = tokenizer->bpe.tokens = calloc((size_t)count, sizeof *tokens);
+    llmc_buffer_append(&tokenizer->bpe.spellings, file->bytes, file->length);
+    if (!tokens || tokenizer->bpe.spellings.failed) return LLMC_NO_MEMORY(error);
+    size_t at = LEGACY_HEADER_BYTES;
+    for (int32_t id = 0; id < count; id++) {
+        uint8_t length = at < file->length ? (uint8_t)file->bytes[at] : 0;
+        tokens[id] = (llmc_token){.offset = (uint32_t)at + 1, .length = length};
+        at += 1u + length;
+        if (at <= file->length) continue;
+        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
+                                  "is cut short in token %d of %d", id, count);
+    }
+    tokenizer->info.vocabulary = count;
+    tokenizer->info.eos = tokenizer->info.delimiter = end;
+    return LLMC_OK;
+}
+
+static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
+    static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, TEMPLATE_FILE};
+    char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_parent(folder, tokenizer->info.name, error));
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        LLMC_TRY(llmc_path_join(path, folder, NAMES[i], error));
+        if (!llmc_is_file(path)) continue;
+        llmc_named_bytes *file = add_file(tokenizer, NAMES[i]);
+        LLMC_TRY(
+            llmc_read_file(path, SIDE_FILE_MIB * LLMC_MIB, &file->bytes, &file->length, error));
+    }
+    return LLMC_OK;
+}
+
+static llmc_status read_files(llmc_tokenizer *tokenizer, llmc_error *error) {
+    const char *path = tokenizer->info.name;
+    llmc_named_bytes *file = add_file(tokenizer, MAIN_FILE);
+    LLMC_TRY(llmc_read_file(path, MAIN_FILE_MIB * LLMC_MIB, &file->bytes, &file->length, error));
+    int32_t header[4] = {0};
+    memcpy(header, file->bytes, file->length < sizeof header ? file->length : sizeof header);
+    if (header[0] == LEGACY_MAGIC) return read_legacy(tokenizer, header, error);
+    if (file->bytes[strspn(file->bytes, " \t\r\n\xef\xbb\xbf")] != '{') {
+        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
+                                  "%s (first word %d); expected a tokenizer.json, or llm.c's "
+                                  "tokenizer file (magic %d)",
+                                  file->length == 0       ? "is empty"
+                                  : file->bytes[0] == '<' ? "is a web page"
+                                                          : "is not a tokenizer",
+                                  header[0], LEGACY_MAGIC);
+    }
+    if (strcmp(llmc_path_name(path), MAIN_FILE) == 0) LLMC_TRY(read_side_files(tokenizer, error));
+    return read_json_files(tokenizer, error);
+}
+
+static llmc_status make_byte_files(llmc_tokenizer *tokenizer, llmc_error *error) {
+    static const char BYTE_LEVEL[] = "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, "
+                                     "\"trim_offsets\": false, \"use_regex\": true}";
+    llmc_buffer text = {0};
+    llmc_buffer_printf(&text,
+                       "{\"version\": \"1.0\",\n\"added_tokens\": [{\"id\": 256, \"content\": "
+                       "\"" END_OF_TEXT "\", \"single_word\": false, \"lstrip\": false, "
+                       "\"rstrip\": false, \"normalized\": false, \"special\": true}],\n"
+                       "\"pre_tokenizer\": %s,\n\"decoder\": %s,\n"
+                       "\"model\": {\"type\": \"BPE\", \"merges\": [], \"vocab\": {",
+                       BYTE_LEVEL, BYTE_LEVEL);
+    for (int byte = 0; byte < 256; byte++) {
+        llmc_buffer_printf(&text, "\"\\u%04x\": %d, ", llmc_byte_character((uint8_t)byte), byte);
+    }
+    llmc_buffer_printf(&text, "\"" END_OF_TEXT "\": 256}}}\n");
+    LLMC_TRY(add_made_file(tokenizer, MAIN_FILE, &text, error));
+    return read_json_files(tokenizer, error);
+}
+
+static llmc_status create(const char *name, llmc_status (*fill)(llmc_tokenizer *, llmc_error *),
+                          llmc_tokenizer **tokenizer, llmc_error *error) {
+    llmc_tokenizer *made = calloc(1, sizeof *made);
+    if (!made) return LLMC_NO_MEMORY(error);
+    made->info = (llmc_tokenizer_info){.name = strdup(name), .bos = -1, .eos = -1, .delimiter = -1};
+    llmc_status status = made->info.name ? fill(made, error) : LLMC_NO_MEMORY(error);
+    if (status == LLMC_OK) {
+        *tokenizer = made;
+    } else {
+        llmc_tokenizer_destroy(made);
+    }
+    return status;
+}
+
+static bool find_in_folder(const char *folder, char *path) {
+    return (llmc_path_join(path, folder, MAIN_FILE, NULL) == LLMC_OK && llmc_is_file(path)) ||
+           (llmc_path_join(path, folder, LEGACY_FILE, NULL) == LLMC_OK && llmc_is_file(path));
+}
+
+bool llmc_folder_has_tokenizer(const char *folder) {
+    char path[LLMC_PATH_BYTES];
+    return find_in_folder(folder, path);
+}
+
+llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
+    *tokenizer = NULL;
+    char inside[LLMC_PATH_BYTES];
+    if (!llmc_is_folder(path)) return create(path, read_files, tokenizer, error);
+    if (find_in_folder(path, inside)) return create(inside, read_files, tokenizer, error);
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, path);
+}
+
+llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error) {
+    *tokenizer = NULL;
+    return create("the built-in byte tokenizer", make_byte_files, tokenizer, error);
+}
+
+void llmc_tokenizer_destroy(llmc_tokenizer *tokenizer) {
+    if (!tokenizer) return;
+    for (int i = 0; i < tokenizer->info.file_count; i++) free(tokenizer->info.files[i].bytes);
+    free(tokenizer->info.name);
+    llmc_bpe_free(&tokenizer->bpe);
+    llmc_buffer_free(&tokenizer->raw_added.nodes);
+    llmc_buffer_free(&tokenizer->normalized_added.nodes);
+    llmc_buffer_free(&tokenizer->all_added.nodes);
+    llmc_buffer_free(&tokenizer->chat.default_system);
+    free(tokenizer);
+}
+
+const llmc_tokenizer_info *llmc_tokenizer_describe(const llmc_tokenizer *tokenizer) {
+    return &tokenizer->info;
+}

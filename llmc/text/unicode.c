@@ -1,0 +1,63 @@
+#include "llmc/text/unicode.h"
+
+#include <string.h>
+
+#include "llmc/io/json.h"
+#include "llmc/text/unicode_tables.h"
+
+uint32_t llmc_range_value(const uint32_t *ranges, size_t count, uint32_t code) {
+    while (count > 1) {
+        size_t half = count / 2;
+        ranges += ranges[half] >> 8 <= code ? half : 0;
+        count -= half;
+    }
+    return *ranges & 0xff;
+}
+
+llmc_character llmc_wide_character(const char *at, const char *end) {
+    size_t bytes = llmc_utf8_length(at, (size_t)(end - at));
+    if (bytes == 0) return (llmc_character){LLMC_STRAY_BYTE, 1, LLMC_CLASS_OTHER};
+    uint32_t code = (uint8_t)*at & (0x7fu >> bytes);
+    for (size_t i = 1; i < bytes; i++) code = code << 6 | ((uint8_t)at[i] & 0x3f);
+    uint32_t kind = llmc_range_value(llmc_class_ranges, llmc_class_range_count, code);
+    return (llmc_character){code, (uint8_t)bytes, (uint8_t)kind};
+}
+
+const char *llmc_skip_space(const char *text, const char *end) {
+    while (text < end) {
+        llmc_character next = llmc_character_at(text, end);
+        if (next.kind != LLMC_CLASS_SPACE) break;
+        text += next.bytes;
+    }
+    return text;
+}
+
+const char *llmc_skip_space_backward(const char *text, const char *end) {
+    while (end > text) {
+        const char *last = end - 1;
+        while (last > text && end - last < 4 && llmc_is_continuation(*last)) last--;
+        if (llmc_skip_space(last, end) != end) break;
+        end = last;
+    }
+    return end;
+}
+
+const char *llmc_find_stray_byte(const char *text, const char *end) {
+    while (text < end) {
+        uint64_t eight = UINT64_MAX;
+        if (end - text >= 8) memcpy(&eight, text, 8);
+        bool all_ascii = !(eight & 0x8080808080808080u);
+        size_t bytes = all_ascii ? 8 : llmc_utf8_length(text, (size_t)(end - text));
+        if (bytes == 0) break;
+        text += bytes;
+    }
+    return text;
+}
+
+void llmc_append_character(llmc_buffer *out, uint32_t code) {
+    size_t bytes = 1u + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    char *to = llmc_buffer_extend(out, bytes);
+    if (!to) return;
+    for (size_t i = bytes - 1; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));
+    to[0] = (char)(bytes == 1 ? code : 0xff00u >> bytes | code);
+}
