@@ -1,0 +1,58 @@
+#include "llmc/base/arena.h"
+
+#include <stdbool.h>
+
+#include "llmc/base/common.h"
+
+static uint64_t end_of(const llmc_arena_buffer *buffer) {
+    return buffer->offset + (uint64_t)llmc_round_up((int64_t)buffer->bytes, LLMC_ALIGNMENT);
+}
+
+static void swap(llmc_arena_buffer *a, llmc_arena_buffer *b) {
+    llmc_arena_buffer held = *a;
+    *a = *b;
+    *b = held;
+}
+
+// Buffers that live through more phases go first, then larger ones, which leaves fewest holes.
+static bool goes_before(const llmc_arena_buffer *a, const llmc_arena_buffer *b) {
+    int a_phases = __builtin_popcount(a->phases), b_phases = __builtin_popcount(b->phases);
+    return a_phases != b_phases ? a_phases > b_phases : a->bytes > b->bytes;
+}
+
+static void raise_until_clear(llmc_arena_buffer *buffer, const llmc_arena_buffer *placed,
+                              int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        if ((buffer->phases & placed[i].phases) && buffer->offset < end_of(&placed[i]) &&
+            placed[i].offset < end_of(buffer)) {
+            buffer->offset = end_of(&placed[i]);
+            i = -1;
+        }
+    }
+}
+
+uint64_t llmc_arena_place(llmc_arena_buffer *buffers, int64_t count) {
+    int64_t lasting = 0;
+    uint64_t floor = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (buffers[i].phases != LLMC_EVERY_PHASE) continue;
+        buffers[i].offset = floor;
+        floor = end_of(&buffers[i]);
+        swap(&buffers[i], &buffers[lasting++]);
+    }
+
+    uint64_t total = floor;
+    for (int64_t i = lasting; i < count; i++) {
+        for (int64_t j = i + 1; j < count; j++) {
+            if (goes_before(&buffers[j], &buffers[i])) swap(&buffers[i], &buffers[j]);
+        }
+        buffers[i].offset = floor;
+        raise_until_clear(&buffers[i], buffers + lasting, i - lasting);
+        if (end_of(&buffers[i]) > total) total = end_of(&buffers[i]);
+    }
+    return total;
+}
+
+void llmc_arena_bind(const llmc_arena_buffer *buffers, int64_t count, void *base) {
+    for (int64_t i = 0; i < count; i++) *buffers[i].pointer = (char *)base + buffers[i].offset;
+}
