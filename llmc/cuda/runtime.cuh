@@ -17,11 +17,18 @@ using f16 = __half;
 
 // Host memory that kernels write, so that a fault is reported with no wait for the device.
 struct LabelFault {
-    int64_t row, label, classes;
-    int32_t raised;
+    enum Kind : int32_t { NONE, OUT_OF_RANGE, TOO_MANY_ROWS } kind;
+    int64_t row, value, limit;
 };
 
-struct MatmulCache;
+// Uploads pass through a ring of pinned buffers, so that the host never waits for running kernels.
+struct Staging {
+    static constexpr int SLOTS = 8;
+    static constexpr size_t SLOT_BYTES = LLMC_MIB;
+    char *memory;
+    cudaEvent_t copied[SLOTS];
+    int next;
+};
 
 struct Device {
     llmc_device base;
@@ -29,8 +36,8 @@ struct Device {
     bool tf32;
     size_t shared_bytes_per_block; // the most that a kernel may ask for
     cublasLtHandle_t cublas;
-    MatmulCache *matmuls;
     LabelFault *fault;
+    Staging staging;
     void *encode_tensor_map; // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
 };
 
@@ -48,6 +55,24 @@ inline bool is_aligned(const void *pointer, size_t bytes) {
 
 // LLMC_OK, or a message that names `what`, the cause and, where there is one, the fix.
 llmc_status check(cudaError_t result, const char *what, llmc_error *error);
+
+// Makes the device the calling thread's current one for a scope.
+class Current {
+  public:
+    explicit Current(const llmc_device *device) {
+        int index = reinterpret_cast<const Device *>(device)->index;
+        if (cudaGetDevice(&previous) != cudaSuccess || previous == index) previous = -1;
+        cudaSetDevice(index);
+    }
+    ~Current() {
+        if (previous >= 0) cudaSetDevice(previous);
+    }
+    Current(const Current &) = delete;
+    Current &operator=(const Current &) = delete;
+
+  private:
+    int previous = -1;
+};
 
 struct Grid {
     dim3 blocks, threads;

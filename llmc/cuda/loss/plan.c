@@ -1,0 +1,182 @@
+#include "llmc/cuda/loss/plan.h"
+
+#include "llmc/base/dtype.h"
+#include "llmc/cuda/sizing.h"
+
+enum {
+    BLOCK = LLMC_HEAD_BLOCK,
+    // Each chunk sweeps all of dweight: below this many rows, a fourth matmul costs less.
+    FEWEST_FUSED_ROWS = 512,
+    // Larger tiles gain nothing.
+    MOST_FUSED_ROWS = 16384,
+    MOST_LEAN_ROWS = 8192,
+    MOST_LEAN_COLUMNS = 32768,
+    MOST_SUMMED_COLUMNS = 1 << 18,
+};
+
+llmc_row_space llmc_row_space_in(llmc_carver *carver, const llmc_loss *loss, int64_t chunk_rows,
+                                 llmc_class_range range) {
+    llmc_row_space space = {0};
+    space.totals = llmc_carve(carver, 1, sizeof *space.totals);
+    space.source = llmc_carve(carver, loss->rows, sizeof *space.source);
+    space.label = llmc_carve(carver, loss->rows, sizeof *space.label);
+    space.loss = llmc_carve(carver, loss->rows, sizeof *space.loss);
+    space.correct = llmc_carve(carver, loss->rows, sizeof *space.correct);
+    space.gradient = llmc_carve(carver, loss->rows, sizeof *space.gradient);
+    space.statistics = llmc_carve(carver, chunk_rows, sizeof *space.statistics);
+    if (loss->shards) {
+        space.gathered = llmc_carve(carver, range.ranks * chunk_rows, sizeof *space.gathered);
+    }
+    return space;
+}
+
+static bool has_aligned_rows(const void *matrix, int64_t stride, llmc_dtype dtype) {
+    return !matrix ||
+           ((uintptr_t)matrix % 16 == 0 && stride * (int64_t)llmc_dtype_bytes(dtype) % 16 == 0);
+}
+
+// Ranks must cut the rows alike, and one rank's pointers may be aligned where another's are not.
+// So chunks are sized for the path that `shapes_only` gives, and the columns make up the
+// difference.
+static llmc_head_path path_of(const llmc_device_info *info, const llmc_linear_logits *logits,
+                              const llmc_loss *loss, bool shapes_only) {
+    bool aligned = has_aligned_rows(logits->weight, logits->weight_stride, logits->dtype) &&
+                   has_aligned_rows(logits->dx, logits->dx_stride, logits->dx_dtype) &&
+                   has_aligned_rows(logits->dweight, logits->dweight_stride, logits->dweight_dtype);
+    if (!info->hopper_kernels || logits->dtype != LLMC_BF16 || logits->mode == LLMC_HEAD_FULL ||
+        logits->width % 8 != 0 || !(aligned || shapes_only)) {
+        return LLMC_PATH_CUBLAS;
+    }
+    bool needs_logits = logits->bias || loss->label_smoothing != 0 || loss->entropy ||
+                        loss->entropy_upstream.values || loss->predicted || loss->accuracy;
+    return needs_logits || logits->dbias ? LLMC_PATH_HOPPER : LLMC_PATH_EXPONENT;
+}
+
+// Sets the buffers and `bytes` from the tile's size.
+static void lay_out(llmc_head_plan *plan, const llmc_linear_logits *logits, const llmc_loss *loss,
+                    void *workspace) {
+    llmc_carver carver = {workspace, 0};
+    int64_t rows = plan->chunk_rows, columns = plan->tile_columns;
+    bool exponent = plan->path == LLMC_PATH_EXPONENT, whole = columns >= plan->range.widest;
+    plan->keeps_tile = whole && plan->gradients && !loss->reuse_saved && !plan->filtered;
+
+    plan->list = llmc_row_space_in(&carver, loss, rows, plan->range);
+    plan->x = llmc_carve(&carver, rows * plan->x_pitch, llmc_dtype_bytes(logits->dtype));
+    bool has_tile = plan->gradients || !exponent;
+    plan->tile =
+        llmc_carve(&carver, has_tile * rows * columns, llmc_dtype_bytes(plan->logits_dtype));
+    if (exponent) {
+        plan->exponents = llmc_carve(&carver, plan->rows, sizeof *plan->exponents);
+        if (plan->keeps_tile || !has_tile) {
+            plan->summed_columns = columns;
+            plan->block_sums = llmc_carve(&carver, rows * columns / BLOCK, sizeof(float));
+        } else { // the tile is idle until the sums are done
+            plan->summed_columns = columns / 2 * BLOCK;
+            plan->block_sums = plan->tile;
+        }
+    }
+    bool sums_dx = logits->dx && (plan->path == LLMC_PATH_CUBLAS || !whole || plan->filtered);
+    plan->dx = sums_dx ? llmc_carve(&carver, rows * plan->x_pitch, sizeof(float)) : NULL;
+    if (plan->dweight_sum != LLMC_DWEIGHT_DIRECT) {
+        int64_t classes = plan->dweight_sum == LLMC_DWEIGHT_WHOLE ? plan->range.widest : columns;
+        plan->dweight = llmc_carve(&carver, classes * plan->x_pitch, sizeof(float));
+    }
+    if (plan->filtered) {
+        int64_t words = llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows);
+        plan->live_blocks = llmc_carve(&carver, words, sizeof(uint32_t));
+    }
+    plan->scratch = llmc_carve(&carver, (int64_t)plan->scratch_bytes, 1);
+    plan->bytes = carver.used;
+}
+
+static bool fits(llmc_head_plan *plan, const llmc_linear_logits *logits, const llmc_loss *loss) {
+    lay_out(plan, logits, loss, NULL);
+    return plan->bytes <= logits->workspace_limit;
+}
+
+// Makes `*size` the largest that fits, up to `most`, then evens out the pieces of `total`.
+// Leaves one block if nothing fits.
+static bool grow(llmc_head_plan *plan, int64_t *size, int64_t total, int64_t most,
+                 const llmc_linear_logits *logits, const llmc_loss *loss) {
+    int64_t blocks = llmc_max(1, llmc_ceil_div(total, BLOCK));
+    int64_t low = 1, high = llmc_min(blocks, llmc_max(1, most / BLOCK));
+    while (low < high) {
+        int64_t middle = (low + high + 1) / 2;
+        *size = middle * BLOCK;
+        if (fits(plan, logits, loss)) {
+            low = middle;
+        } else {
+            high = middle - 1;
+        }
+    }
+    *size = llmc_ceil_div(blocks, llmc_ceil_div(blocks, low)) * BLOCK;
+    return fits(plan, logits, loss);
+}
+
+static bool plan_fused(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                       const llmc_loss *loss) {
+    plan->tile_columns = llmc_round_up(plan->range.widest, BLOCK);
+    return grow(plan, &plan->chunk_rows, plan->rows, MOST_FUSED_ROWS, logits, loss) &&
+           plan->chunk_rows >= llmc_min(plan->rows, FEWEST_FUSED_ROWS);
+}
+
+static void widen_lean_tile(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                            const llmc_loss *loss) {
+    bool sums_only = plan->path == LLMC_PATH_EXPONENT && !plan->gradients;
+    grow(plan, &plan->tile_columns, plan->range.widest,
+         sums_only ? MOST_SUMMED_COLUMNS : MOST_LEAN_COLUMNS, logits, loss);
+}
+
+// About square tiles, as each side is the inner dimension of one gradient matmul.
+static void plan_lean(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                      const llmc_loss *loss) {
+    if (plan->dweight_sum == LLMC_DWEIGHT_WHOLE) plan->dweight_sum = LLMC_DWEIGHT_BY_TILE;
+    int64_t widest = llmc_round_up(plan->range.widest, BLOCK), side = MOST_LEAN_ROWS;
+    for (; side > BLOCK; side -= BLOCK) {
+        plan->chunk_rows = llmc_min(side, llmc_round_up(plan->rows, BLOCK));
+        plan->tile_columns = llmc_min(llmc_round_up(side * 2 / 3, BLOCK), widest);
+        if (fits(plan, logits, loss)) break;
+    }
+    plan->tile_columns = BLOCK;
+    grow(plan, &plan->chunk_rows, plan->rows, side, logits, loss);
+    widen_lean_tile(plan, logits, loss);
+}
+
+static void take_path(llmc_head_plan *plan, llmc_head_path path, const llmc_linear_logits *logits) {
+    plan->path = path;
+    plan->filtered = path == LLMC_PATH_EXPONENT && plan->gradients && logits->filter_eps > 0;
+    // Logits rounded to 16 bits would put errors of percents into p.
+    bool narrow = path == LLMC_PATH_EXPONENT || logits->mode == LLMC_HEAD_FULL;
+    plan->logits_dtype = narrow ? logits->dtype : LLMC_F32;
+    plan->scratch_bytes =
+        (size_t)llmc_min(LLMC_MATMUL_WORKSPACE, (int64_t)(logits->workspace_limit / 32));
+    if (path == LLMC_PATH_EXPONENT) plan->scratch_bytes = 0;
+}
+
+llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear_logits *logits,
+                                 const llmc_loss *loss, void *workspace) {
+    llmc_head_plan plan = {
+        .range = llmc_class_range_of(loss, logits->vocabulary),
+        .gradients = logits->dx || logits->dweight || logits->dbias,
+        .rows = llmc_max(1, llmc_min(loss->rows, logits->counted_rows_bound)),
+        .x_pitch = llmc_round_up(logits->width, 8),
+    };
+    if (logits->dweight && logits->dweight_dtype != LLMC_F32) plan.dweight_sum = LLMC_DWEIGHT_WHOLE;
+    llmc_head_path path = path_of(info, logits, loss, false);
+    take_path(&plan, loss->shards ? path_of(info, logits, loss, true) : path, logits);
+
+    if (logits->mode == LLMC_HEAD_FULL) {
+        plan.chunk_rows = plan.rows;
+        plan.tile_columns = llmc_round_up(plan.range.widest, BLOCK);
+    } else if (logits->mode == LLMC_HEAD_LEAN || !plan.gradients || plan.filtered ||
+               !plan_fused(&plan, logits, loss)) {
+        plan_lean(&plan, logits, loss);
+    }
+    if (plan.path != path) {
+        take_path(&plan, path, logits);
+        if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE) plan.dweight_sum = LLMC_DWEIGHT_BY_TILE;
+        widen_lean_tile(&plan, logits, loss);
+    }
+    lay_out(&plan, logits, loss, workspace);
+    return plan;
+}
