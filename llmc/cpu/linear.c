@@ -1,0 +1,96 @@
+// Linear layers and the activations that follow them.
+#include "llmc/cpu/gemm.h"
+
+// Up to this many rows, as in decoding, reading the weights once beats packing them.
+enum { FEW_ROWS = 4 };
+
+// `width` is that of `out`.
+static void activate(const llmc_cpu_kernels *kernels, llmc_activation activation, int64_t rows,
+                     int64_t width, const float *in, float *out) {
+    if (activation == LLMC_ACTIVATION_NONE) return;
+#pragma omp parallel for if (rows * width > LLMC_PARALLEL_ELEMENTS)
+    for (int64_t row = 0; row < rows; row++) {
+        if (activation == LLMC_ACTIVATION_GELU) {
+            kernels->gelu(in + row * width, out + row * width, width);
+        } else {
+            kernels->swiglu(in + row * 2 * width, out + row * width, width);
+        }
+    }
+}
+
+static void multiply_few_rows(const llmc_cpu_kernels *kernels, const llmc_linear_forward *op) {
+    const float *in = op->in, *weight = op->weight, *bias = op->bias;
+    float *out = op->out;
+#pragma omp parallel for if (op->outputs * op->inputs > 4 * LLMC_PARALLEL_ELEMENTS)
+    for (int64_t output = 0; output < op->outputs; output++) {
+        for (int64_t row = 0; row < op->rows; row++) {
+            float sum =
+                kernels->dot(in + row * op->inputs, weight + output * op->inputs, op->inputs);
+            out[row * op->outputs + output] = bias ? sum + bias[output] : sum;
+        }
+    }
+}
+
+llmc_status llmc_cpu_linear_forward(const llmc_context *context, const llmc_linear_forward *op,
+                                    llmc_error *error) {
+    LLMC_TRY(llmc_require_f32(op->dtype, error));
+    const llmc_cpu_kernels *kernels = llmc_kernels_of(context);
+    if (op->rows <= FEW_ROWS) {
+        multiply_few_rows(kernels, op);
+    } else {
+        llmc_gemm out = {.rows = op->rows,
+                         .columns = op->outputs,
+                         .depth = op->inputs,
+                         .a = llmc_rows_of(op->in, LLMC_F32, op->inputs),
+                         .b = llmc_transposed(llmc_rows_of(op->weight, LLMC_F32, op->inputs)),
+                         .c = op->out,
+                         .c_stride = op->outputs,
+                         .bias = op->bias};
+        llmc_gemm_parallel(kernels, &out);
+    }
+    int64_t width = op->activation == LLMC_ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
+    activate(kernels, op->activation, op->rows, width, op->out, op->activated);
+    return LLMC_OK;
+}
+
+static void input_gradient(const llmc_cpu_kernels *kernels, const llmc_linear_backward *op) {
+    bool gated = op->activation == LLMC_ACTIVATION_SWIGLU;
+    llmc_gemm din = {.rows = op->rows,
+                     .columns = op->inputs,
+                     .depth = op->outputs,
+                     .a = llmc_rows_of(op->dout, LLMC_F32, op->outputs),
+                     .b = llmc_rows_of(op->weight, LLMC_F32, op->inputs),
+                     .c = op->din,
+                     .c_stride = gated ? 2 * op->inputs : op->inputs};
+    llmc_gemm_parallel(kernels, &din);
+    if (op->activation == LLMC_ACTIVATION_NONE) return;
+    const float *preactivation = op->preactivation;
+#pragma omp parallel for if (op->rows * op->inputs > LLMC_PARALLEL_ELEMENTS)
+    for (int64_t row = 0; row < op->rows; row++) {
+        (gated ? kernels->swiglu_backward : kernels->gelu_backward)(
+            preactivation + row * din.c_stride, din.c + row * din.c_stride, op->inputs);
+    }
+}
+
+llmc_status llmc_cpu_linear_backward(const llmc_context *context, const llmc_linear_backward *op,
+                                     llmc_error *error) {
+    LLMC_TRY(llmc_require_f32(op->dtype, error));
+    const llmc_cpu_kernels *kernels = llmc_kernels_of(context);
+    if (op->recompute_in) {
+        activate(kernels, op->activation, op->rows, op->inputs, op->preactivation, op->in);
+    }
+    if (op->dbias) {
+        llmc_sum_columns(op->dout, op->rows, op->outputs, op->outputs, op->dbias, op->accumulate);
+    }
+    llmc_gemm dweight = {.rows = op->outputs,
+                         .columns = op->inputs,
+                         .depth = op->rows,
+                         .a = llmc_transposed(llmc_rows_of(op->dout, LLMC_F32, op->outputs)),
+                         .b = llmc_rows_of(op->in, LLMC_F32, op->inputs),
+                         .c = op->dweight,
+                         .c_stride = op->inputs,
+                         .accumulate = op->accumulate};
+    llmc_gemm_parallel(kernels, &dweight);
+    input_gradient(kernels, op);
+    return LLMC_OK;
+}
