@@ -172,8 +172,12 @@ static llmc_status read_merge(loader *l, const llmc_json *entry, uint32_t rank, 
     *llmc_merge_slot(l->bpe, merge.left, merge.right) = merge;
     const uint8_t *bytes = (const uint8_t *)l->bpe->spellings.bytes;
     llmc_token left = l->bpe->tokens[merge.left], right = l->bpe->tokens[merge.right];
-    uint8_t before = bytes[left.offset + left.length - 1], after = bytes[right.offset];
-    l->bpe->junctions[before][after / 8] |= (uint8_t)(1 << after % 8);
+    // As decoded and as written, since text may spell out a token such as <0x0A>.
+    uint8_t before[] = {bytes[left.offset + left.length - 1], (uint8_t)joined[split - 1]};
+    uint8_t after[] = {bytes[right.offset], (uint8_t)joined[split]};
+    for (int i = 0; i < 4; i++) {
+        l->bpe->junctions[before[i / 2]][after[i % 2] / 8] |= (uint8_t)(1 << after[i % 2] % 8);
+    }
     return LLMC_OK;
 }
 
