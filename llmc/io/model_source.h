@@ -21,6 +21,15 @@ typedef struct llmc_tensor_reader {
 } llmc_tensor_reader;
 
 llmc_tensor_reader llmc_model_weights(llmc_model *model);
+// Hands elements [first, first + count) of a tensor to `take`, a few MiB at a time.
+typedef llmc_status llmc_values_taker(void *user, const float *values, int64_t first, int64_t count,
+                                      llmc_error *error);
+llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_t first,
+                               int64_t count, llmc_values_taker *take, void *user,
+                               llmc_error *error);
+// LLMC_ERROR_DATA, starting with `name`, unless the two have tensors of the same roles and shapes.
+llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config *wanted,
+                                    const char *name, llmc_error *error);
 // Sets one state of all the model's tensors, a few MiB at a time. A non-finite value is refused
 // with a message that starts with `name`.
 llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_tensor_reader reader,
@@ -48,6 +57,7 @@ typedef struct llmc_model_source {
     llmc_config config; // completed
     bool has_weights;
     llmc_tensor_reader weights; // for one thread at a time
+    void (*close_weights)(void *user);
     llmc_dtype dtype;           // the weights' type in their files; fp32 if they differ
     llmc_special_tokens tokens; // from config.json and generation_config.json; all in range
     char notice[256];           // for the user, once, before training; often empty
@@ -56,7 +66,7 @@ typedef struct llmc_model_source {
     char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
 } llmc_model_source;
 
-// Resolves a --model argument, and checks every tensor's name, shape and span. An existing path
+// Resolves a --model argument, and checks every tensor's name, shape and span. A model's path
 // wins over a descriptor, a preset or a hub name. LLMC_ERROR_ARGUMENT: `name` is none of them.
 llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error);
 // Needs has_weights, and a model with the source's tensors.
@@ -83,7 +93,7 @@ typedef struct llmc_companions {
     llmc_buffer files[12]; // zeroed, there are none
 } llmc_companions;
 
-// `path` is a folder, or a tokenizer file of any name, which brings the others beside it.
+// `path` is a folder, or the tokenizer.json in one; a tokenizer file of another name comes alone.
 // What was held before is dropped.
 llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".

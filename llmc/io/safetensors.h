@@ -6,7 +6,12 @@
 #include "llmc/io/json.h"
 
 #define LLMC_SAFETENSORS_MAX_HEADER ((size_t)16 << 20)
+#define LLMC_SAFETENSORS_MAX_TENSORS 100000
 #define LLMC_SAFETENSORS_MAX_RANK 8
+
+static inline const char *llmc_safetensors_type(llmc_dtype dtype) {
+    return dtype == LLMC_F32 ? "F32" : dtype == LLMC_BF16 ? "BF16" : "F16";
+}
 
 typedef struct llmc_stored_tensor {
     const char *name;

@@ -1,0 +1,79 @@
+#include <string.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/io/json.h"
+#include "llmc/io/model_source.h"
+
+enum { TOKENIZER, LEGACY_TOKENIZER };
+
+static const char *const NAMES[] = {
+    [TOKENIZER] = "tokenizer.json",
+    [LEGACY_TOKENIZER] = "gpt2_tokenizer.bin",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+};
+
+_Static_assert(LLMC_COUNT(NAMES) <= LLMC_COUNT(((llmc_companions *)0)->files), "a slot for each");
+
+static llmc_status load_file(llmc_buffer *file, const char *path, llmc_error *error) {
+    LLMC_TRY(llmc_read_file(path, LLMC_JSON_MAX_BYTES, &file->bytes, &file->size, error));
+    file->capacity = file->size + 1;
+    return LLMC_OK;
+}
+
+static llmc_status load_folder(llmc_companions *companions, const char *folder, llmc_error *error) {
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        char path[LLMC_PATH_BYTES];
+        LLMC_TRY(llmc_path_join(path, folder, NAMES[i], error));
+        if (llmc_is_file(path)) LLMC_TRY(load_file(&companions->files[i], path, error));
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error) {
+    llmc_companions_free(companions);
+    if (llmc_is_folder(path)) return load_folder(companions, path, error);
+    if (llmc_is_file(path) && strcmp(llmc_path_name(path), NAMES[TOKENIZER]) == 0) {
+        char folder[LLMC_PATH_BYTES];
+        LLMC_TRY(llmc_path_parent(folder, path, error));
+        return load_folder(companions, folder, error);
+    }
+    int slot = llmc_ends_with(path, ".bin") ? LEGACY_TOKENIZER : TOKENIZER;
+    return load_file(&companions->files[slot], path, error);
+}
+
+llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
+                                size_t size, llmc_error *error) {
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        if (strcmp(name, NAMES[i]) != 0) continue;
+        companions->files[i].size = 0;
+        llmc_buffer_append(&companions->files[i], bytes, size);
+        return llmc_buffer_status(&companions->files[i], error);
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "%s is not a file that travels with a model",
+                     name);
+}
+
+llmc_status llmc_companions_write(const llmc_companions *companions, const char *folder,
+                                  llmc_error *error) {
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        const llmc_buffer *file = &companions->files[i];
+        if (!file->bytes) continue;
+        char path[LLMC_PATH_BYTES];
+        LLMC_TRY(llmc_path_join(path, folder, NAMES[i], error));
+        LLMC_TRY(llmc_write_file(path, file->bytes, file->size, error));
+    }
+    return LLMC_OK;
+}
+
+void llmc_companions_free(llmc_companions *companions) {
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) llmc_buffer_free(&companions->files[i]);
+}

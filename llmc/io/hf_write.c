@@ -1,0 +1,66 @@
+// A Hugging Face folder, out of our tensors.
+#include <stdlib.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/io/huggingface.h"
+#include "llmc/io/safetensors.h"
+
+static llmc_status write_values(void *writer, const float *values, int64_t first, int64_t count,
+                                llmc_error *error) {
+    (void)first;
+    return llmc_safetensors_write(writer, values, count, error);
+}
+
+static llmc_status write_transposed(llmc_safetensors_writer *writer, llmc_tensor_reader reader,
+                                    int64_t tensor, const llmc_hf_piece *piece, llmc_error *error) {
+    enum { BAND = 64 };
+    int64_t rows = piece->shape[1], columns = piece->shape[0]; // in our layout
+    float *turned = malloc(sizeof(float) * (size_t)((rows + llmc_min(rows, BAND)) * columns));
+    if (!turned) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    float *band = turned + piece->count;
+    llmc_status status = LLMC_OK;
+    for (int64_t row = 0; status == LLMC_OK && row < rows; row += BAND) {
+        int64_t height = llmc_min(BAND, rows - row);
+        status = reader.read(reader.user, tensor, row * columns, height * columns, band, error);
+        if (status == LLMC_OK) llmc_transpose(band, height, columns, turned + row, rows);
+    }
+    if (status == LLMC_OK) status = llmc_safetensors_write(writer, turned, piece->count, error);
+    free(turned);
+    return status;
+}
+
+static llmc_status write_weights(llmc_safetensors_writer *writer, const char *path,
+                                 const llmc_export *model, llmc_error *error) {
+    int64_t tensors = llmc_tensor_count(model->config);
+    for (int64_t tensor = 0; tensor < tensors; tensor++) {
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, tensor);
+        for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
+            llmc_safetensors_declare(writer, piece->name, piece->rank, piece->shape);
+        }
+    }
+    LLMC_TRY(llmc_safetensors_begin(writer, path, error));
+    for (int64_t tensor = 0; tensor < tensors; tensor++) {
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, tensor);
+        for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
+            LLMC_TRY(piece->transposed
+                         ? write_transposed(writer, model->weights, tensor, piece, error)
+                         : llmc_stream_tensor(model->weights, tensor, piece->first, piece->count,
+                                              write_values, writer, error));
+        }
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_write_model_folder(const char *folder, const llmc_export *model,
+                                    llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_make_folder(folder, error));
+    LLMC_TRY(llmc_path_join(path, folder, "config.json", error));
+    LLMC_TRY(llmc_hf_write_config(path, model, error));
+    LLMC_TRY(llmc_path_join(path, folder, "model.safetensors", error));
+    llmc_safetensors_writer writer = {.dtype = model->dtype};
+    LLMC_TRY(llmc_safetensors_finish(&writer, write_weights(&writer, path, model, error), error));
+    if (model->companions) LLMC_TRY(llmc_companions_write(model->companions, folder, error));
+    return llmc_sync_folder(folder, error);
+}

@@ -1,0 +1,49 @@
+// The parts of a Hugging Face model folder, for model_source.c and each other.
+#ifndef LLMC_IO_HUGGINGFACE_H
+#define LLMC_IO_HUGGINGFACE_H
+
+#include "llmc/io/json.h"
+#include "llmc/io/model_source.h"
+
+#define LLMC_MAX_CONFIG_BYTES ((size_t)4 << 20)
+#define LLMC_MAX_INDEX_BYTES ((size_t)16 << 20)
+#define LLMC_MAX_WEIGHT_FILES 512
+
+// The class that transformers builds for a family, such as "LlamaForCausalLM".
+const char *llmc_hf_architecture(llmc_family family);
+
+// Sets the source's config, tokens and notice.
+llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error);
+// Adds the tokens that a generation_config.json names.
+llmc_status llmc_hf_read_generation_config(llmc_model_source *source, const char *path,
+                                           llmc_error *error);
+llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llmc_error *error);
+
+// Sets the source's weights and dtype, from the files in its folder.
+llmc_status llmc_hf_open_weights(llmc_model_source *source, llmc_error *error);
+
+// One tensor of transformers, which holds a run of the elements of one of ours.
+typedef struct llmc_hf_piece {
+    char name[96];
+    int64_t first, count;
+    int rank;
+    int64_t shape[2]; // in the file
+    bool transposed;  // GPT-2's matrices are [inputs, outputs]
+} llmc_hf_piece;
+
+typedef struct llmc_hf_pieces {
+    int count;
+    llmc_hf_piece at[3]; // q, k and v at the most
+} llmc_hf_pieces;
+
+llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor);
+
+// to[column * to_stride + row] = from[row * columns + column]
+void llmc_transpose(const float *from, int64_t rows, int64_t columns, float *to, int64_t to_stride);
+
+// Whether `name` could be a model's name on the hub: NAME or OWNER/NAME.
+bool llmc_is_hub_name(const char *name);
+// Sets `folder` to the cached snapshot of the model's main branch, or to "" if there is none.
+llmc_status llmc_find_in_hub_cache(char *folder, const char *name, llmc_error *error);
+
+#endif
