@@ -12,6 +12,7 @@ static const struct command {
     const char *summary;
 } COMMANDS[] = {
     {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
+    {"convert", llmc_convert_command, "rewrite a model as a Hugging Face folder or an llm.c file"},
     {0},
 };
 
