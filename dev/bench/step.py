@@ -1,0 +1,127 @@
+"""A whole optimizer step: the trainer, as a program, beside PyTorch with each block compiled.
+
+These cannot share the card's memory, so they run one after another, for equally many steps.
+"""
+
+import contextlib
+import gc
+import random
+import re
+import struct
+import subprocess
+import tempfile
+import time
+from array import array
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import models
+from losses import PEERS
+from measure import MIB, Row, Settings, failure, peak_memory, timing, turn_ms
+
+SHAPES = {  # model, batch, length
+    "gpt2": ("d12", 64, 1024),
+    "gpt2-b4": ("d12", 4, 1024),
+    "gpt2-1.5b": ("d48", 16, 1024),
+    "qwen0.5b": ("qwen2.5-0.5b", 32, 1024),
+    "llama1b": ("llama3.2-1b", 8, 2048),
+    "tiny": ("d6", 1, 16),
+}
+ROOT = Path(__file__).resolve().parents[2]
+TOKENS_BELOW = 50000
+WARMUP_STEPS = 3
+
+
+def write_shard(path: Path, count: int) -> None:
+    header = struct.pack("<3i", 20240520, 1, count).ljust(1024, b"\0")
+    tokens = array("H", random.Random(0).choices(range(TOKENS_BELOW), k=count))
+    path.write_bytes(header + tokens.tobytes())
+
+
+def run_watching_memory(command: list[str], device: str) -> tuple[str, Row]:
+    """A program's output, and the most device memory that it used, its CUDA context included."""
+
+    def free_bytes() -> int:
+        return torch.cuda.mem_get_info()[0] if device == "cuda" else 0
+
+    before = least = free_bytes()
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+            while process.poll() is None:
+                least = min(least, free_bytes())
+                time.sleep(0.05)
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        raise RuntimeError(f"status {process.returncode}: {output[-160:]}")
+    return output, {"peak_mib": (before - least) / MIB} if device == "cuda" else {}
+
+
+def trainer(shape: str, settings: Settings, flags: str) -> Row:
+    model, batch, length = SHAPES[shape]
+    program = ROOT / ("train_gpt2cu" if settings.device == "cuda" else "train_gpt2")
+    steps = WARMUP_STEPS + 2 * settings.rounds
+    with tempfile.TemporaryDirectory() as folder:
+        shard = Path(folder, "tokens.bin")
+        write_shard(shard, 2 * batch * (length + 1))
+        flags += f" -e {model} -b {batch} -t {length} -x {steps} -l 1e-4 -v {steps} -m 1 -s 0"
+        command = [str(program), "-i", str(shard), "-j", str(shard), *flags.split()]
+        output, memory = run_watching_memory(command, settings.device)
+    times = re.findall(r"^step .*\| ([\d.]+) ms", output, re.MULTILINE)
+    return {**timing([float(ms) for ms in times[WARMUP_STEPS:]]), **memory}
+
+
+def pytorch(shape: str, settings: Settings, loss_name: str) -> Row:
+    """fp32 weights and AdamW state under bf16 autocast, with cuDNN's attention."""
+    name, batch, length = SHAPES[shape]
+    torch._dynamo.config.recompile_limit = 256  # a block may compile once for each layer
+    loss_function, device = PEERS[loss_name](), settings.device
+    model = models.build(name, device, one_layer=not settings.rounds)
+    body = model.base_model
+    for block in body.h if name in models.GPT2 else body.layers:
+        block.compile(dynamic=False)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    tokens = torch.randint(TOKENS_BELOW, (batch, length + 1), device=device)
+
+    def loss() -> Tensor:
+        cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+        with (
+            torch.autocast(device, torch.bfloat16),
+            cudnn if tokens.is_cuda else contextlib.nullcontext(),
+        ):
+            hidden = body(tokens[:, :-1]).last_hidden_state
+        return models.head_loss(model, hidden, tokens[:, 1:], loss_function)
+
+    step = partial(models.train_step, model, optimizer, loss)
+    for _ in range(WARMUP_STEPS - 1):
+        step()
+    memory = peak_memory(step, device)
+    times = [turn_ms(step, 1, device) for _ in range(settings.rounds)]
+    return {**timing(times), **memory} if times else {}
+
+
+def run(shape: str, settings: Settings) -> dict[str, Row]:
+    flags = {"llmc": "-r 0"}
+    if shape == "gpt2":
+        flags |= {f"llmc-r{level}": f"-r {level}" for level in (1, 2, 3)}
+    if shape in ("gpt2-1.5b", "llama1b"):
+        flags["llmc-fp8"] = "-r 0 --precision fp8"
+    contenders = {name: partial(trainer, shape, settings, flags[name]) for name in flags}
+    contenders["compile"] = partial(pytorch, shape, settings, "compile")
+    contenders["compile-liger"] = partial(pytorch, shape, settings, "liger")
+    _, batch, length = SHAPES[shape]
+    rows = {}
+    for name in filter(settings.wants, contenders):
+        try:
+            rows[name] = contenders[name]()
+        except Exception as error:
+            rows[name] = failure(error)
+        if "ms" in rows[name]:
+            rows[name]["tokens_per_s"] = batch * length / rows[name]["ms"] * 1e3
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rows

@@ -1,0 +1,142 @@
+"""Cross-entropy from logits that the caller holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _abi, _loss, _shards
+from ._library import Call
+from ._loss import Loss, as_matrix, row_stride
+from ._operator import Gradients, differentiable_operator, may_overwrite, operator, require_float
+
+_SCHEMA = f"Tensor logits, bool probabilities, bool inplace_backward, {_loss.SCHEMA}"
+
+
+def _split(arguments: Sequence[Any]) -> tuple[Loss, Sequence[Any]]:
+    return Loss(*arguments[: len(Loss._fields)]), arguments[len(Loss._fields) :]
+
+
+def _allocate(logits: Tensor, _probabilities: bool, _inplace: bool, *rest: Any) -> list[Tensor]:
+    loss, resumed = _split(rest)
+    if resumed:
+        return [logits.new_empty(logits.shape)]
+    return [_loss.allocate_output(name, logits, loss) for name in loss.outputs.split()]
+
+
+def _compute(
+    outputs: Sequence[Tensor], logits: Tensor, probabilities: bool, _inplace: bool, *rest: Any
+) -> None:
+    loss, resumed = _split(rest)
+    call = Call(logits.device)
+    matrix = as_matrix(logits, logits.dtype)
+    stored = _abi.StoredLogits(
+        dtype=_abi.DTYPES[logits.dtype],
+        vocabulary=matrix.shape[1],
+        logits=call.address(matrix),
+        logits_stride=row_stride(matrix),
+        probabilities=probabilities,
+    )
+    if loss.target.is_floating_point():
+        soft_labels = as_matrix(loss.target, torch.float32)
+        stored.soft_labels = call.address(soft_labels)
+        stored.soft_labels_stride = row_stride(soft_labels)
+    struct = _loss.describe(call, loss, logits, {} if resumed else loss.named(outputs))
+    if resumed:
+        stored.dlogits = call.address(outputs[0])
+        _loss.resume(call, struct, resumed[0], resumed[1:])
+    call.run("llmc_cross_entropy", stored, struct, sizing="llmc_cross_entropy_workspace")
+
+
+def _keep(
+    ctx: Any,
+    outputs: Sequence[Tensor],
+    logits: Tensor,
+    probabilities: bool,
+    inplace: bool,
+    *rest: Any,
+) -> None:
+    loss = Loss(*rest)
+    named = loss.named(outputs)
+    ctx.probabilities, ctx.inplace = probabilities, inplace
+    _loss.mark_outputs(ctx, named)
+    _loss.keep_for_backward(ctx, loss, logits, named.get("saved"))
+
+
+def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
+    (logits, saved), loss, upstreams = _loss.kept_for_backward(ctx, upstreams)
+    arguments = (logits, ctx.probabilities, ctx.inplace, *loss, saved, *upstreams)
+    if not (ctx.inplace and logits.is_contiguous() and may_overwrite(logits)):
+        return _backward(*arguments)
+    _compute([logits], *arguments)
+    torch.autograd.graph.increment_version(logits)  # any other reader of them now gets an error
+    return [logits.detach()]
+
+
+_backward = operator(
+    "logits_loss_backward",
+    f"{_SCHEMA}, Tensor saved, {_loss.UPSTREAMS_SCHEMA}",
+    _allocate,
+    _compute,
+)
+_forward = differentiable_operator(
+    "logits_loss", _SCHEMA, _allocate, _compute, _keep, _differentiate
+)
+
+
+def _classes_last(logits: Tensor, target: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    require_float("logits", logits)
+    if axis is None:
+        axis = 1 if logits.dim() > 1 else 0
+    if not -logits.dim() <= axis < logits.dim():
+        raise ValueError(f"logits of shape {list(logits.shape)} have no axis {axis}")
+    moved = logits.movedim(axis, -1)
+    if target.is_floating_point() and target.shape == logits.shape:
+        return moved, target.movedim(axis, -1)
+    if target.shape != moved.shape[:-1]:
+        raise ValueError(
+            f"for logits of shape {list(logits.shape)} with classes on axis={axis}, target must "
+            f"be class indices of shape {list(moved.shape[:-1])} or probabilities shaped like the "
+            f"logits, not {target.dtype} of shape {list(target.shape)}"
+        )
+    _loss.require_labels(target)
+    return moved, target
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    temperature: float = 1.0,
+    shift: int = 0,
+    probabilities: bool = False,
+    inplace_backward: bool = False,
+    process_group: "dist.ProcessGroup | None" = None,
+    shard_sizes: Sequence[int] | None = None,
+    return_lse: bool = False,
+    return_predicted: bool = False,
+    return_accuracy: bool = False,
+) -> Any:
+    """torch.nn.functional.cross_entropy in float32 arithmetic, with no copy of the logits.
+
+    Classes lie on `axis`, which is 1 by default as in torch; pass -1 for [batch, length, classes].
+    Returns the loss, or a LossOutput with any `return_` option. docs/pytorch.md has every option.
+    """
+    logits, target = _classes_last(logits, target, axis)
+    names = _loss.output_names(return_lse, return_predicted, return_accuracy)
+    if _loss.wants_gradient(logits):
+        names.append("saved")
+    group, sizes = _shards.identify(process_group, shard_sizes, logits.shape[-1], logits)
+    options = (reduction, ignore_index, int(shift), label_smoothing, z_loss, softcap, temperature)
+    loss = Loss(target, weight, " ".join(names), *options, group, sizes)
+    loss.check(logits.shape[-1])
+    return _loss.result_of(loss.named(_forward(logits, probabilities, inplace_backward, *loss)))

@@ -1,0 +1,158 @@
+"""What the losses share: their options, their outputs and the llmc_loss struct."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _abi, _shards
+from ._library import Call, raise_label_errors
+from ._operator import Gradients, require_shape
+
+DIFFERENTIABLE = ("loss", "log_probability", "entropy", "log_sum_exp")
+UPSTREAMS_SCHEMA = ", ".join(f"Tensor? {name}_upstream" for name in DIFFERENTIABLE)
+_LOSS_OUTPUTS = (*DIFFERENTIABLE, "predicted", "accuracy", "saved")
+
+
+class LossOutput(NamedTuple):
+    """A loss with the extras that were asked for. The others are None."""
+
+    loss: Tensor
+    lse: Tensor | None
+    predicted: Tensor | None
+    accuracy: Tensor | None
+
+
+class Loss(NamedTuple):
+    """The trailing arguments of every loss operator."""
+
+    target: Tensor
+    class_weight: Tensor | None
+    outputs: str  # what the operator returns: field names from ops.h, between spaces
+    reduction: str
+    ignore_index: int
+    shift: int
+    label_smoothing: float
+    z_loss: float
+    softcap: float | None
+    temperature: float
+    group: str | None
+    shard_sizes: Sequence[int] | None
+
+    def check(self, columns: int) -> None:
+        """What the library cannot see, or would read as a default. It checks the rest."""
+        if self.reduction not in _abi.REDUCTIONS:
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {self.reduction!r}")
+        if not self.temperature > 0:
+            raise ValueError(f"temperature must be above 0, not {self.temperature}")
+        if self.softcap is not None and not self.softcap > 0:
+            raise ValueError(f"softcap must be above 0 or None, not {self.softcap}")
+        classes = sum(self.shard_sizes) if self.shard_sizes else columns
+        require_shape("the class weights", self.class_weight, [classes])
+        if wants_gradient(self.target) or wants_gradient(self.class_weight):
+            raise ValueError("the target and the class weights get no gradient: detach them")
+
+    def named(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.outputs.split(), outputs, strict=True))
+
+
+SCHEMA = (
+    "Tensor target, Tensor? class_weight, str outputs, str reduction, SymInt ignore_index, "
+    "SymInt shift, float label_smoothing, float z_loss, float? softcap, float temperature, "
+    "str? group, SymInt[]? shard_sizes"
+)
+
+
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def require_labels(target: Tensor) -> None:
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise TypeError(f"target must hold class indices, not {target.dtype}")
+
+
+def output_names(lse: bool, predicted: bool, accuracy: bool) -> list[str]:
+    wanted = {"loss": True, "log_sum_exp": lse, "predicted": predicted, "accuracy": accuracy}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def result_of(outputs: Mapping[str, Tensor]) -> Tensor | LossOutput:
+    extras = [outputs.get(name) for name in ("log_sum_exp", "predicted", "accuracy")]
+    if all(extra is None for extra in extras):
+        return outputs["loss"]
+    return LossOutput(outputs["loss"], *extras)
+
+
+def allocate_output(name: str, rows: Tensor, loss: Loss) -> Tensor:
+    """`rows` is [..., width]."""
+    shape = rows.shape[:-1]
+    if name == "saved":
+        return rows.new_empty((*shape, _abi.SAVED_ROW_BYTES), dtype=torch.uint8)
+    is_scalar = name == "accuracy" or (name == "loss" and loss.reduction != "none")
+    dtype = torch.int64 if name == "predicted" else torch.float32
+    return rows.new_empty(() if is_scalar else shape, dtype=dtype)
+
+
+def as_matrix(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., width] as [rows, width] with dense rows that do not overlap; a view if possible."""
+    width = tensor.shape[-1]
+    matrix = tensor.to(dtype).reshape(math.prod(tensor.shape[:-1]), width)
+    return matrix if matrix.stride(1) == 1 and matrix.stride(0) >= width else matrix.contiguous()
+
+
+def row_stride(matrix: Tensor) -> int:
+    return max(matrix.stride(0), matrix.shape[1])
+
+
+def describe(call: Call, loss: Loss, rows: Tensor, outputs: Mapping[str, Tensor]) -> _abi.Loss:
+    """`rows` is [..., length, width]."""
+    raise_label_errors()
+    struct = _abi.Loss(
+        rows=math.prod(rows.shape[:-1]),
+        labels=None if loss.target.is_floating_point() else call.dense(loss.target, torch.int64),
+        shift=loss.shift,
+        sequence_length=rows.shape[-2] if rows.dim() > 1 else 0,
+        ignore_index=loss.ignore_index,
+        has_ignore_index=True,
+        reduction=_abi.REDUCTIONS[loss.reduction],
+        label_smoothing=loss.label_smoothing,
+        z_loss=loss.z_loss,
+        softcap=loss.softcap or 0,
+        temperature=loss.temperature,
+        class_weights=call.dense(loss.class_weight, torch.float32),
+        **{name: call.address(outputs[name]) for name in outputs if name in _LOSS_OUTPUTS},
+    )
+    if loss.group and loss.shard_sizes:
+        struct.shards = _shards.describe(call, loss.group, loss.shard_sizes)
+    return struct
+
+
+def resume(call: Call, struct: _abi.Loss, saved: Tensor, upstreams: Gradients) -> None:
+    """Makes `struct` the backward half of the call that wrote `saved`."""
+    struct.saved = call.dense(saved, torch.uint8)
+    struct.reuse_saved = True
+    for name, upstream in zip(DIFFERENTIABLE, upstreams, strict=True):
+        if upstream is not None:
+            values = upstream.float().reshape(-1)
+            stride = values.stride(0) if values.numel() > 1 else 0
+            setattr(struct, f"{name}_upstream", _abi.Upstream(call.address(values), stride))
+
+
+def mark_outputs(ctx: Any, outputs: Mapping[str, Tensor]) -> None:
+    ctx.mark_non_differentiable(*(outputs[name] for name in outputs if name not in DIFFERENTIABLE))
+
+
+def keep_for_backward(ctx: Any, loss: Loss, *tensors: Tensor | None) -> None:
+    ctx.loss_options = loss[2:]
+    ctx.save_for_backward(*tensors, loss.target, loss.class_weight)
+
+
+def kept_for_backward(ctx: Any, upstreams: Gradients) -> tuple[list[Any], Loss, Gradients]:
+    """The kept tensors, the loss, and the upstreams in the order of DIFFERENTIABLE."""
+    *tensors, target, class_weight = ctx.saved_tensors
+    loss = Loss(target, class_weight, *ctx.loss_options)
+    named = loss.named(upstreams)
+    return tensors, loss, [named.get(name) for name in DIFFERENTIABLE]

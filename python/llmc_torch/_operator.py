@@ -1,0 +1,130 @@
+"""Makes a library call into a PyTorch operator, and holds the argument checks that all share.
+
+An operator is two functions: `allocate(*arguments)` gives its outputs, and is also its fake
+implementation, and `compute(outputs, *arguments)` fills them. Eager calls skip the dispatcher.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _abi
+
+Operator = Callable[..., Sequence[Tensor]]
+Gradients = Sequence[Tensor | None]
+
+_operators = torch.library.Library("llmc", "DEF")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass needs to see the operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def may_overwrite(saved: Tensor) -> bool:
+    """Whether this backward pass is the last to read a saved tensor."""
+    return not is_traced(saved) and not torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def _register(
+    name: str, schema: str, allocate: Operator, compute: Callable[..., None]
+) -> tuple[Operator, Operator]:
+    def kernel(*arguments: Any) -> Sequence[Tensor]:
+        outputs = allocate(*arguments)
+        compute(outputs, *arguments)
+        return outputs
+
+    _operators.define(f"{name}({schema}) -> Tensor[]")
+    _operators.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"llmc::{name}", allocate, lib=_operators)
+    return kernel, getattr(torch.ops.llmc, name).default
+
+
+def _choose(eager: Operator, registered: Operator) -> Operator:
+    def call(*arguments: Any) -> Sequence[Tensor]:
+        return registered(*arguments) if is_traced(arguments[0]) else eager(*arguments)
+
+    return call
+
+
+def operator(name: str, schema: str, allocate: Operator, compute: Callable[..., None]) -> Operator:
+    return _choose(*_register(name, schema, allocate, compute))
+
+
+def differentiable_operator(
+    name: str,
+    schema: str,
+    allocate: Operator,
+    compute: Callable[..., None],
+    keep: Callable[..., None],
+    differentiate: Callable[[Any, Gradients], Gradients],
+) -> Operator:
+    """`keep(ctx, outputs, *arguments)` saves what `differentiate(ctx, upstreams)` needs to give
+    the gradients of the leading arguments. The upstream of an unused output is None."""
+    kernel, registered = _register(name, schema, allocate, compute)
+    count = schema.count(",") + 1
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        keep(ctx, output, *inputs)
+
+    def backward(ctx: Any, upstreams: Gradients) -> Gradients:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"llmc::{name} has no second derivative: drop create_graph=True")
+        used = any(upstream is not None for upstream in upstreams)
+        gradients = differentiate(ctx, upstreams) if used else ()
+        return (*gradients, *[None] * (count - len(gradients)))
+
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        outputs = kernel(*arguments)
+        setup_context(ctx, arguments, outputs)
+        return tuple(outputs)
+
+    torch.library.register_autograd(
+        f"llmc::{name}", backward, setup_context=setup_context, lib=_operators
+    )
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(lambda ctx, *upstreams: backward(ctx, upstreams)),
+    }
+    function: Any = type(f"llmc_{name}", (torch.autograd.Function,), methods)
+    return _choose(function.apply, registered)
+
+
+def require_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _abi.DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+
+
+def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def require_mask(name: str, mask: Tensor | None) -> None:
+    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
+        raise TypeError(f"{name} must be a bool tensor in which True hides, not {mask.dtype}")
+
+
+def matmul_dtype(**tensors: Tensor | None) -> torch.dtype:
+    """The type that these tensors are multiplied in: autocast's, or else the one they share."""
+    given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    for name, tensor in given:
+        require_float(name, tensor)
+    first_name, first = given[0]
+    kind = "cuda" if first.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    for name, tensor in given:
+        if tensor.dtype != first.dtype:
+            raise TypeError(
+                f"{first_name} is {first.dtype} and {name} is {tensor.dtype}: "
+                "outside autocast they must have one type"
+            )
+    return first.dtype

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import oracle
+from llmc_torch import scaled_masked_softmax
+from oracle import TOLERANCE, assert_matches, random
+
+
+def check(scores, mask=None, causal=False):
+    hidden = torch.zeros_like(scores, dtype=torch.bool)
+    if mask is not None:
+        hidden |= mask
+    if causal:
+        hidden |= oracle.causally_hidden(*scores.shape[-2:], scores.device)
+    poisoned = scores.detach().masked_fill(hidden, torch.nan)
+    assert not scaled_masked_softmax(poisoned, mask, 0.4, causal)[hidden].any()
+    assert_matches(
+        lambda s: scaled_masked_softmax(s, mask, 0.4, causal),
+        lambda s: oracle.masked_softmax(s * 0.4, hidden),
+        [scores],
+        2 * TOLERANCE[scores.dtype],  # backward starts from the rounded probabilities
+    )
+
+
+def test_every_short_length(device, dtype):
+    for length in range(1, 131):
+        check(random(8, length, length, device=device, dtype=dtype), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "mask_shape", [(), (33,), (9, 1), (9, 33), (2, 1, 1, 33), (1, 3, 9, 33), (2, 3, 9, 33)], ids=str
+)
+def test_broadcast_masks(device, causal, mask_shape):
+    check(random(2, 3, 9, 33, device=device), torch.rand(mask_shape, device=device) < 0.4, causal)
+
+
+@pytest.mark.parametrize("shape", [(131073,), (3, 1025), (2, 3, 2, 5, 8)], ids=str)
+def test_any_number_of_axes(device, shape):
+    check(random(*shape, device=device), torch.rand(shape[-3:], device=device) < 0.3)
+
+
+def test_transposed_scores_and_mask(device):
+    check(random(2, 8, 5, device=device).mT, (torch.rand(8, 5, device=device) < 0.3).T)
+
+
+def test_wrong_calls():
+    scores = torch.randn(2, 3, 4)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        scaled_masked_softmax(scores, torch.zeros(2, 4).bool())
+    with pytest.raises(TypeError, match="True hides"):
+        scaled_masked_softmax(scores, torch.zeros(3, 4))
+    with pytest.raises(ValueError, match="scale"):
+        scaled_masked_softmax(scores, scale=0)
