@@ -1,0 +1,201 @@
+// Opens a GPU and fills the table of operations.
+#include <cstdio>
+#include <cstdlib>
+
+#include "llmc/cuda/memory.cuh"
+#include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/softmax.cuh"
+
+namespace llmc {
+
+llmc_status check(cudaError_t result, const char *what, llmc_error *error) {
+    if (result == cudaSuccess) return LLMC_OK;
+    cudaGetLastError();
+    return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s: %s", what, cudaGetErrorString(result));
+}
+
+namespace {
+
+llmc_status report_fault(llmc_device *device, llmc_error *error) {
+    volatile LabelFault *fault = reinterpret_cast<Device *>(device)->fault;
+    LabelFault::Kind kind = fault->kind;
+    if (kind == LabelFault::NONE) return LLMC_OK;
+    long long row = fault->row, value = fault->value, limit = fault->limit;
+    fault->kind = LabelFault::NONE;
+    if (kind == LabelFault::TOO_MANY_ROWS) {
+        return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT,
+                         "%lld rows are counted, but counted_rows_bound is %lld", value, limit);
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "labels[%lld] is %lld: a label must be in [0, %lld) or the ignore index", row,
+                     value, limit);
+}
+
+void close_device(llmc_device *base) {
+    Device *device = reinterpret_cast<Device *>(base);
+    {
+        Current current(base);
+        for (cudaEvent_t event : device->staging.copied) {
+            if (event) cudaEventDestroy(event);
+        }
+        cudaFreeHost(device->staging.memory);
+        cudaFreeHost(device->fault);
+        if (device->cublas) cublasLtDestroy(device->cublas);
+    }
+    free(device);
+}
+
+// The operation, run with its own GPU current whichever the caller's thread had.
+template <auto operation, typename... Arguments>
+llmc_status on_device(const llmc_context *context, Arguments... arguments) {
+    Current current(context->device);
+    return operation(context, arguments...);
+}
+
+constexpr llmc_backend make_backend() {
+    llmc_backend table = {};
+    table.close = close_device;
+    table.free_bytes = free_bytes;
+    table.check = report_fault;
+    table.allocate = allocate;
+    table.free = free_memory;
+    table.allocate_host = allocate_host;
+    table.free_host = free_host;
+    table.upload = on_device<upload>;
+    table.download = on_device<download>;
+    table.set_bytes = on_device<set_bytes>;
+    table.synchronize = on_device<synchronize>;
+    table.fill = on_device<fill>;
+    table.convert = on_device<convert>;
+    table.copy_rows = on_device<copy_rows>;
+    table.sum = on_device<sum>;
+    table.adamw = on_device<adamw>;
+    table.embedding_forward = on_device<embedding_forward>;
+    table.embedding_backward = on_device<embedding_backward>;
+    table.norm_forward = on_device<norm_forward>;
+    table.norm_backward = on_device<norm_backward>;
+    table.linear_forward = on_device<linear_forward>;
+    table.linear_backward = on_device<linear_backward>;
+    table.rope_forward = on_device<rope_forward>;
+    table.rope_backward = on_device<rope_backward>;
+    table.attention_forward = on_device<attention_forward>;
+    table.attention_backward = on_device<attention_backward>;
+    table.softmax_forward = on_device<softmax_forward>;
+    table.softmax_backward = on_device<softmax_backward>;
+    table.cross_entropy = on_device<cross_entropy>;
+    table.linear_cross_entropy = on_device<linear_cross_entropy>;
+    return table;
+}
+
+constexpr llmc_backend BACKEND = make_backend();
+
+__global__ void probe_kernel() {}
+
+llmc_status find_gpu(int index, llmc_error *error) {
+    int count = 0, driver = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    cudaDriverGetVersion(&driver);
+    if (driver == 0 || result == cudaErrorNoDevice) {
+        return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "no NVIDIA GPU was found");
+    }
+    if (result == cudaErrorInsufficientDriver) {
+        return LLMC_FAIL(
+            error, LLMC_ERROR_DEVICE,
+            "the NVIDIA driver serves CUDA %d, and llmc was built with CUDA %d: update "
+            "the driver, or build with an older toolkit",
+            driver / 1000, CUDART_VERSION / 1000);
+    }
+    LLMC_TRY(check(result, "looking for a GPU", error));
+    if (index >= 0 && index < count) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "there is no GPU %d: this machine shows %d", index,
+                     count);
+}
+
+llmc_status describe(Device *device, bool portable, llmc_error *error) {
+    cudaDeviceProp properties;
+    LLMC_TRY(check(cudaGetDeviceProperties(&properties, device->index), "opening the GPU", error));
+    llmc_device_info &info = device->base.info;
+    info.size = sizeof info;
+    info.kind = LLMC_DEVICE_CUDA;
+    info.compute_capability = 10 * properties.major + properties.minor;
+    info.processors = properties.multiProcessorCount;
+    info.hopper_kernels = info.compute_capability == 90 && !portable;
+    info.total_bytes = properties.totalGlobalMem;
+    snprintf(info.name, sizeof info.name, "%.127s", properties.name);
+    device->shared_bytes_per_block = properties.sharedMemPerBlockOptin;
+
+    if (info.compute_capability < 80) {
+        return LLMC_FAIL(error, LLMC_ERROR_DEVICE,
+                         "%s has compute capability %d.%d, and llmc needs 8.0 or more", info.name,
+                         properties.major, properties.minor);
+    }
+    cudaFuncAttributes attributes;
+    cudaError_t result = cudaFuncGetAttributes(&attributes, probe_kernel);
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
+        result == cudaErrorUnsupportedPtxVersion) {
+        cudaGetLastError();
+        return LLMC_FAIL(error, LLMC_ERROR_DEVICE,
+                         "this build has no code for %s: run make GPU_COMPUTE_CAPABILITY=%d",
+                         info.name, info.compute_capability);
+    }
+    return check(result, "opening the GPU", error);
+}
+
+// By name, so that nothing links against the driver's library.
+llmc_status find_tensor_map_encoder(Device *device, llmc_error *error) {
+    const char *name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 12050
+    cudaError_t result = cudaGetDriverEntryPointByVersion(name, &device->encode_tensor_map, 12000,
+                                                          cudaEnableDefault, nullptr);
+#else
+    cudaError_t result =
+        cudaGetDriverEntryPoint(name, &device->encode_tensor_map, cudaEnableDefault, nullptr);
+#endif
+    device->base.info.hopper_kernels &= device->encode_tensor_map != nullptr;
+    return check(result, name, error);
+}
+
+llmc_status prepare(Device *device, bool portable, llmc_error *error) {
+    Current current(&device->base);
+    LLMC_TRY(describe(device, portable, error));
+    LLMC_TRY(find_tensor_map_encoder(device, error));
+    if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
+        return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
+    }
+    void *fault, *staging;
+    LLMC_TRY(allocate_host(&device->base, sizeof(LabelFault), &fault, error));
+    device->fault = static_cast<LabelFault *>(fault);
+    *device->fault = {};
+    LLMC_TRY(allocate_host(&device->base, Staging::SLOTS * Staging::SLOT_BYTES, &staging, error));
+    device->staging.memory = static_cast<char *>(staging);
+    for (cudaEvent_t &event : device->staging.copied) {
+        LLMC_TRY(check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "opening the GPU",
+                       error));
+    }
+    return free_bytes(&device->base, &device->base.info.free_bytes, error);
+}
+
+} // namespace
+} // namespace llmc
+
+llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **opened,
+                           llmc_error *error) {
+    LLMC_REQUIRE(opened, error, "device is NULL");
+    *opened = nullptr;
+    llmc_device_options own;
+    LLMC_TRY(LLMC_IMPORT(&own, options, error));
+    LLMC_TRY(llmc::find_gpu(own.index, error));
+
+    auto *device = static_cast<llmc::Device *>(calloc(1, sizeof(llmc::Device)));
+    if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
+    device->base.backend = &llmc::BACKEND;
+    device->index = own.index;
+    device->tf32 = own.tf32;
+    llmc_status status = llmc::prepare(device, own.portable, error);
+    if (status == LLMC_OK) {
+        *opened = &device->base;
+    } else {
+        llmc::close_device(&device->base);
+    }
+    return status;
+}

@@ -1,0 +1,118 @@
+// Linear layers: cuBLASLt matmuls, with the activation in a pass of its own.
+#include "llmc/cuda/activation.cuh"
+#include "llmc/cuda/column_sums.cuh"
+#include "llmc/cuda/matmul.cuh"
+#include "llmc/cuda/operations.cuh"
+
+namespace llmc {
+namespace {
+
+// `width` is that of the activated rows. Either output may be null.
+struct ActivationPass {
+    int64_t rows, width;
+    const void *preactivation;
+    void *activated;
+    // Comes in as the gradient of `activated`, in the first `width` columns of rows shaped like
+    // the preactivation's, and leaves as the preactivation's gradient.
+    void *gradient;
+};
+
+template <typename T, int N>
+__global__ void gelu_kernel(ActivationPass op) {
+    int64_t at = thread_index() * N;
+    if (at >= op.rows * op.width) return;
+    T *gradient = static_cast<T *>(op.gradient) + at;
+    auto x = load<N>(static_cast<const T *>(op.preactivation) + at);
+    auto d = op.gradient ? load<N>(gradient) : Vector<T, N>{};
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        Activated y = gelu<T>(x[i]);
+        x.set(i, y.value);
+        d.set(i, d[i] * y.slope);
+    }
+    if (op.activated) store(static_cast<T *>(op.activated) + at, x);
+    if (op.gradient) store(gradient, d);
+}
+
+template <typename T, int N>
+__global__ void swiglu_kernel(ActivationPass op) {
+    int64_t at = thread_index() * N;
+    if (at >= op.rows * op.width) return;
+    int64_t gate_at = at + at / op.width * op.width;
+    const T *preactivation = static_cast<const T *>(op.preactivation) + gate_at;
+    T *gradient = static_cast<T *>(op.gradient) + gate_at;
+    auto gate = load<N>(preactivation), value = load<N>(preactivation + op.width);
+    auto d = op.gradient ? load<N>(gradient) : Vector<T, N>{};
+    Vector<T, N> activated;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        Activated y = silu<T>(gate[i]);
+        activated.set(i, y.value * value[i]);
+        gate.set(i, d[i] * value[i] * y.slope);
+        value.set(i, d[i] * y.value);
+    }
+    if (op.activated) store(static_cast<T *>(op.activated) + at, activated);
+    if (op.gradient) {
+        store(gradient, gate);
+        store(gradient + op.width, value);
+    }
+}
+
+llmc_status activate(const llmc_context *context, llmc_dtype dtype, llmc_activation activation,
+                     const ActivationPass &op, llmc_error *error) {
+    if (activation == LLMC_ACTIVATION_NONE) return LLMC_OK;
+    return with_model_dtype(dtype, [&](auto zero) {
+        using T = decltype(zero);
+        return with_vector_width(
+            op.width,
+            [&](auto n) {
+                bool gated = activation == LLMC_ACTIVATION_SWIGLU;
+                return launch(context, error, "activation",
+                              gated ? swiglu_kernel<T, n()> : gelu_kernel<T, n()>,
+                              thread_each(op.rows * op.width / n()), op);
+            },
+            op.preactivation, op.activated, op.gradient);
+    });
+}
+
+int64_t halves_of(llmc_activation activation) { return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1; }
+
+llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
+                           llmc_error *error) {
+    LLMC_TRY(matmul(context,
+                    {op->dtype, op->rows, op->inputs, op->outputs, {op->dout, op->outputs},
+                     {op->weight, op->inputs}, op->din, op->inputs * halves_of(op->activation), op->dtype},
+                    error));
+    return activate(context, op->dtype, op->activation,
+                    {op->rows, op->inputs, op->preactivation, op->recompute_in ? op->in : nullptr, op->din},
+                    error);
+}
+
+} // namespace
+
+llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
+                           llmc_error *error) {
+    LLMC_TRY(matmul(context,
+                    {op->dtype, op->rows, op->outputs, op->inputs, {op->in, op->inputs},
+                     {op->weight, op->inputs, true}, op->out, op->outputs,
+                     op->out_is_f32 ? LLMC_F32 : op->dtype, false, op->bias},
+                    error));
+    return activate(context, op->dtype, op->activation,
+                    {op->rows, op->outputs / halves_of(op->activation), op->out, op->activated, nullptr},
+                    error);
+}
+
+llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
+                            llmc_error *error) {
+    LLMC_TRY(input_gradient(context, op, error));
+    LLMC_TRY(matmul(context,
+                    {op->dtype, op->outputs, op->inputs, op->rows, {op->dout, op->outputs, true},
+                     {op->in, op->inputs}, op->dweight, op->inputs, LLMC_F32, op->accumulate},
+                    error));
+    if (!op->dbias) return LLMC_OK;
+    return column_sums(
+        context, {op->dtype, op->dout, op->rows, op->outputs, op->outputs, op->dbias, op->accumulate},
+        error);
+}
+
+} // namespace llmc

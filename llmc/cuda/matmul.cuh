@@ -1,0 +1,31 @@
+// Row-major matrix products through cuBLASLt, summed in fp32 and in a repeatable order.
+#pragma once
+
+#include "llmc/cuda/runtime.cuh"
+
+namespace llmc {
+
+// A matrix as it is stored; `transposed` says that the product uses its transpose.
+struct Operand {
+    const void *data;
+    int64_t stride;
+    bool transposed = false;
+};
+
+// out[m, n] (+)= a[m, k] * b[k, n] + bias[n]
+struct Matmul {
+    llmc_dtype dtype;
+    int64_t m, n, k;
+    Operand a, b;
+    void *out;
+    int64_t out_stride;
+    llmc_dtype out_dtype; // `dtype` or fp32
+    bool accumulate = false;
+    const void *bias = nullptr;
+    const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1
+};
+
+// Uses as much of the context's workspace as helps.
+llmc_status matmul(const llmc_context *context, const Matmul &op, llmc_error *error);
+
+} // namespace llmc

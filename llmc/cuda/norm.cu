@@ -1,0 +1,223 @@
+// Residual addition with LayerNorm or RMSNorm. A block holds a few whole rows in registers, so
+// that each tensor crosses memory once, and a thread keeps the same columns throughout.
+#include "llmc/cuda/column_sums.cuh"
+#include "llmc/cuda/operations.cuh"
+
+namespace llmc {
+namespace {
+
+constexpr int MOST_THREADS = 512, MOST_WIDTH = 16384;
+
+// A thread holds ITEMS vectors of N elements from each of ROWS rows.
+template <typename Element, int N_, int ITEMS_, int ROWS_>
+struct Shape {
+    using T = Element;
+    static constexpr int N = N_, ITEMS = ITEMS_, ROWS = ROWS_;
+    using Values = Vector<T, N>;
+
+    __device__ static int column(int item) { return (item * blockDim.x + threadIdx.x) * N; }
+
+    // Zeros outside the matrix, and for a null one.
+    __device__ static Values read(const void *matrix, const llmc_norm &op, int64_t row, int item) {
+        if (!matrix || row >= op.rows || column(item) >= op.width) return {};
+        return load<N>(static_cast<const T *>(matrix) + row * op.width + column(item));
+    }
+    __device__ static void write(void *matrix, const llmc_norm &op, int64_t row, int item,
+                                 const Values &values) {
+        if (row >= op.rows || column(item) >= op.width) return;
+        store(static_cast<T *>(matrix) + row * op.width + column(item), values);
+    }
+};
+
+// Sums each value over the block with one barrier. Successive calls must alternate `turn`.
+template <int COUNT>
+__device__ void sum_over_block(float (&values)[COUNT], int turn) {
+    __shared__ Vector<float, COUNT> of_warp[2][MOST_THREADS / WARP];
+    Vector<float, COUNT> own;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        own.at[i] = warp_sum(values[i]);
+        values[i] = 0;
+    }
+    if (threadIdx.x % WARP == 0) of_warp[turn][threadIdx.x / WARP] = own;
+    __syncthreads();
+    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) {
+        Vector<float, COUNT> other = of_warp[turn][warp];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) values[i] += other[i];
+    }
+}
+
+template <typename S>
+__global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
+    constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
+    int64_t first_row = int64_t(blockIdx.x) * ROWS;
+    typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
+#pragma unroll
+    for (int at = 0; at < ROWS * ITEMS; at++) {
+        int r = at / ITEMS, item = at % ITEMS;
+        x[r][item] = S::read(op.x, op, first_row + r, item);
+        branch[r][item] = S::read(op.branch, op, first_row + r, item);
+    }
+
+    float mean[ROWS] = {}, scale[ROWS] = {}, per_column = 1.0f / float(op.width);
+#pragma unroll
+    for (int at = 0; at < ROWS * ITEMS; at++) {
+        int r = at / ITEMS, item = at % ITEMS;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            x[r][item].set(i, x[r][item][i] + branch[r][item][i]);
+            mean[r] += x[r][item][i];
+        }
+        if (op.branch) S::write(op.sum, op, first_row + r, item, x[r][item]);
+    }
+    if (op.centered) sum_over_block(mean, 0);
+
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        mean[r] = op.centered ? mean[r] / float(op.width) : 0;
+#pragma unroll
+        for (int at = 0; at < ITEMS * N; at++) {
+            float centered = x[r][at / N][at % N] - mean[r];
+            if (S::column(at / N) < op.width) scale[r] += centered * centered;
+        }
+    }
+    sum_over_block(scale, 1);
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        scale[r] = rsqrtf(scale[r] * per_column + op.epsilon);
+        if (threadIdx.x == 0 && first_row + r < op.rows) {
+            op.statistics[2 * (first_row + r)] = mean[r];
+            op.statistics[2 * (first_row + r) + 1] = scale[r];
+        }
+    }
+
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) {
+        auto weight = S::read(op.weight, op, 0, item), bias = S::read(op.bias, op, 0, item);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                x[r][item].set(i, (x[r][item][i] - mean[r]) * scale[r] * weight[i] + bias[i]);
+            }
+            S::write(op.out, op, first_row + r, item, x[r][item]);
+        }
+    }
+}
+
+// With g = dout * weight and n the normalized input: dx = (g - mean(g) - n * mean(g * n)) * scale.
+// partial: [blocks, 2, width], each block's share of dweight and dbias.
+template <typename S>
+__global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, float *partial) {
+    constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
+    Vector<float, N> dweight[ITEMS] = {}, dbias[ITEMS] = {};
+    typename S::Values weight[ITEMS];
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) weight[item] = S::read(op.weight, op, 0, item);
+
+    float per_column = 1.0f / float(op.width);
+    int turn = 0;
+    for (int64_t first_row = int64_t(blockIdx.x) * ROWS; first_row < op.rows;
+         first_row += gridDim.x * ROWS, turn ^= 1) {
+        typename S::Values x[ROWS][ITEMS], dout[ROWS][ITEMS], dx[ROWS][ITEMS];
+        float mean[ROWS], scale[ROWS], sums[2 * ROWS] = {};
+#pragma unroll
+        for (int at = 0; at < ROWS * ITEMS; at++) {
+            int r = at / ITEMS, item = at % ITEMS;
+            x[r][item] = S::read(op.x, op, first_row + r, item);
+            dout[r][item] = S::read(op.dout, op, first_row + r, item);
+            dx[r][item] = S::read(op.dresidual, op, first_row + r, item);
+            int64_t row = llmc_min(first_row + r, op.rows - 1);
+            mean[r] = op.statistics[2 * row];
+            scale[r] = op.statistics[2 * row + 1];
+        }
+#pragma unroll
+        for (int at = 0; at < ROWS * ITEMS * N; at++) {
+            int r = at / N / ITEMS, item = at / N % ITEMS, i = at % N;
+            float normed = (x[r][item][i] - mean[r]) * scale[r], d = dout[r][item][i];
+            dweight[item].at[i] += d * normed;
+            dbias[item].at[i] += d;
+            sums[2 * r] += d * weight[item][i];
+            sums[2 * r + 1] += d * weight[item][i] * normed;
+        }
+        sum_over_block(sums, turn);
+#pragma unroll
+        for (int at = 0; at < ROWS * ITEMS; at++) {
+            int r = at / ITEMS, item = at % ITEMS;
+            float shift = op.centered ? sums[2 * r] * per_column : 0;
+            float slope = sums[2 * r + 1] * per_column * scale[r];
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                float g = dout[r][item][i] * weight[item][i] - shift;
+                dx[r][item].set(i, dx[r][item][i] + (g - (x[r][item][i] - mean[r]) * slope) * scale[r]);
+            }
+            S::write(op.dx, op, first_row + r, item, dx[r][item]);
+        }
+    }
+
+#pragma unroll
+    for (int item = 0; item < ITEMS; item++) {
+        if (S::column(item) >= op.width) continue;
+        store(partial + 2 * blockIdx.x * op.width + S::column(item), dweight[item]);
+        store(partial + (2 * blockIdx.x + 1) * op.width + S::column(item), dbias[item]);
+    }
+}
+
+// Calls body(shape, threads).
+template <typename Body>
+llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
+    if (op->width > MOST_WIDTH) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "the GPU's norm takes widths up to %d, not %lld", MOST_WIDTH,
+                         (long long)op->width);
+    }
+    auto run = [&](auto shape) {
+        int64_t threads = llmc_ceil_div(op->width, shape.N * shape.ITEMS);
+        return body(shape, unsigned(llmc_round_up(threads, WARP)));
+    };
+    return with_model_dtype(op->dtype, [&](auto zero) {
+        using T = decltype(zero);
+        return with_vector_width(
+            op->width,
+            [&](auto n) {
+                if (n() == 1) return run(Shape<T, 1, 32, 1>{});
+                if (op->width > MOST_THREADS * 8) return run(Shape<T, 8, 4, 1>{});
+                return run(Shape<T, 8, 1, 2>{});
+            },
+            op->x, op->branch, op->sum, op->weight, op->bias, op->out, op->dout, op->dresidual,
+            op->dx);
+    });
+}
+
+} // namespace
+
+llmc_status norm_forward(const llmc_context *context, const llmc_norm *op, llmc_error *error) {
+    return with_shape(op, error, [&](auto shape, unsigned threads) {
+        return launch(context, error, "norm", forward_kernel<decltype(shape)>,
+                      {unsigned(llmc_ceil_div(op->rows, shape.ROWS)), threads}, *op);
+    });
+}
+
+llmc_status norm_backward(const llmc_context *context, const llmc_norm *op, llmc_error *error) {
+    const char *name = "norm backward";
+    auto *partial = static_cast<float *>(context->workspace);
+    int64_t blocks = int64_t(context->workspace_bytes / sizeof(float)) / (2 * op->width);
+    LLMC_TRY(with_shape(op, error, [&](auto shape, unsigned threads) {
+        auto kernel = backward_kernel<decltype(shape)>;
+        int resident;
+        LLMC_TRY(check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0),
+                       name, error));
+        blocks = llmc_min(blocks, llmc_min(int64_t(resident) * processors_of(context),
+                                           llmc_ceil_div(op->rows, 4 * shape.ROWS)));
+        return launch(context, error, name, kernel, {unsigned(blocks), threads}, *op, partial);
+    }));
+
+    ColumnSums sums = {LLMC_F32, partial, blocks, op->width, 2 * op->width, op->dweight, op->accumulate};
+    LLMC_TRY(short_column_sums(context, sums, error));
+    sums.values = partial + op->width;
+    sums.out = op->dbias;
+    return op->dbias ? short_column_sums(context, sums, error) : LLMC_OK;
+}
+
+} // namespace llmc

@@ -1,0 +1,45 @@
+// The CUDA back end's entries in the table of backend.h, one file an operation.
+#pragma once
+
+#include "llmc/cuda/vector.cuh"
+
+namespace llmc {
+
+llmc_status fill(const llmc_context *, const llmc_fill *, llmc_error *);
+llmc_status convert(const llmc_context *, const llmc_convert *, llmc_error *);
+llmc_status sum(const llmc_context *, const llmc_sum *, llmc_error *);
+llmc_status adamw(const llmc_context *, const llmc_adamw *, llmc_error *);
+llmc_status embedding_forward(const llmc_context *, const llmc_embedding *, llmc_error *);
+llmc_status embedding_backward(const llmc_context *, const llmc_embedding *, llmc_error *);
+llmc_status norm_forward(const llmc_context *, const llmc_norm *, llmc_error *);
+llmc_status norm_backward(const llmc_context *, const llmc_norm *, llmc_error *);
+llmc_status linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
+llmc_status linear_backward(const llmc_context *, const llmc_linear_backward *, llmc_error *);
+llmc_status rope_forward(const llmc_context *, const llmc_rope *, llmc_error *);
+llmc_status rope_backward(const llmc_context *, const llmc_rope *, llmc_error *);
+llmc_status attention_forward(const llmc_context *, const llmc_attention *, llmc_error *);
+llmc_status attention_backward(const llmc_context *, const llmc_attention *, llmc_error *);
+llmc_status cross_entropy(const llmc_context *, const llmc_stored_logits *, const llmc_loss *,
+                          llmc_error *);
+llmc_status linear_cross_entropy(const llmc_context *, const llmc_linear_logits *,
+                                 const llmc_loss *, llmc_error *);
+
+// Calls `body` with std::integral_constant<int, 8> where every row allows 16-byte accesses, and
+// with 1 otherwise.
+template <typename Body, typename... Pointers>
+llmc_status with_vector_width(int64_t row_elements, Body body, Pointers... pointers) {
+    bool wide = row_elements % 8 == 0 && (is_aligned(pointers, 16) && ...);
+    return wide ? body(std::integral_constant<int, 8>{}) : body(std::integral_constant<int, 1>{});
+}
+
+// Blocks of 256 threads, a thread for each item.
+inline Grid thread_each(int64_t items) { return {unsigned(llmc_ceil_div(items, 256)), 256}; }
+
+__device__ inline int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+__device__ inline int position_of(const llmc_positions &positions, int row) {
+    int start = positions.document_starts ? positions.document_starts[row] : 0;
+    return row % int(positions.length) + int(positions.first) - start;
+}
+
+} // namespace llmc

@@ -1,0 +1,66 @@
+// A warp's way out for its 16 rows of results: two boxes in shared memory, of which it fills one
+// while the TMA carries the other off. No other warp is involved.
+#pragma once
+
+#include "llmc/cuda/sm90/wgmma.cuh"
+
+namespace llmc::sm90 {
+
+struct Outbox {
+    static constexpr int ROWS = 16, BOX_BYTES = ROWS * BOX_ROW_BYTES, BYTES = 2 * BOX_BYTES;
+    uint32_t boxes;
+    uint32_t turn = 0;
+
+    // The address of a box that is free to fill.
+    __device__ uint32_t open() {
+        turn ^= BOX_BYTES;
+        wait_for_stores<1>();
+        __syncwarp();
+        return boxes + turn;
+    }
+
+    // One lane calls copy(box), which starts the TMA's store.
+    template <typename Copy>
+    __device__ void send(Copy copy) {
+        fence_shared();
+        __syncwarp();
+        if (lane_index() == 0) {
+            copy(boxes + turn);
+            commit_stores();
+        }
+    }
+
+    // Opens a box and fills it with 64 columns.
+    __device__ uint32_t fill(const Fragment (&columns)[4]) {
+        uint32_t box = open();
+#pragma unroll
+        for (int step = 0; step < 4; step++) store_fragment(box, step, columns[step]);
+        return box;
+    }
+
+    // Opens a box and fills it with 32 columns of fp32, from 16 accumulators.
+    __device__ void fill(const float *d) {
+        uint32_t box = open() + lane_index() % 2 * 8;
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) {
+            int row = lane_index() / 4 + i % 4 * 4, chunk = i / 4 * 2 + lane_index() % 4 / 2;
+            asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(box + swizzled(row, chunk)),
+                         "f"(d[i]), "f"(d[i + 1])
+                         : "memory");
+        }
+    }
+
+    // Before the block ends.
+    __device__ void drain() {
+        wait_for_stores<0>();
+        __syncwarp();
+    }
+};
+
+inline llmc_status make_outbox_map(const llmc_context *context, CUtensorMap *map, llmc_dtype dtype,
+                                   void *data, int64_t rows, int64_t columns, int64_t stride,
+                                   llmc_error *error) {
+    return make_tensor_map(context, map, dtype, data, columns, {{rows, stride, Outbox::ROWS}}, error);
+}
+
+} // namespace llmc::sm90
