@@ -1,0 +1,147 @@
+#include "llmc/train/log.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/io/json.h"
+
+#define MAIN_FILE "main.log"
+#define METRICS_FILE "metrics.jsonl"
+#define MAIN_START "s:"
+#define METRICS_START "{\"step\": "
+#define TRAIN_EVENT ", \"event\": \"train\""
+
+enum { LONGEST_LINE = 1 << 16 };
+
+// ---- Going back
+
+// The steps that were done before a line's event, or -1 for a line that is not ours.
+static int64_t steps_before(const char *line) {
+    const char *start = line[0] == '{' ? METRICS_START : MAIN_START;
+    if (strncmp(line, start, strlen(start)) != 0) return -1;
+    char *rest;
+    int64_t step = strtoll(line + strlen(start), &rest, 10);
+    return step > 0 && strncmp(rest, TRAIN_EVENT, strlen(TRAIN_EVENT)) == 0 ? step - 1 : step;
+}
+
+// Finds the end of the last whole line before the first from `step` on.
+static llmc_status measure_kept(const llmc_file *file, int64_t step, uint64_t *kept,
+                                llmc_error *error) {
+    char piece[LONGEST_LINE];
+    for (*kept = 0;;) {
+        size_t size = (size_t)llmc_min(sizeof piece, (int64_t)(file->size - *kept));
+        LLMC_TRY(llmc_file_read(file, *kept, piece, size, error));
+        char *line = piece;
+        for (char *end; (end = memchr(line, '\n', (size_t)(piece + size - line))); line = end + 1) {
+            *end = '\0';
+            if (steps_before(line) >= step) return LLMC_OK;
+            *kept += (uint64_t)(end + 1 - line);
+        }
+        if (line == piece) return LLMC_OK;
+    }
+}
+
+static llmc_status open_from(llmc_file *file, const char *folder, const char *name, int64_t step,
+                             llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, name, error));
+    LLMC_TRY(llmc_file_open_to_append(file, path, error));
+    if (file->size == 0) return LLMC_OK;
+    llmc_file old = {0};
+    LLMC_TRY(llmc_file_open(&old, path, error));
+    uint64_t kept;
+    llmc_status status = measure_kept(&old, step, &kept, error);
+    llmc_file_close(&old);
+    if (status != LLMC_OK || ftruncate(file->descriptor, (off_t)kept) == 0) return status;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: cannot cut it back to step %" PRId64, path, step);
+}
+
+static bool has_bytes(const char *folder, const char *name) {
+    char path[LLMC_PATH_BYTES];
+    llmc_file file = {0};
+    if (llmc_path_join(path, folder, name, NULL) != LLMC_OK) return false;
+    if (llmc_file_open(&file, path, NULL) != LLMC_OK) return false;
+    llmc_file_close(&file);
+    return file.size > 0;
+}
+
+bool llmc_log_exists(const char *folder) {
+    return has_bytes(folder, MAIN_FILE) || has_bytes(folder, METRICS_FILE);
+}
+
+llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error) {
+    LLMC_TRY(open_from(&log->main, folder, MAIN_FILE, step, error));
+    return open_from(&log->metrics, folder, METRICS_FILE, step, error);
+}
+
+llmc_status llmc_log_sync(llmc_log *log, llmc_error *error) {
+    if (!log->main.is_open) return LLMC_OK;
+    LLMC_TRY(llmc_file_sync(&log->main, error));
+    return llmc_file_sync(&log->metrics, error);
+}
+
+void llmc_log_close(llmc_log *log) {
+    llmc_file_close(&log->main);
+    llmc_file_close(&log->metrics);
+}
+
+// ---- Writing
+
+static void add_number(llmc_buffer *row, const char *key, double number) {
+    llmc_buffer_printf(row, ", \"%s\": ", key);
+    llmc_json_write_number(row, number);
+}
+
+static llmc_status put(llmc_file *file, const llmc_buffer *line, llmc_error *error) {
+    LLMC_TRY(llmc_buffer_status(line, error));
+    return file->is_open ? llmc_file_write(file, line->bytes, line->size, error) : LLMC_OK;
+}
+
+// Ends, writes and frees a line for each log.
+static llmc_status put_both(llmc_log *log, llmc_buffer *line, llmc_buffer *row, llmc_error *error) {
+    llmc_buffer_printf(line, "\n");
+    llmc_buffer_printf(row, "}\n");
+    llmc_status status = put(&log->main, line, error);
+    if (status == LLMC_OK) status = put(&log->metrics, row, error);
+    llmc_buffer_free(line);
+    llmc_buffer_free(row);
+    return status;
+}
+
+llmc_status llmc_log_step(llmc_log *log, const llmc_step_record *record, llmc_error *error) {
+    static const char *const REASONS[] = {[LLMC_SKIPPED_NON_FINITE] = "non_finite",
+                                          [LLMC_SKIPPED_LOSS_OUTLIER] = "loss_outlier",
+                                          [LLMC_SKIPPED_GRADIENT_OUTLIER] = "gradient_outlier"};
+    llmc_buffer line = {0}, row = {0};
+    llmc_buffer_printf(&line, MAIN_START "%" PRId64 " trl:%.4f lr:%.6f norm:%.2f", record->step - 1,
+                       record->loss, record->learning_rate, record->gradient_norm);
+    llmc_buffer_printf(&row, METRICS_START "%" PRId64 TRAIN_EVENT ", \"tokens\": %" PRId64,
+                       record->step, record->tokens);
+    add_number(&row, "loss", record->loss);
+    add_number(&row, "gradient_norm", record->gradient_norm);
+    add_number(&row, "learning_rate", record->learning_rate);
+    if (record->skipped) llmc_buffer_printf(&row, ", \"skipped\": \"%s\"", REASONS[record->skipped]);
+    add_number(&row, "seconds", record->seconds);
+    return put_both(log, &line, &row, error);
+}
+
+static llmc_status log_evaluation(llmc_log *log, int64_t step, const char *label, const char *event,
+                                  const char *key, double value, llmc_error *error) {
+    llmc_buffer line = {0}, row = {0};
+    llmc_buffer_printf(&line, MAIN_START "%" PRId64 " %s:%.4f", step, label, value);
+    llmc_buffer_printf(&row, METRICS_START "%" PRId64 ", \"event\": \"%s\"", step, event);
+    add_number(&row, key, value);
+    return put_both(log, &line, &row, error);
+}
+
+llmc_status llmc_log_validation(llmc_log *log, int64_t step, double loss, llmc_error *error) {
+    return log_evaluation(log, step, "tel", "validation", "loss", loss, error);
+}
+
+llmc_status llmc_log_hellaswag(llmc_log *log, int64_t step, double accuracy, llmc_error *error) {
+    return log_evaluation(log, step, "eval", "hellaswag", "accuracy", accuracy, error);
+}

@@ -1,0 +1,115 @@
+#include "llmc/train/step.h"
+
+#include <math.h>
+#include <time.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+
+double llmc_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+// Leaves the micro-batch that starts at `position` in stepper->ahead.
+static llmc_status fetch(llmc_stepper *stepper, int64_t position, llmc_error *error) {
+    if (stepper->ahead.tokens && stepper->ahead_position == position) return LLMC_OK;
+    llmc_batch batch = stepper->ahead = (llmc_batch){.size = sizeof batch};
+    int64_t sequences = llmc_model_settings(stepper->model)->batch;
+    LLMC_TRY(llmc_stream_read(stepper->stream, position, sequences, &batch, error));
+    stepper->ahead = batch;
+    stepper->ahead_position = position;
+    return LLMC_OK;
+}
+
+// A step is the sequences [first, end). Its mean is over all their targets, however they are dealt
+// out in micro-batches.
+static llmc_status accumulate(llmc_stepper *stepper, int64_t first, int64_t end,
+                              llmc_error *error) {
+    int64_t targets;
+    LLMC_TRY(llmc_stream_count_targets(stepper->stream, first, end - first, &targets, error));
+    for (int64_t at = first; at < end; at += stepper->ahead.sequences) {
+        LLMC_TRY(fetch(stepper, at, error));
+        LLMC_TRY(llmc_model_accumulate(stepper->model, &stepper->ahead, targets, error));
+    }
+    return LLMC_OK;
+}
+
+// Scores the record's figures, and decides whether its update is skipped.
+static llmc_skip_reason judge(const llmc_stepper *stepper, llmc_trainer_state *state,
+                              llmc_step_record *record) {
+    if (!isfinite(record->loss) || !isfinite(record->gradient_norm)) {
+        state->non_finite_steps++;
+        return LLMC_SKIPPED_NON_FINITE;
+    }
+    state->non_finite_steps = 0;
+    record->loss_z = llmc_window_add(&state->losses, record->loss);
+    record->gradient_z = llmc_window_add(&state->norms, record->gradient_norm);
+    if (stepper->loss_z_limit > 0 && record->loss_z > stepper->loss_z_limit) {
+        return LLMC_SKIPPED_LOSS_OUTLIER;
+    }
+    if (stepper->gradient_z_limit > 0 && record->gradient_z > stepper->gradient_z_limit) {
+        return LLMC_SKIPPED_GRADIENT_OUTLIER;
+    }
+    return LLMC_NOT_SKIPPED;
+}
+
+llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
+                           llmc_step_record *record, llmc_error *error) {
+    llmc_model *model = stepper->model;
+    double started = llmc_seconds();
+    int64_t sequences = stepper->micro_batches * llmc_model_settings(model)->batch;
+    int64_t first = stepper->same_batch ? 0 : state->position;
+    int64_t next = stepper->same_batch ? 0 : first + sequences;
+
+    llmc_status status = accumulate(stepper, first, first + sequences, error);
+    if (status != LLMC_OK) {
+        llmc_model_discard_step(model);
+        return status;
+    }
+    // The device is still busy. If this read fails, the step that needs it tries again and says why.
+    fetch(stepper, next, NULL);
+    llmc_step_summary summary = {.size = sizeof summary};
+    LLMC_TRY(llmc_model_summarize_step(model, &summary, error));
+
+    llmc_update update = stepper->update;
+    update.step = state->step + 1;
+    update.learning_rate = llmc_learning_rate(&stepper->schedule, state->step);
+    *record = (llmc_step_record){.step = update.step,
+                                 .tokens = state->tokens + sequences * state->length,
+                                 .loss = summary.loss,
+                                 .gradient_norm = summary.gradient_norm,
+                                 .learning_rate = update.learning_rate};
+    record->skipped = judge(stepper, state, record);
+    if (record->skipped) {
+        llmc_model_discard_step(model);
+    } else {
+        LLMC_TRY(llmc_model_update(model, &update, error));
+    }
+    LLMC_TRY(llmc_model_wait(model, error));
+    record->seconds = llmc_seconds() - started;
+
+    state->step = record->step;
+    state->tokens = record->tokens;
+    state->position = next;
+    return LLMC_OK;
+}
+
+llmc_status llmc_score_sequences(llmc_model *model, llmc_stream *stream, int64_t first,
+                                 int64_t count, llmc_score *total, llmc_error *error) {
+    int64_t most = llmc_model_settings(model)->batch;
+    for (int64_t at = first, end = first + count; at < end; at += most) {
+        llmc_batch batch = {.size = sizeof batch};
+        llmc_score score = {.size = sizeof score};
+        LLMC_TRY(llmc_stream_read(stream, at, llmc_min(most, end - at), &batch, error));
+        LLMC_TRY(llmc_model_evaluate(model, &batch, &score, NULL, error));
+        total->loss_sum += score.loss_sum;
+        total->counted_tokens += score.counted_tokens;
+    }
+    return LLMC_OK;
+}
+
+double llmc_mean_loss(const llmc_score *score) {
+    return score->counted_tokens > 0 ? score->loss_sum / (double)score->counted_tokens : 0;
+}
