@@ -3,6 +3,8 @@
 #ifndef LLMC_CLI_COMMANDS_H
 #define LLMC_CLI_COMMANDS_H
 
+#include "llmc/ops.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -14,8 +16,8 @@ int llmc_generate_command(int argc, char **argv);
 int llmc_tokenize_command(int argc, char **argv);
 int llmc_convert_command(int argc, char **argv);
 
-// llmc_train_command with `device`, "cpu" or "cuda", as the default of --device.
-int llmc_train_on(const char *device, int argc, char **argv);
+// llmc_train_command with another default for --device.
+int llmc_train_on(llmc_device_kind device, int argc, char **argv);
 
 #ifdef __cplusplus
 }

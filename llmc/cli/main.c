@@ -11,6 +11,10 @@ static const struct command {
     int (*run)(int argc, char **argv);
     const char *summary;
 } COMMANDS[] = {
+    {"train", llmc_train_command, "pretrain or fine-tune a model; with no flags, run a small demo"},
+    {"plan", llmc_plan_command, "show the memory that a run would take"},
+    {"eval", llmc_eval_command, "measure loss and perplexity"},
+    {"generate", llmc_generate_command, "continue a prompt"},
     {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
     {"convert", llmc_convert_command, "rewrite a model as a Hugging Face folder or an llm.c file"},
     {0},

@@ -2,25 +2,13 @@
 
 #include <stdlib.h>
 
-#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/base/random.h"
-
-// In pieces that the model can take at once. Leaves the logits that follow the last.
-static llmc_status read_prompt(llmc_model *model, const llmc_generation *generation, float *logits,
-                               llmc_error *error) {
-    int64_t piece = llmc_model_settings(model)->length;
-    for (int64_t first = 0; first < generation->prompt_length; first += piece) {
-        int64_t count = llmc_min(piece, generation->prompt_length - first);
-        LLMC_TRY(llmc_model_decode(model, generation->prompt + first, count, first, logits, error));
-    }
-    return LLMC_OK;
-}
 
 static llmc_status continue_prompt(llmc_model *model, const llmc_generation *generation,
                                    float *logits, llmc_candidate *candidates, llmc_error *error) {
     uint64_t key = llmc_random(generation->seed, LLMC_KEY_SAMPLING);
-    LLMC_TRY(read_prompt(model, generation, logits, error));
+    LLMC_TRY(llmc_model_decode(model, generation->prompt, generation->prompt_length, 0, logits, error));
     for (int64_t made = 0;; made++) {
         int32_t token = llmc_sample(&generation->sampling, logits,
                                     llmc_model_config(model)->vocabulary,

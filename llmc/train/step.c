@@ -39,11 +39,7 @@ static llmc_status accumulate(llmc_stepper *stepper, int64_t first, int64_t end,
 // Scores the record's figures, and decides whether its update is skipped.
 static llmc_skip_reason judge(const llmc_stepper *stepper, llmc_trainer_state *state,
                               llmc_step_record *record) {
-    if (!isfinite(record->loss) || !isfinite(record->gradient_norm)) {
-        state->non_finite_steps++;
-        return LLMC_SKIPPED_NON_FINITE;
-    }
-    state->non_finite_steps = 0;
+    if (!isfinite(record->loss) || !isfinite(record->gradient_norm)) return LLMC_SKIPPED_NON_FINITE;
     record->loss_z = llmc_window_add(&state->losses, record->loss);
     record->gradient_z = llmc_window_add(&state->norms, record->gradient_norm);
     if (stepper->loss_z_limit > 0 && record->loss_z > stepper->loss_z_limit) {
@@ -53,6 +49,21 @@ static llmc_skip_reason judge(const llmc_stepper *stepper, llmc_trainer_state *s
         return LLMC_SKIPPED_GRADIENT_OUTLIER;
     }
     return LLMC_NOT_SKIPPED;
+}
+
+static llmc_status end_step(const llmc_stepper *stepper, llmc_step_record *record,
+                            llmc_error *error) {
+    if (record->skipped) {
+        llmc_model_discard_step(stepper->model);
+        return LLMC_OK;
+    }
+    llmc_update update = stepper->update;
+    update.step = record->step;
+    update.learning_rate = (float)record->learning_rate;
+    llmc_status status = llmc_model_update(stepper->model, &update, error);
+    if (status != LLMC_ERROR_NUMERIC) return status;
+    record->skipped = LLMC_SKIPPED_NON_FINITE; // the gradient is finite, and its square is not
+    return LLMC_OK;
 }
 
 llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
@@ -73,26 +84,20 @@ llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
     llmc_step_summary summary = {.size = sizeof summary};
     LLMC_TRY(llmc_model_summarize_step(model, &summary, error));
 
-    llmc_update update = stepper->update;
-    update.step = state->step + 1;
-    update.learning_rate = llmc_learning_rate(&stepper->schedule, state->step);
-    *record = (llmc_step_record){.step = update.step,
+    *record = (llmc_step_record){.step = state->step + 1,
                                  .tokens = state->tokens + sequences * state->length,
                                  .loss = summary.loss,
                                  .gradient_norm = summary.gradient_norm,
-                                 .learning_rate = update.learning_rate};
+                                 .learning_rate = llmc_learning_rate(&stepper->schedule, state->step)};
     record->skipped = judge(stepper, state, record);
-    if (record->skipped) {
-        llmc_model_discard_step(model);
-    } else {
-        LLMC_TRY(llmc_model_update(model, &update, error));
-    }
+    LLMC_TRY(end_step(stepper, record, error));
     LLMC_TRY(llmc_model_wait(model, error));
     record->seconds = llmc_seconds() - started;
 
     state->step = record->step;
     state->tokens = record->tokens;
     state->position = next;
+    state->non_finite_steps = record->skipped == LLMC_SKIPPED_NON_FINITE ? state->non_finite_steps + 1 : 0;
     return LLMC_OK;
 }
 

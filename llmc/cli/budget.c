@@ -1,0 +1,190 @@
+#include "llmc/cli/budget.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "llmc/base/dtype.h"
+#include "llmc/base/error.h"
+#include "llmc/cli/inputs.h"
+
+// What a GPU's libraries allocate after the plan is made, as they load their kernels.
+#define GPU_MARGIN (256 * LLMC_MIB)
+
+static const char *const HEAD_NAMES[] = {"fused", "lean", "full"};
+
+llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpoint *checkpoint,
+                                     llmc_error *error) {
+    const char *name = flags->is_demo ? LLMC_DEMO_MODEL : flags->model;
+    if (!name) name = llmc_default_model();
+    LLMC_REQUIRE(name, error,
+                 "-e is needed, since gpt2_124M_bf16.bin is absent: try -e d12, -e demo for a "
+                 "small byte-level model, or a Hugging Face folder");
+    LLMC_TRY(llmc_open_model(checkpoint, name, error));
+    llmc_model_source *source = &checkpoint->source;
+    if (!flags->vocabulary || flags->vocabulary == source->config.vocabulary) return LLMC_OK;
+    LLMC_REQUIRE(!source->has_weights, error,
+                 "--vocab-size cannot change %s, which has weights for %" PRId64 " tokens", name,
+                 source->config.vocabulary);
+    source->config.vocabulary = flags->vocabulary;
+    source->tokens = (llmc_special_tokens){.bos = -1};
+    return llmc_config_complete(&source->config, error);
+}
+
+static llmc_status plan_with(const llmc_budget *budget, const llmc_model_options *options,
+                             llmc_memory_plan *plan, llmc_error *error) {
+    *plan = (llmc_memory_plan){.size = sizeof *plan};
+    return llmc_plan_memory(&budget->device, &budget->config, options, plan, error);
+}
+
+static llmc_status count_micro_batches(const llmc_train_flags *flags, llmc_budget *budget,
+                                       llmc_error *error) {
+    int64_t tokens = budget->options.batch * budget->options.length;
+    LLMC_REQUIRE(tokens <= INT32_MAX, error, "-b times -t is %" PRId64 ", and must be below 2^31",
+                 tokens);
+    LLMC_REQUIRE(flags->step_tokens < 0 || flags->step_tokens % tokens == 0, error,
+                 "-d is %" PRId64 ", and must be a multiple of -b times -t, which is %" PRId64,
+                 flags->step_tokens, tokens);
+    budget->micro_batches = flags->step_tokens < 0 ? 1 : flags->step_tokens / tokens;
+    return LLMC_OK;
+}
+
+llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *config,
+                             const llmc_device_info *device, llmc_budget *budget,
+                             llmc_error *error) {
+    *budget = (llmc_budget){.device = *device, .config = *config};
+    llmc_model_options *options = &budget->options;
+    LLMC_TRY(llmc_start_model_options(&flags->compute, device, options, error));
+    LLMC_TRY(llmc_choose_length(config, flags->length, &options->length, error));
+    options->batch = flags->batch;
+    options->recompute = (int32_t)flags->recompute;
+    options->head = (llmc_head_mode)flags->head;
+    options->head_workspace_limit = (size_t)flags->head_workspace * LLMC_MIB;
+    options->label_smoothing = (float)flags->label_smoothing;
+    options->z_loss = (float)flags->z_loss;
+    options->no_master_weights = !flags->master_weights;
+    if (flags->sample_every > 0) {
+        options->decode_length = llmc_min(flags->sample_length - 1, config->max_length);
+    }
+    LLMC_TRY(count_micro_batches(flags, budget, error));
+    LLMC_TRY(plan_with(budget, options, &budget->plan, error));
+    llmc_model_options full = *options;
+    full.head = LLMC_HEAD_FULL;
+    return plan_with(budget, &full, &budget->full_head_plan, error);
+}
+
+// ---- Fitting
+
+static uint64_t usable_bytes(const llmc_device_info *device) {
+    uint64_t margin = device->kind == LLMC_DEVICE_CUDA ? GPU_MARGIN : 0;
+    return device->free_bytes > margin ? device->free_bytes - margin : 0;
+}
+
+static bool fits(const llmc_budget *budget, const llmc_model_options *options) {
+    llmc_memory_plan plan;
+    return plan_with(budget, options, &plan, NULL) == LLMC_OK &&
+           plan.total <= usable_bytes(&budget->device);
+}
+
+// The largest batch that fits and divides the step's sequences, or 0.
+static int64_t largest_batch(const llmc_budget *budget, llmc_model_options options) {
+    int64_t sequences = budget->micro_batches * options.batch;
+    int64_t fitting = 0, too_large = options.batch + 1;
+    while (too_large - fitting > 1) {
+        options.batch = (fitting + too_large) / 2;
+        *(fits(budget, &options) ? &fitting : &too_large) = options.batch;
+    }
+    while (fitting > 0 && sequences % fitting != 0) fitting--;
+    return fitting;
+}
+
+// Adds to the message, if some batch fits with `options` and is larger than `*best`.
+static void suggest(const llmc_budget *budget, llmc_model_options options, int64_t *best,
+                    llmc_error *error) {
+    const llmc_model_options *asked = &budget->options;
+    int64_t batch = largest_batch(budget, options);
+    if (batch <= *best) return;
+    llmc_set_message(error, "%s%s\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s", error->message,
+                     *best ? "" : " These would fit, and take the same steps:", batch,
+                     (int)options.recompute, budget->micro_batches * asked->batch * asked->length,
+                     options.head != asked->head ? " --head lean" : "",
+                     options.no_master_weights != asked->no_master_weights ? " -w 0" : "");
+    *best = batch;
+}
+
+static double in_mib(uint64_t bytes) { return (double)bytes / LLMC_MIB; }
+
+llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error) {
+    const llmc_memory_plan *plan = &budget->plan;
+    if (plan->total <= usable_bytes(&budget->device)) return LLMC_OK;
+    llmc_set_message(error, "this run needs %.0f MiB, and %s has %.0f MiB to spare.",
+                     in_mib(plan->total), budget->device.name,
+                     in_mib(usable_bytes(&budget->device)));
+    int64_t best = 0;
+    llmc_model_options options = budget->options;
+    for (; options.recompute <= 3; options.recompute++) suggest(budget, options, &best, error);
+    options.recompute = 3;
+    options.head = LLMC_HEAD_LEAN;
+    if (!best) suggest(budget, options, &best, error);
+    options.no_master_weights = true;
+    if (!best) suggest(budget, options, &best, error);
+    if (best) return LLMC_ERROR_MEMORY;
+    return LLMC_FAIL(error, LLMC_ERROR_MEMORY,
+                     "%s No -b or -r would fit: the weights, their gradients and the optimizer "
+                     "take %.0f MiB, and the rest shrinks with -t",
+                     error->message, in_mib(plan->total - plan->activations - plan->scratch));
+}
+
+// ---- Printing
+
+static llmc_dtype dtype_of(const llmc_budget *budget) {
+    return budget->options.precision == LLMC_PRECISION_BF16 ? LLMC_BF16 : LLMC_F32;
+}
+
+static void print_parts(const llmc_budget *budget, bool as_json) {
+    const llmc_memory_plan *plan = &budget->plan;
+    uint64_t logits = (uint64_t)(budget->options.batch * budget->options.length) *
+                      (uint64_t)budget->config.vocabulary * llmc_dtype_bytes(dtype_of(budget));
+    const struct {
+        const char *key, *label;
+        uint64_t bytes;
+    } parts[] = {{"weights", "weights", plan->weights},
+                 {"master_weights", "master weights", plan->master_weights},
+                 {"gradients", "gradients", plan->gradients},
+                 {"moments", "optimizer moments", plan->moments},
+                 {"activations", "activations", plan->activations},
+                 {"scratch", "scratch", plan->scratch},
+                 {"head_workspace", "  of which the head", plan->head_workspace},
+                 {"total", "total", plan->total},
+                 {"whole_logits", "whole logits would be", logits},
+                 {"total_with_full_head", "total with --head full", budget->full_head_plan.total}};
+    for (size_t i = 0; i < LLMC_COUNT(parts); i++) {
+        if (as_json) {
+            printf(", \"%s_bytes\": %" PRIu64, parts[i].key, parts[i].bytes);
+        } else {
+            printf("  %-24s%10.1f MiB\n", parts[i].label, in_mib(parts[i].bytes));
+        }
+    }
+}
+
+void llmc_print_budget(const llmc_budget *budget) {
+    const llmc_model_options *options = &budget->options;
+    printf("memory plan for %" PRId64 " parameters on %s: %s, -b %" PRId64 " -t %" PRId64
+           " -r %d --head %s\n",
+           llmc_parameter_count(&budget->config), budget->device.name,
+           llmc_dtype_name(dtype_of(budget)), options->batch, options->length,
+           (int)options->recompute, HEAD_NAMES[options->head]);
+    print_parts(budget, false);
+}
+
+void llmc_print_budget_json(const llmc_budget *budget) {
+    const llmc_model_options *options = &budget->options;
+    printf("{\"device\": \"%s\", \"precision\": \"%s\", \"head\": \"%s\", \"recompute\": %d, "
+           "\"batch_size\": %" PRId64 ", \"sequence_length\": %" PRId64 ", \"vocab_size\": %" PRId64
+           ", \"parameters\": %" PRId64,
+           budget->device.kind == LLMC_DEVICE_CUDA ? "cuda" : "cpu",
+           llmc_dtype_name(dtype_of(budget)), HEAD_NAMES[options->head], (int)options->recompute,
+           options->batch, options->length, budget->config.vocabulary,
+           llmc_parameter_count(&budget->config));
+    print_parts(budget, true);
+    puts("}");
+}

@@ -1,0 +1,75 @@
+#include "llmc/cli/compute.h"
+
+#include <float.h>
+#include <string.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/cli/output.h"
+
+#ifdef LLMC_DEFAULT_FP32
+#define DEFAULT_PRECISION "fp32"
+#else
+#define DEFAULT_PRECISION "auto"
+#endif
+
+const llmc_option llmc_compute_options[] = {
+    {NULL, "--device", LLMC_CHOICE(llmc_compute_flags, device, "auto|cpu|cuda"), NULL,
+     "auto, the default of bin/llmc, takes a GPU if there is one"},
+    {NULL, "--precision", LLMC_CHOICE(llmc_compute_flags, precision, "auto|fp32|bf16|fp8"),
+     DEFAULT_PRECISION, "auto is bf16 on a GPU and fp32 on a CPU; fp8 is refused"},
+    {"-f", "--tf32", LLMC_BOOLEAN(llmc_compute_flags, tf32), "1", "let a GPU's fp32 matmuls use TF32"},
+    {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
+     "use the kernels for compute capability 8.0 on Hopper too"},
+    {NULL, "--softcap", LLMC_NUMBER(llmc_compute_flags, softcap, 0, FLT_MAX), "0",
+     "squash the logits into (-X, X) with tanh; 0: off"},
+    {0},
+};
+
+static llmc_status open_chosen(const llmc_compute_flags *flags, llmc_device **device,
+                               llmc_error *error) {
+    llmc_device_options options = {
+        .size = sizeof options, .portable = flags->portable, .tf32 = flags->tf32};
+    if (flags->device == LLMC_USE_CPU) return llmc_cpu_open(&options, device, error);
+    llmc_status status = llmc_cuda_open(&options, device, error);
+    if (status == LLMC_OK || flags->device == LLMC_USE_CUDA) return status;
+    llmc_note("using the CPU: %s", error->message);
+    return llmc_cpu_open(&options, device, error);
+}
+
+llmc_status llmc_open_device(const llmc_compute_flags *flags, llmc_device **device,
+                             llmc_device_info *info, llmc_error *error) {
+    LLMC_TRY(open_chosen(flags, device, error));
+    *info = (llmc_device_info){.size = sizeof *info};
+    return llmc_device_describe(*device, info, error);
+}
+
+llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc_device_info *info,
+                                     llmc_model_options *options, llmc_error *error) {
+    bool is_gpu = info->kind == LLMC_DEVICE_CUDA;
+    LLMC_REQUIRE(flags->precision <= LLMC_PRECISION_BF16, error,
+                 "--precision fp8 is not supported yet: use bf16 or fp32");
+    LLMC_REQUIRE(is_gpu || flags->precision != LLMC_PRECISION_BF16, error,
+                 "--precision bf16 needs a GPU: the CPU computes in fp32");
+    bool is_bf16 = is_gpu && flags->precision != LLMC_PRECISION_FP32;
+    *options = (llmc_model_options){.size = sizeof *options,
+                                    .precision = is_bf16 ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32,
+                                    .softcap = (float)flags->softcap};
+    return LLMC_OK;
+}
+
+double llmc_peak_tflops(const char *device_name) {
+    // The first match wins, so a name comes before any that is part of it.
+    static const struct {
+        const char *name;
+        double tflops;
+    } PEAKS[] = {{"MIG", 0},         {"Laptop", 0},   {"RTX A", 0},   {"B200", 2250},
+                 {"H200 NVL", 835},  {"H200", 989},   {"H100 NVL", 835}, {"H100 PCIe", 756},
+                 {"H100", 989},      {"A100", 312},   {"A10G", 70},   {"A10", 125},
+                 {"A40", 150},       {"L40S", 362},   {"L40", 181},   {"L4", 121},
+                 {"RTX 5090", 209.5}, {"RTX 4090", 165.2}, {"RTX 3090 Ti", 80}, {"RTX 3090", 71}};
+    for (size_t i = 0; i < LLMC_COUNT(PEAKS); i++) {
+        if (strstr(device_name, PEAKS[i].name)) return PEAKS[i].tflops;
+    }
+    return 0;
+}

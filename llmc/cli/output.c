@@ -1,0 +1,48 @@
+#include "llmc/cli/output.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "llmc/io/json.h"
+
+void llmc_note(const char *format, ...) {
+    llmc_error note;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(note.message, sizeof note.message, format, arguments);
+    va_end(arguments);
+    llmc_print_notice(note.message);
+}
+
+void llmc_print_notice(const char *message) { fprintf(stderr, "llmc: %s\n", message); }
+
+static void print_text(const llmc_token_printer *printer, size_t size) {
+    const char *text = printer->decoder.text, *end = text + size;
+    while (text < end) {
+        size_t length = llmc_utf8_length(text, (size_t)(end - text));
+        bool is_control = length == 1 && iscntrl(*text) && !isspace(*text);
+        if (length == 0) {
+            fputs("\xef\xbf\xbd", stdout);
+        } else if (!is_control || !printer->hides_controls) {
+            fwrite(text, 1, length, stdout);
+        }
+        text += length ? length : 1;
+    }
+}
+
+bool llmc_print_token(llmc_token_printer *printer, int32_t token) {
+    if (printer->tokenizer) {
+        print_text(printer, llmc_tokenizer_decode(printer->tokenizer, &printer->decoder, token));
+    } else {
+        printf("%s%" PRId32, printer->has_printed ? " " : "", token);
+    }
+    printer->has_printed = true;
+    return fflush(stdout) == 0;
+}
+
+void llmc_finish_tokens(llmc_token_printer *printer) {
+    print_text(printer, llmc_decoder_finish(&printer->decoder));
+    putchar('\n');
+}

@@ -1,0 +1,24 @@
+// What several commands print: notes, and tokens as they are generated.
+#ifndef LLMC_CLI_OUTPUT_H
+#define LLMC_CLI_OUTPUT_H
+
+#include "llmc/text/tokenizer.h"
+
+// A line on standard error.
+void llmc_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+// The same, as the library's llmc_notice.
+void llmc_print_notice(const char *message);
+
+typedef struct llmc_token_printer {
+    const llmc_tokenizer *tokenizer; // NULL: ids, with spaces between
+    bool hides_controls;             // leaves out control characters other than white space
+    bool has_printed;
+    llmc_decoder decoder;
+} llmc_token_printer;
+
+// The output is always UTF-8: other bytes become U+FFFD. False once it cannot be written.
+bool llmc_print_token(llmc_token_printer *printer, int32_t token);
+// Ends the text and its line.
+void llmc_finish_tokens(llmc_token_printer *printer);
+
+#endif

@@ -1,0 +1,57 @@
+// The flags of `llmc train` and `llmc plan`.
+#ifndef LLMC_CLI_TRAIN_FLAGS_H
+#define LLMC_CLI_TRAIN_FLAGS_H
+
+#include "llmc/cli/compute.h"
+#include "llmc/train/run_folder.h"
+#include "llmc/train/schedule.h"
+
+// The help texts in train_flags.c say what each means.
+typedef struct llmc_train_flags {
+    const char *model, *tokenizer; // these four are NULL when not given
+    const char *train_data, *validation_data;
+    int64_t vocabulary, length; // 0 when not given
+    int64_t batch, step_tokens, seed;
+    bool document_mask, overfit;
+
+    int schedule_kind;
+    llmc_schedule schedule; // but for its kind
+    double weight_decay, beta1, beta2, gradient_clip;
+    double loss_z_limit, gradient_z_limit, label_smoothing, z_loss;
+
+    const char *folder;
+    llmc_retention retention;
+    bool resume, restart_data;
+
+    int64_t validate_every, validation_batches, sample_every, sample_length;
+    bool hellaswag;
+    int64_t print_every, memory_every;
+    double peak_tflops;
+
+    int64_t recompute, head_workspace;
+    int head;
+    bool master_weights;
+    llmc_compute_flags compute;
+
+    // Taken for llm.c's sake. One process has no use for them.
+    int64_t gelu_fusion, zero_stage, processes, rank, gpus_per_node;
+    int rendezvous;
+    const char *rendezvous_folder, *rendezvous_address;
+
+    bool json;    // of `plan` alone
+    bool is_demo; // no model or data was named, and llm.c's default files are absent
+} llmc_train_flags;
+
+typedef enum llmc_train_use { LLMC_FOR_TRAINING, LLMC_FOR_PLANNING } llmc_train_use;
+
+// Parses and checks. `device` is the default of --device.
+llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, char **argv,
+                                      llmc_train_flags *flags);
+
+// llm.c's default files; the model is NULL when it is absent.
+const char *llmc_default_model(void);
+#define LLMC_DEFAULT_TRAIN_DATA "dev/data/tinyshakespeare/tiny_shakespeare_train.bin"
+#define LLMC_DEFAULT_VALIDATION_DATA "dev/data/tinyshakespeare/tiny_shakespeare_val.bin"
+#define LLMC_HELLASWAG_DATA "dev/data/hellaswag/hellaswag_val.bin"
+
+#endif

@@ -1,0 +1,174 @@
+// The run folder of `llmc train`: taking it, resuming from it, and getting ready to save in it.
+#include <inttypes.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/cli/output.h"
+#include "llmc/cli/train_job.h"
+
+#define RESTART_ADVICE "Undo the change, or add --restart-data to go on in a new data order"
+
+// ---- Resuming
+
+static llmc_status compare_shapes(const llmc_config *saved, const llmc_config *asked,
+                                  const char *folder, llmc_error *error) {
+    if (saved->family != asked->family) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s: the model has changed: its family was %s, and is now %s", folder,
+                         llmc_family_name(saved->family), llmc_family_name(asked->family));
+    }
+#define FIELD(name) {#name, (double)saved->name, (double)asked->name}
+    const struct {
+        const char *name;
+        double saved, asked;
+    } fields[] = {FIELD(vocabulary), FIELD(max_length), FIELD(layers), FIELD(width), FIELD(heads),
+                  FIELD(kv_heads), FIELD(head_size), FIELD(mlp_width), FIELD(untied_head),
+                  FIELD(qkv_bias), FIELD(attention_output_bias), FIELD(qk_norm),
+                  FIELD(norm_epsilon), FIELD(rope_theta), FIELD(rope_factor)};
+#undef FIELD
+    for (size_t i = 0; i < LLMC_COUNT(fields); i++) {
+        if (fields[i].saved == fields[i].asked) continue;
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s: the model has changed: its %s was %.10g, and is now %.10g", folder,
+                         fields[i].name, fields[i].saved, fields[i].asked);
+    }
+    return LLMC_OK;
+}
+
+// The checkpoint is the model, so -e may be left out, or name files that are gone.
+static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *error) {
+    const llmc_train_flags *flags = &job->flags;
+    const llmc_config *saved = &job->inputs.checkpoint.source.config;
+    llmc_checkpoint named = {0};
+    llmc_error ignored;
+    bool is_named = (flags->model || flags->is_demo) &&
+                    llmc_open_model_to_train(flags, &named, &ignored) == LLMC_OK;
+    llmc_config asked = is_named ? named.source.config : *saved;
+    llmc_checkpoint_close(&named);
+    if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
+    return compare_shapes(saved, &asked, flags->folder, error);
+}
+
+llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
+    const char *folder = job->flags.folder;
+    int64_t newest;
+    LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
+    LLMC_TRY(llmc_run_newest(folder, INT64_MAX, &newest, error));
+    if (!job->flags.resume && (newest >= 0 || llmc_log_exists(folder))) {
+        return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                         "%s: holds an earlier run: add -y 1 to go on with it, or choose another -o",
+                         folder);
+    }
+    job->resumes = newest >= 0;
+    if (!job->resumes) return LLMC_OK;
+    LLMC_TRY(
+        llmc_run_open(folder, INT64_MAX, false, &job->inputs.checkpoint, llmc_print_notice, error));
+    return check_model_flags(job, error);
+}
+
+static llmc_status compare_streams(const llmc_train_job *job, const llmc_trainer_state *saved,
+                                   llmc_error *error) {
+    const llmc_trainer_state *now = &job->training.state;
+    if (saved->length != now->length || saved->seed != now->seed) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "the data order has changed: the run had -t %" PRId64 " --seed %" PRId64
+                         ", and now has -t %" PRId64 " --seed %" PRId64,
+                         saved->length, saved->seed, now->length, now->seed);
+    }
+    return llmc_corpus_compare(job->train_corpus, saved->fingerprint, error);
+}
+
+static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *saved,
+                                 llmc_error *error) {
+    llmc_trainer_state *state = &job->training.state;
+    if (!saved->fingerprint) {
+        llmc_note("this checkpoint is llm.c's: the weights, the moments and the step carry over, "
+                  "and the data order restarts");
+        state->tokens =
+            saved->step * job->budget.micro_batches * job->budget.options.batch * state->length;
+        return LLMC_OK;
+    }
+    llmc_status status = compare_streams(job, saved, error);
+    if (status == LLMC_OK) state->position = saved->position;
+    if (status != LLMC_ERROR_DATA) return status;
+    if (!job->flags.restart_data) {
+        return LLMC_FAIL(error, status, "%s: %s. " RESTART_ADVICE, job->flags.folder,
+                         error->message);
+    }
+    llmc_note("%s; the data order restarts", error->message);
+    return LLMC_OK;
+}
+
+llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
+    llmc_checkpoint *checkpoint = &job->inputs.checkpoint;
+    const llmc_trainer_state *saved = &checkpoint->state;
+    llmc_training *training = &job->training;
+    LLMC_TRY(
+        llmc_run_load(job->flags.folder, checkpoint, job->inputs.model, llmc_print_notice, error));
+    LLMC_REQUIRE(saved->step <= training->stepper.schedule.steps, error,
+                 "%s is at step %" PRId64 " already, past the %" PRId64 " steps asked for: raise -x",
+                 job->flags.folder, saved->step, training->stepper.schedule.steps);
+    training->saved_step = training->state.step = saved->step;
+    training->state.tokens = saved->tokens;
+    training->state.non_finite_steps = saved->non_finite_steps;
+    training->state.losses = saved->losses;
+    training->state.norms = saved->norms;
+    LLMC_TRY(resume_stream(job, saved, error));
+    llmc_note("resuming %s from step %" PRId64, job->flags.folder, saved->step);
+    return LLMC_OK;
+}
+
+// ---- Saving
+
+// A model keeps its own special tokens, unless it is about to learn another tokenizer's.
+static llmc_special_tokens special_tokens(const llmc_train_job *job) {
+    const llmc_model_source *source = &job->inputs.checkpoint.source;
+    if (source->has_weights || !job->inputs.tokenizer) return source->tokens;
+    const llmc_tokenizer_info *info = llmc_tokenizer_describe(job->inputs.tokenizer);
+    int64_t vocabulary = source->config.vocabulary;
+    return (llmc_special_tokens){.bos = info->delimiter < vocabulary ? info->delimiter : -1,
+                                 .eos = {info->eos},
+                                 .eos_count = info->eos >= 0 && info->eos < vocabulary};
+}
+
+static llmc_status gather_companions(llmc_train_job *job, llmc_error *error) {
+    const llmc_inputs *inputs = &job->inputs;
+    const llmc_model_source *source = &inputs->checkpoint.source;
+    if (inputs->tokenizer_path[0]) {
+        return llmc_companions_load(&job->companions, inputs->tokenizer_path, error);
+    }
+    if (source->kind == LLMC_SOURCE_FOLDER) {
+        LLMC_TRY(llmc_companions_load(&job->companions, source->path, error));
+    }
+    if (!inputs->tokenizer) return LLMC_OK;
+    const llmc_tokenizer_info *info = llmc_tokenizer_describe(inputs->tokenizer);
+    for (const llmc_named_bytes *file = info->files; file < info->files + info->file_count; file++) {
+        LLMC_TRY(llmc_companions_set(&job->companions, file->name, file->bytes, file->length, error));
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
+    const llmc_train_flags *flags = &job->flags;
+    llmc_training *training = &job->training;
+    job->tokens = special_tokens(job);
+    LLMC_TRY(gather_companions(job, error));
+    LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &training->state.fingerprint, error));
+
+    LLMC_TRY(llmc_run_rewind(flags->folder, training->saved_step, llmc_print_notice, error));
+    // A kill may have come between the last save and its pruning.
+    LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, training->state.step, error));
+    if (training->saved_step < training->stepper.schedule.steps) {
+        LLMC_TRY(
+            llmc_run_check_room(flags->folder, llmc_checkpoint_bytes(&job->budget.config), error));
+    }
+    LLMC_TRY(llmc_log_open(&training->log, flags->folder, training->state.step, error));
+    llmc_saver_options options = {.folder = flags->folder,
+                                  .retention = flags->retention,
+                                  .device = job->inputs.device,
+                                  .model = job->inputs.model,
+                                  .tokens = &job->tokens,
+                                  .companions = &job->companions,
+                                  .log = &training->log};
+    return llmc_saver_create(&options, llmc_print_notice, &training->saver, error);
+}

@@ -1,0 +1,52 @@
+// All that `llmc train` holds. train.c sets it up, with train_data.c and train_folder.c, and
+// train_report.c prints.
+#ifndef LLMC_CLI_TRAIN_JOB_H
+#define LLMC_CLI_TRAIN_JOB_H
+
+#include "llmc/cli/budget.h"
+#include "llmc/cli/inputs.h"
+#include "llmc/train/loop.h"
+
+enum { LLMC_REMEMBERED_STEPS = 1024 };
+
+// The times of this process's steps. The first warms the device up, and counts only while alone.
+typedef struct llmc_step_times {
+    int64_t seen, counted;
+    double sum;
+    double decayed_rate, decayed_weight; // steps a second, as a moving average
+    double latest[LLMC_REMEMBERED_STEPS];
+} llmc_step_times;
+
+typedef struct llmc_train_job {
+    llmc_train_flags flags;
+    llmc_inputs inputs;
+    llmc_budget budget;
+
+    llmc_corpus *train_corpus, *validation_corpus; // the second is optional
+    llmc_hellaswag *hellaswag;
+
+    llmc_file lock;
+    bool resumes; // inputs.checkpoint is from the run's own folder
+    llmc_special_tokens tokens;
+    llmc_companions companions;
+
+    llmc_training training;
+    llmc_step_times times;
+} llmc_train_job;
+
+// Locks -o, and opens its newest checkpoint if the run resumes.
+llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error);
+// Loads that checkpoint into the model, and takes over its state.
+llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error);
+// Readies the folder, the logs and the saver for the step that the run starts from.
+llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error);
+
+// Opens the corpora and their streams, and settles the number of steps.
+llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error);
+
+void llmc_job_print_settings(const llmc_train_job *job);
+// All but wants_stop.
+llmc_observer llmc_job_observer(llmc_train_job *job);
+void llmc_job_print_summary(llmc_train_job *job);
+
+#endif

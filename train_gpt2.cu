@@ -1,0 +1,5 @@
+// Trains on a GPU. The flags are those of `llmc train`; the loop is in llmc/train/loop.c, and the
+// kernels are in llmc/cuda/.
+#include "llmc/cli/commands.h"
+
+int main(int argc, char **argv) { return llmc_train_on(LLMC_DEVICE_CUDA, argc, argv); }
