@@ -18,7 +18,8 @@ const llmc_option llmc_compute_options[] = {
      "auto, the default of bin/llmc, takes a GPU if there is one"},
     {NULL, "--precision", LLMC_CHOICE(llmc_compute_flags, precision, "auto|fp32|bf16|fp8"),
      DEFAULT_PRECISION, "auto is bf16 on a GPU and fp32 on a CPU; fp8 is refused"},
-    {"-f", "--tf32", LLMC_BOOLEAN(llmc_compute_flags, tf32), "1", "let a GPU's fp32 matmuls use TF32"},
+    {"-f", "--tf32", LLMC_BOOLEAN(llmc_compute_flags, tf32), "1",
+     "let a GPU's fp32 matmuls use TF32"},
     {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
      "use the kernels for compute capability 8.0 on Hopper too"},
     {NULL, "--softcap", LLMC_NUMBER(llmc_compute_flags, softcap, 0, FLT_MAX), "0",
@@ -52,9 +53,10 @@ llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc
     LLMC_REQUIRE(is_gpu || flags->precision != LLMC_PRECISION_BF16, error,
                  "--precision bf16 needs a GPU: the CPU computes in fp32");
     bool is_bf16 = is_gpu && flags->precision != LLMC_PRECISION_FP32;
-    *options = (llmc_model_options){.size = sizeof *options,
-                                    .precision = is_bf16 ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32,
-                                    .softcap = (float)flags->softcap};
+    *options =
+        (llmc_model_options){.size = sizeof *options,
+                             .precision = is_bf16 ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32,
+                             .softcap = (float)flags->softcap};
     return LLMC_OK;
 }
 
@@ -63,10 +65,10 @@ double llmc_peak_tflops(const char *device_name) {
     static const struct {
         const char *name;
         double tflops;
-    } PEAKS[] = {{"MIG", 0},         {"Laptop", 0},   {"RTX A", 0},   {"B200", 2250},
-                 {"H200 NVL", 835},  {"H200", 989},   {"H100 NVL", 835}, {"H100 PCIe", 756},
-                 {"H100", 989},      {"A100", 312},   {"A10G", 70},   {"A10", 125},
-                 {"A40", 150},       {"L40S", 362},   {"L40", 181},   {"L4", 121},
+    } PEAKS[] = {{"MIG", 0},          {"Laptop", 0},       {"RTX A", 0},        {"B200", 2250},
+                 {"H200 NVL", 835},   {"H200", 989},       {"H100 NVL", 835},   {"H100 PCIe", 756},
+                 {"H100", 989},       {"A100", 312},       {"A10G", 70},        {"A10", 125},
+                 {"A40", 150},        {"L40S", 362},       {"L40", 181},        {"L4", 121},
                  {"RTX 5090", 209.5}, {"RTX 4090", 165.2}, {"RTX 3090 Ti", 80}, {"RTX 3090", 71}};
     for (size_t i = 0; i < LLMC_COUNT(PEAKS); i++) {
         if (strstr(device_name, PEAKS[i].name)) return PEAKS[i].tflops;

@@ -118,8 +118,8 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_load_trained(inputs, &options, error));
 
     start_printing(job, s->ids);
-    llmc_generation generation = {job->prompt.ids, length, most, s->sampling, (uint64_t)s->seed,
-                                  emit,            job};
+    llmc_generation generation = {job->prompt.ids,   length, most, s->sampling,
+                                  (uint64_t)s->seed, emit,   job};
     llmc_status status = llmc_generate(inputs->model, &generation, error);
     llmc_finish_tokens(&job->printer);
     return status;

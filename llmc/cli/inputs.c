@@ -3,12 +3,10 @@
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
-#include "llmc/cli/progress.h"
 #include "llmc/train/run_folder.h"
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
@@ -88,7 +86,9 @@ llmc_status llmc_open_data(llmc_inputs *inputs, const char *pattern, llmc_corpus
                                    .progress = llmc_show_text_progress,
                                    .user = &(time_t){time(NULL)}};
     LLMC_TRY(llmc_corpus_open(pattern, &options, corpus, error));
-    if (inputs->tokenizer || !llmc_corpus_describe(*corpus).has_text) return LLMC_OK;
+    llmc_corpus_info info = llmc_corpus_describe(*corpus);
+    if (info.warning) llmc_note("warning: %s", info.warning);
+    if (inputs->tokenizer || !info.has_text) return LLMC_OK;
     if (source->config.vocabulary != LLMC_BYTE_VOCABULARY) {
         LLMC_REQUIRE(!source->has_weights, error,
                      "%s is text, and %s comes with no tokenizer: give --tokenizer", pattern,

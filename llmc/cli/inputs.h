@@ -10,8 +10,8 @@
 
 // Zeroed, nothing is open. It must not move while it is open.
 typedef struct llmc_inputs {
-    llmc_checkpoint checkpoint; // of a model that is not being resumed, the source alone
-    llmc_tokenizer *tokenizer;  // optional
+    llmc_checkpoint checkpoint;           // of a model that is not being resumed, the source alone
+    llmc_tokenizer *tokenizer;            // optional
     char tokenizer_path[LLMC_PATH_BYTES]; // empty for none, and for the built-in one
     llmc_device *device;
     llmc_device_info device_info;

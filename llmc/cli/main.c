@@ -25,7 +25,8 @@ static void print_usage(FILE *to) {
     for (const struct command *command = COMMANDS; command->name; command++) {
         fprintf(to, "  %-10s%s\n", command->name, command->summary);
     }
-    fputs("\nllmc COMMAND --help lists a command's flags; llmc --version prints the version.\n", to);
+    fputs("\nllmc COMMAND --help lists a command's flags; llmc --version prints the version.\n",
+          to);
 }
 
 int main(int argc, char **argv) {

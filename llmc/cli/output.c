@@ -4,7 +4,10 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <time.h>
+#include <unistd.h>
 
+#include "llmc/base/common.h"
 #include "llmc/io/json.h"
 
 void llmc_note(const char *format, ...) {
@@ -17,6 +20,24 @@ void llmc_note(const char *format, ...) {
 }
 
 void llmc_print_notice(const char *message) { fprintf(stderr, "llmc: %s\n", message); }
+
+void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
+    enum { BAR_WIDTH = 30, LOG_SECONDS = 10 };
+    time_t *last_shown = user, now = time(NULL);
+    bool redraws = isatty(STDERR_FILENO), is_last = done_bytes == total_bytes;
+    if (!redraws && !is_last && now - *last_shown < LOG_SECONDS) return;
+    *last_shown = now;
+    if (redraws) fputc('\r', stderr);
+    if (total_bytes > 0) {
+        int64_t percent = llmc_min(100 * done_bytes / total_bytes, 100);
+        fputc('[', stderr);
+        for (int i = 0; i < BAR_WIDTH; i++)
+            fputc(i < percent * BAR_WIDTH / 100 ? '#' : '.', stderr);
+        fprintf(stderr, "] %3" PRId64 "%%  ", percent);
+    }
+    fprintf(stderr, "%.1f MB, %" PRId64 " tokens%s", (double)done_bytes / 1e6, tokens,
+            redraws && !is_last ? "" : "\n");
+}
 
 static void print_text(const llmc_token_printer *printer, size_t size) {
     const char *text = printer->decoder.text, *end = text + size;

@@ -1,4 +1,4 @@
-// What several commands print: notes, and tokens as they are generated.
+// What several commands print: notes, progress, and tokens as they are generated.
 #ifndef LLMC_CLI_OUTPUT_H
 #define LLMC_CLI_OUTPUT_H
 
@@ -8,6 +8,10 @@
 void llmc_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // The same, as the library's llmc_notice.
 void llmc_print_notice(const char *message);
+
+// An llmc_text_progress whose `user` is a time_t that starts as the time now. A terminal gets one
+// line that is redrawn; a log gets a line every ten seconds.
+void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens);
 
 typedef struct llmc_token_printer {
     const llmc_tokenizer *tokenizer; // NULL: ids, with spaces between

@@ -3,12 +3,12 @@
 #include <limits.h>
 #include <stdio.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
+#include "llmc/cli/output.h"
 #include "llmc/data/store.h"
 
 typedef struct settings {
@@ -37,25 +37,6 @@ static const llmc_syntax SYNTAX = {
     .groups = {{"Flags", OPTIONS, 0}},
     .fewest_operands = 1,
     .most_operands = INT_MAX};
-
-// A terminal gets one line that is redrawn; a log gets a line every ten seconds.
-static void show_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
-    enum { BAR_WIDTH = 30, LOG_SECONDS = 10 };
-    time_t *last_shown = user, now = time(NULL);
-    bool redraws = isatty(STDERR_FILENO), is_last = done_bytes == total_bytes;
-    if (!redraws && !is_last && now - *last_shown < LOG_SECONDS) return;
-    *last_shown = now;
-    if (redraws) fputc('\r', stderr);
-    if (total_bytes > 0) {
-        int64_t percent = llmc_min(100 * done_bytes / total_bytes, 100);
-        fputc('[', stderr);
-        for (int i = 0; i < BAR_WIDTH; i++)
-            fputc(i < percent * BAR_WIDTH / 100 ? '#' : '.', stderr);
-        fprintf(stderr, "] %3" PRId64 "%%  ", percent);
-    }
-    fprintf(stderr, "%.1f MB, %" PRId64 " tokens%s", (double)done_bytes / 1e6, tokens,
-            redraws && !is_last ? "" : "\n");
-}
 
 static llmc_status check_output(llmc_error *error) {
     if (!ferror(stdout)) return LLMC_OK;
@@ -93,7 +74,7 @@ static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc
                                 .kind = is_narrow ? LLMC_SHARD_16 : LLMC_SHARD_32};
     job.sink = llmc_shard_write;
     job.sink_user = &writer;
-    job.progress = show_progress;
+    job.progress = llmc_show_text_progress;
     job.progress_user = &(time_t){time(NULL)};
     llmc_status status = llmc_tokenize_files(&job, files->paths, files->count, error);
     LLMC_TRY(llmc_shard_writer_finish(&writer, status, error));

@@ -36,25 +36,25 @@ static void catch_signals(void) {
 
 static void describe_training(llmc_train_job *job) {
     const llmc_train_flags *flags = &job->flags;
-    job->training = (llmc_training){
-        .stepper = {.micro_batches = job->budget.micro_batches,
-                    .same_batch = flags->overfit,
-                    .schedule = flags->schedule,
-                    .update = {.size = sizeof(llmc_update),
-                               .weight_decay = (float)flags->weight_decay,
-                               .beta1 = (float)flags->beta1,
-                               .beta2 = (float)flags->beta2,
-                               .has_betas = true,
-                               .gradient_clip = (float)flags->gradient_clip,
-                               .seed = (uint64_t)flags->seed},
-                    .loss_z_limit = flags->loss_z_limit,
-                    .gradient_z_limit = flags->gradient_z_limit},
-        .state = {.length = job->budget.options.length, .seed = flags->seed},
-        .save_every = flags->retention.every,
-        .saved_step = -1,
-        .validate_every = flags->validate_every,
-        .sample_every = flags->sample_every,
-        .observer = llmc_job_observer(job)};
+    job->training =
+        (llmc_training){.stepper = {.micro_batches = job->budget.micro_batches,
+                                    .same_batch = flags->overfit,
+                                    .schedule = flags->schedule,
+                                    .update = {.size = sizeof(llmc_update),
+                                               .weight_decay = (float)flags->weight_decay,
+                                               .beta1 = (float)flags->beta1,
+                                               .beta2 = (float)flags->beta2,
+                                               .has_betas = true,
+                                               .gradient_clip = (float)flags->gradient_clip,
+                                               .seed = (uint64_t)flags->seed},
+                                    .loss_z_limit = flags->loss_z_limit,
+                                    .gradient_z_limit = flags->gradient_z_limit},
+                        .state = {.length = job->budget.options.length, .seed = flags->seed},
+                        .save_every = flags->retention.every,
+                        .saved_step = -1,
+                        .validate_every = flags->validate_every,
+                        .sample_every = flags->sample_every,
+                        .observer = llmc_job_observer(job)};
     job->training.observer.wants_stop = wants_stop;
 }
 
@@ -69,7 +69,8 @@ static llmc_status plan_run(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(llmc_check_fit(&job->budget, error));
     if (source->notice[0]) llmc_print_notice(source->notice);
     if (flags->sample_every > 0 && job->budget.options.decode_length < flags->sample_length - 1) {
-        llmc_note("samples stop at %" PRId64 " tokens, the model's most", source->config.max_length);
+        llmc_note("samples stop at %" PRId64 " tokens, the model's most",
+                  source->config.max_length);
     }
     return LLMC_OK;
 }

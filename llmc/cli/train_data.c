@@ -60,7 +60,8 @@ static llmc_status open_training_stream(llmc_train_job *job, llmc_error *error) 
     LLMC_TRY(open_stream(job, job->train_corpus, order, &stepper->stream, error));
     int64_t split = llmc_stream_describe(stepper->stream).split_examples;
     if (split > 0) {
-        llmc_note("%" PRId64 " examples are longer than -t, so their ends train without their starts",
+        llmc_note("%" PRId64
+                  " examples are longer than -t, so their ends train without their starts",
                   split);
     }
     if (stepper->schedule.steps >= 0) return LLMC_OK;

@@ -36,7 +36,8 @@ static const llmc_option MODEL_AND_DATA[] = {
      "keep documents from attending to each other"},
     {NULL, "--seed", INTEGER(seed, 0, LLMC_LARGEST_COUNT - 1), "42",
      "of the initial weights, the data order and the samples"},
-    {"-a", "--overfit", BOOLEAN(overfit), "0", "train on the first step's worth of -j at every step"},
+    {"-a", "--overfit", BOOLEAN(overfit), "0",
+     "train on the first step's worth of -j at every step"},
     {0},
 };
 
@@ -61,7 +62,8 @@ static const llmc_option OPTIMIZER[] = {
 };
 
 static const llmc_option CHECKPOINTS[] = {
-    {"-o", "--out", TEXT(folder, "FOLDER"), NULL, "for logs and checkpoints; the last step is saved"},
+    {"-o", "--out", TEXT(folder, "FOLDER"), NULL,
+     "for logs and checkpoints; the last step is saved"},
     {"-n", "--checkpoint-every", COUNT(retention.every, 0), "0", "steps; 0: the last alone"},
     {"-nk", "--checkpoints-keep", COUNT(retention.keep, 0), "0", "how many to keep; 0: all"},
     {"-nm", "--major-checkpoint-every", COUNT(retention.major_every, 0), "0",
@@ -78,7 +80,8 @@ static const llmc_option REPORTS[] = {
     {"-s", "--sample-every", COUNT(sample_every, 0), "20", "steps between samples; 0: never"},
     {"-g", "--sample-length", COUNT(sample_length, 1), "64", "tokens, with the start token"},
     {"-h", "--hellaswag", BOOLEAN(hellaswag), "0", "score " LLMC_HELLASWAG_DATA},
-    {NULL, "--print-every", COUNT(print_every, 1), "1", "steps between step lines; the logs get all"},
+    {NULL, "--print-every", COUNT(print_every, 1), "1",
+     "steps between step lines; the logs get all"},
     {"-lg", "--log-gpu-every", COUNT(memory_every, -1), "-1", "steps between lines on memory use"},
     {NULL, "--peak-tflops", AMOUNT(peak_tflops), "0", "for MFU; 0: by the GPU's name"},
     {0},
@@ -113,9 +116,30 @@ static const llmc_option PLANNING[] = {
 };
 
 // They go before the user's own flags, which therefore win.
-static const char *const DEMO_FLAGS[] = {
-    "-b", "8",   "-t", "64", "-x", "500", "-l", "4e-3", "-u", "30",  "-q", "0.05",
-    "-v", "100", "-m", "8",  "-s", "500", "-g", "256",  "-r", "0",   "--print-every", "25"};
+static const char *const DEMO_FLAGS[] = {"-b",
+                                         "8",
+                                         "-t",
+                                         "64",
+                                         "-x",
+                                         "500",
+                                         "-l",
+                                         "4e-3",
+                                         "-u",
+                                         "30",
+                                         "-q",
+                                         "0.05",
+                                         "-v",
+                                         "100",
+                                         "-m",
+                                         "8",
+                                         "-s",
+                                         "500",
+                                         "-g",
+                                         "256",
+                                         "-r",
+                                         "0",
+                                         "--print-every",
+                                         "25"};
 
 static llmc_syntax syntax_for(llmc_train_use use) {
     bool plans = use == LLMC_FOR_PLANNING;
@@ -157,7 +181,8 @@ static llmc_status check(const llmc_train_flags *flags, llmc_error *error) {
                  "training in several processes (-pn, -pr, mpirun) is not supported yet: start "
                  "one, and keep -d to take the same steps");
     LLMC_REQUIRE(!flags->folder || *flags->folder, error, "-o is empty");
-    LLMC_REQUIRE(flags->folder || !flags->retention.every, error, "-n needs -o, a folder to save in");
+    LLMC_REQUIRE(flags->folder || !flags->retention.every, error,
+                 "-n needs -o, a folder to save in");
     LLMC_REQUIRE(flags->folder || !flags->resume, error, "-y 1 needs -o, the run's folder");
     LLMC_REQUIRE(flags->step_tokens != 0, error, "-d is 0, and must be -1 or a multiple of b * t");
     return LLMC_OK;

@@ -17,14 +17,26 @@ static llmc_status compare_shapes(const llmc_config *saved, const llmc_config *a
                          "%s: the model has changed: its family was %s, and is now %s", folder,
                          llmc_family_name(saved->family), llmc_family_name(asked->family));
     }
-#define FIELD(name) {#name, (double)saved->name, (double)asked->name}
+#define FIELD(name)                                                                                \
+    { #name, (double)saved->name, (double)asked->name }
     const struct {
         const char *name;
         double saved, asked;
-    } fields[] = {FIELD(vocabulary), FIELD(max_length), FIELD(layers), FIELD(width), FIELD(heads),
-                  FIELD(kv_heads), FIELD(head_size), FIELD(mlp_width), FIELD(untied_head),
-                  FIELD(qkv_bias), FIELD(attention_output_bias), FIELD(qk_norm),
-                  FIELD(norm_epsilon), FIELD(rope_theta), FIELD(rope_factor)};
+    } fields[] = {FIELD(vocabulary),
+                  FIELD(max_length),
+                  FIELD(layers),
+                  FIELD(width),
+                  FIELD(heads),
+                  FIELD(kv_heads),
+                  FIELD(head_size),
+                  FIELD(mlp_width),
+                  FIELD(untied_head),
+                  FIELD(qkv_bias),
+                  FIELD(attention_output_bias),
+                  FIELD(qk_norm),
+                  FIELD(norm_epsilon),
+                  FIELD(rope_theta),
+                  FIELD(rope_factor)};
 #undef FIELD
     for (size_t i = 0; i < LLMC_COUNT(fields); i++) {
         if (fields[i].saved == fields[i].asked) continue;
@@ -55,9 +67,9 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
     LLMC_TRY(llmc_run_newest(folder, INT64_MAX, &newest, error));
     if (!job->flags.resume && (newest >= 0 || llmc_log_exists(folder))) {
-        return LLMC_FAIL(error, LLMC_ERROR_FILE,
-                         "%s: holds an earlier run: add -y 1 to go on with it, or choose another -o",
-                         folder);
+        return LLMC_FAIL(
+            error, LLMC_ERROR_FILE,
+            "%s: holds an earlier run: add -y 1 to go on with it, or choose another -o", folder);
     }
     job->resumes = newest >= 0;
     if (!job->resumes) return LLMC_OK;
@@ -106,7 +118,8 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(
         llmc_run_load(job->flags.folder, checkpoint, job->inputs.model, llmc_print_notice, error));
     LLMC_REQUIRE(saved->step <= training->stepper.schedule.steps, error,
-                 "%s is at step %" PRId64 " already, past the %" PRId64 " steps asked for: raise -x",
+                 "%s is at step %" PRId64 " already, past the %" PRId64
+                 " steps asked for: raise -x",
                  job->flags.folder, saved->step, training->stepper.schedule.steps);
     training->saved_step = training->state.step = saved->step;
     training->state.tokens = saved->tokens;
@@ -142,8 +155,10 @@ static llmc_status gather_companions(llmc_train_job *job, llmc_error *error) {
     }
     if (!inputs->tokenizer) return LLMC_OK;
     const llmc_tokenizer_info *info = llmc_tokenizer_describe(inputs->tokenizer);
-    for (const llmc_named_bytes *file = info->files; file < info->files + info->file_count; file++) {
-        LLMC_TRY(llmc_companions_set(&job->companions, file->name, file->bytes, file->length, error));
+    for (const llmc_named_bytes *file = info->files; file < info->files + info->file_count;
+         file++) {
+        LLMC_TRY(
+            llmc_companions_set(&job->companions, file->name, file->bytes, file->length, error));
     }
     return LLMC_OK;
 }

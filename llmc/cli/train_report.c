@@ -46,7 +46,8 @@ void llmc_job_print_settings(const llmc_train_job *job) {
     const llmc_schedule *schedule = &job->training.stepper.schedule;
     const llmc_model_source *source = &job->inputs.checkpoint.source;
     row("model", "%s%s", source->path, source->has_weights ? "" : ", from scratch");
-    row("shape", "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
+    row("shape",
+        "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
         llmc_family_name(config->family), config->layers, config->width, config->heads,
         config->vocabulary);
     row("tokenizer", "%s",
@@ -189,7 +190,8 @@ static llmc_status sample(void *user, llmc_model *model, int64_t step, llmc_erro
 }
 
 llmc_observer llmc_job_observer(llmc_train_job *job) {
-    return (llmc_observer){job, stepped, validated, scored_hellaswag, saving, stalled, sample, NULL};
+    return (llmc_observer){job,    stepped, validated, scored_hellaswag,
+                           saving, stalled, sample,    NULL};
 }
 
 // ---- The end

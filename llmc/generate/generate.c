@@ -8,11 +8,12 @@
 static llmc_status continue_prompt(llmc_model *model, const llmc_generation *generation,
                                    float *logits, llmc_candidate *candidates, llmc_error *error) {
     uint64_t key = llmc_random(generation->seed, LLMC_KEY_SAMPLING);
-    LLMC_TRY(llmc_model_decode(model, generation->prompt, generation->prompt_length, 0, logits, error));
+    LLMC_TRY(
+        llmc_model_decode(model, generation->prompt, generation->prompt_length, 0, logits, error));
     for (int64_t made = 0;; made++) {
-        int32_t token = llmc_sample(&generation->sampling, logits,
-                                    llmc_model_config(model)->vocabulary,
-                                    llmc_random_uniform(key, (uint64_t)made), candidates);
+        int32_t token =
+            llmc_sample(&generation->sampling, logits, llmc_model_config(model)->vocabulary,
+                        llmc_random_uniform(key, (uint64_t)made), candidates);
         if (token < 0) return LLMC_FAIL(error, LLMC_ERROR_NUMERIC, "the logits are not finite");
         if (!generation->emit(generation->user, token)) return LLMC_OK;
         if (made + 1 == generation->most_tokens) return LLMC_OK;

@@ -95,7 +95,8 @@ static llmc_status step(llmc_training *run, llmc_error *error) {
     run->observer.stepped(run->observer.user, &record);
     LLMC_TRY(llmc_log_step(&run->log, &record, error));
     int64_t in_a_row = run->state.non_finite_steps;
-    if (in_a_row < llmc_min(LLMC_MOST_NON_FINITE_STEPS, run->stepper.schedule.steps)) return LLMC_OK;
+    if (in_a_row < llmc_min(LLMC_MOST_NON_FINITE_STEPS, run->stepper.schedule.steps))
+        return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_NUMERIC,
                      "stopped at step %" PRId64 ": the loss or the gradient was not finite in the "
                      "last %" PRId64 " steps, whose updates were skipped. A lower learning rate, a "

@@ -79,16 +79,18 @@ llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
         llmc_model_discard_step(model);
         return status;
     }
-    // The device is still busy. If this read fails, the step that needs it tries again and says why.
+    // The device is still busy. If this read fails, the step that needs it tries again and says
+    // why.
     fetch(stepper, next, NULL);
     llmc_step_summary summary = {.size = sizeof summary};
     LLMC_TRY(llmc_model_summarize_step(model, &summary, error));
 
-    *record = (llmc_step_record){.step = state->step + 1,
-                                 .tokens = state->tokens + sequences * state->length,
-                                 .loss = summary.loss,
-                                 .gradient_norm = summary.gradient_norm,
-                                 .learning_rate = llmc_learning_rate(&stepper->schedule, state->step)};
+    *record =
+        (llmc_step_record){.step = state->step + 1,
+                           .tokens = state->tokens + sequences * state->length,
+                           .loss = summary.loss,
+                           .gradient_norm = summary.gradient_norm,
+                           .learning_rate = llmc_learning_rate(&stepper->schedule, state->step)};
     record->skipped = judge(stepper, state, record);
     LLMC_TRY(end_step(stepper, record, error));
     LLMC_TRY(llmc_model_wait(model, error));
@@ -97,7 +99,8 @@ llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
     state->step = record->step;
     state->tokens = record->tokens;
     state->position = next;
-    state->non_finite_steps = record->skipped == LLMC_SKIPPED_NON_FINITE ? state->non_finite_steps + 1 : 0;
+    state->non_finite_steps =
+        record->skipped == LLMC_SKIPPED_NON_FINITE ? state->non_finite_steps + 1 : 0;
     return LLMC_OK;
 }
 
