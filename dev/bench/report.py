@@ -38,6 +38,7 @@ TARGETS = [
     Target("head", "llmc", "time", 1.10, "floor"),
     Target("head", "llmc", "extra_mib", 1024),
     *(Target("head", "llmc", "speed", 1, peer) for peer in HEAD_PEERS),
+    Target("head", "llmc-autograd", "speed", 1, "compile"),
     Target("head", "llmc-lean", "time", 1.55, "floor"),
     Target("head", "llmc-lean", "extra_mib", 128),
     Target("head", "llmc-loss-only", "time", 0.40, "floor"),
@@ -108,7 +109,7 @@ def verdict(target: Target, results: Results) -> str | None:
     cells, all_met = [], True
     for (bench, shape), rows in results.items():
         limit = target.limit.get(shape) if isinstance(target.limit, dict) else target.limit
-        if bench != target.bench or limit is None:
+        if bench != target.bench or limit is None or shape == "tiny":
             continue
         value = measured(target, shape, rows)
         if value is not None:

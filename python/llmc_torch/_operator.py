@@ -29,7 +29,7 @@ def is_traced(tensor: Tensor) -> bool:
 
 def may_overwrite(saved: Tensor) -> bool:
     """Whether this backward pass is the last to read a saved tensor."""
-    return not is_traced(saved) and not torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return not is_traced(saved) and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def _register(

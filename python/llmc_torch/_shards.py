@@ -36,7 +36,7 @@ def identify(
 
 
 def _group(name: Any) -> "dist.ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(name)
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def describe(call: Call, group_name: str, sizes: Sequence[int]) -> Any:

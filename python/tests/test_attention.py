@@ -18,7 +18,9 @@ def qkv(device, dtype=torch.float32, queries=70, keys=70, heads=4, kv_heads=2, s
 
 def check(inputs, portable=False, **options):
     ours = partial(causal_attention, portable=portable, **options)
-    assert_matches(ours, partial(oracle.attention, **options), inputs)
+    # Tensor cores also round the probabilities and their gradient.
+    tolerance = 2 * TOLERANCE[inputs[0].dtype]
+    assert_matches(ours, partial(oracle.attention, **options), inputs, tolerance)
 
 
 @PATHS

@@ -1,0 +1,103 @@
+#!/usr/bin/env python3
+"""Draws the head benchmark's time against its memory: plot.py RESULTS.jsonl OUT.svg"""
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from report import Row, read
+
+SERIES = {  # label, colour, and whether the mark is filled
+    "llmc": ("llmc fused, fp32 dW", "#0969da", True),
+    "llmc-autograd": ("fused, bf16 dW", "#80ccff", True),
+    "llmc-lean": ("lean", "#0969da", False),
+    "compile": ("torch.compile", "#cf222e", True),
+    "liger": ("Liger", "#9a6700", False),
+    "liger-fp32": ("Liger, fp32 sums", "#9a6700", True),
+    "cce": ("CCE", "#57606a", False),
+    "cce-exact": ("CCE, exact", "#57606a", True),
+}
+LEFT, TOP, GAP, BOTTOM = 58, 62, 22, 46
+WIDTH, HEIGHT = 190, 200  # of a panel
+LEAST_MIB, MOST_MIB = 0.5, 32768
+MEMORY_TICKS = (1, 16, 256, 4096)
+
+
+def text(x: float, y: float, content: str, anchor: str = "middle", more: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{more}>{content}</text>'
+
+
+def mark(x: float, y: float, name: str) -> str:
+    _, colour, filled = SERIES[name]
+    paint = f'stroke="{colour}" stroke-width="2" fill="{colour if filled else "#fff"}"'
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" {paint}/>'
+
+
+def points(rows: dict[str, Row]) -> dict[str, tuple[float, float]]:
+    """Each contender's MiB, and its time over the floor's."""
+    if "ms" not in rows.get("floor", {}):
+        return {}
+    drawn = [name for name in SERIES if "extra_mib" in rows.get(name, {})]
+    return {
+        name: (rows[name]["extra_mib"], rows[name]["ms"] / rows["floor"]["ms"]) for name in drawn
+    }
+
+
+def panel(at: int, shape: str, marks: dict[str, tuple[float, float]], most: int) -> Iterator[str]:
+    left = LEFT + at * (WIDTH + GAP)
+
+    def x_of(mib: float) -> float:
+        return left + WIDTH * math.log(max(mib, LEAST_MIB) / LEAST_MIB, MOST_MIB / LEAST_MIB)
+
+    def y_of(ratio: float) -> float:
+        return TOP + HEIGHT * (1 - ratio / most)
+
+    yield text(left + WIDTH / 2, TOP - 10, shape, more=' font-weight="bold"')
+    for ratio in range(most + 1):
+        stroke = '"#57606a" stroke-dasharray="4 3"' if ratio == 1 else '"#d8dee4"'
+        yield f'<path d="M{left} {y_of(ratio):.1f}h{WIDTH}" stroke={stroke}/>'
+        if at == 0:
+            yield text(left - 8, y_of(ratio) + 4, f"{ratio}&#215;", "end")
+    for mib in MEMORY_TICKS:
+        yield f'<path d="M{x_of(mib):.1f} {TOP}v{HEIGHT + 4}" stroke="#d8dee4"/>'
+        yield text(x_of(mib), TOP + HEIGHT + 17, str(mib))
+    for name, (mib, ratio) in reversed(marks.items()):
+        yield mark(x_of(mib), y_of(ratio), name)
+
+
+def draw(shapes: dict[str, dict[str, tuple[float, float]]]) -> Iterator[str]:
+    width, height = LEFT + 4 * (WIDTH + GAP), TOP + HEIGHT + BOTTOM
+    most = math.ceil(max(ratio for marks in shapes.values() for _, ratio in marks.values()) + 0.2)
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+        f'height="{height}" font-family="sans-serif" font-size="12" fill="#1f2328">'
+    )
+    yield "<title>Linear cross-entropy, forward and backward: time against memory</title>"
+    yield f'<rect width="{width}" height="{height}" fill="#fff"/>'
+    x = LEFT + 5
+    for name, (label, _, _) in SERIES.items():
+        if any(name in marks for marks in shapes.values()):
+            yield mark(x, 18, name) + text(x + 10, 22, label, "start")
+            x += round(6.6 * len(label)) + 30
+    for at, (shape, marks) in enumerate(shapes.items()):
+        yield from panel(at, shape, marks, most)
+    yield text(width / 2, height - 8, "MiB beyond the inputs and their gradients (log scale)")
+    turned = ' transform="rotate(-90)"'
+    yield text(-TOP - HEIGHT / 2, 20, "time over the three bare GEMMs", more=turned)
+    yield "</svg>\n"
+
+
+def main() -> None:
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    results = read(Path(sys.argv[1]))
+    shapes = {shape: points(rows) for (bench, shape), rows in results.items() if bench == "head"}
+    shapes = {shape: marks for shape, marks in shapes.items() if marks}
+    if not shapes:
+        sys.exit(f"{sys.argv[1]} has no head results from a GPU that include the floor")
+    Path(sys.argv[2]).write_text("\n".join(draw(shapes)))
+
+
+if __name__ == "__main__":
+    main()
