@@ -1,0 +1,255 @@
+// Cases for linear layers. Each is an MLP: the forward pass of its first layer, then the backward
+// pass of its second, which goes on through the first one's activation.
+#include "dev/tests/ops/reference.h"
+
+typedef struct linear_spec {
+    int64_t rows, width, hidden;
+    llmc_activation activation;
+    bool bias, accumulate, out_is_f32;
+    bool extreme; // the bias takes preactivations to +-10, +-50 and +-1e4
+} linear_spec;
+
+typedef struct linear_case {
+    const linear_spec *spec;
+    op_tensor *preactivation, *activated;
+    op_tensor *dout, *weight; // of the second layer
+} linear_case;
+
+typedef struct curve {
+    double value, slope;
+} curve;
+
+static curve gelu(double x) {
+    double scale = sqrt(2 / M_PI), t = tanh(scale * (x + 0.044715 * x * x * x));
+    return (curve){x * (1 + t) / 2,
+                   (1 + t) / 2 + x * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x) / 2};
+}
+
+static curve silu(double x) {
+    double sigmoid = 1 / (1 + exp(-x));
+    return (curve){x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+}
+
+static int64_t first_outputs(const linear_spec *spec) {
+    return spec->activation == LLMC_ACTIVATION_SWIGLU ? 2 * spec->hidden : spec->hidden;
+}
+
+static double *activate(op_suite *suite, const linear_spec *spec, const double *preactivation) {
+    int64_t hidden = spec->hidden;
+    double *activated = op_doubles(suite, spec->rows * hidden);
+#pragma omp parallel for if (spec->rows * hidden > OP_PARALLEL_WORK / 4)
+    for (int64_t row = 0; row < spec->rows; row++) {
+        const double *x = preactivation + row * first_outputs(spec);
+        for (int64_t i = 0; i < hidden; i++) {
+            activated[row * hidden + i] = spec->activation == LLMC_ACTIVATION_GELU
+                                              ? gelu(x[i]).value
+                                              : silu(x[i]).value * x[hidden + i];
+        }
+    }
+    return activated;
+}
+
+static double *activate_backward(op_suite *suite, const linear_spec *spec,
+                                 const double *preactivation, const double *dactivated) {
+    int64_t hidden = spec->hidden, outputs = first_outputs(spec);
+    double *gradient = op_doubles(suite, spec->rows * outputs);
+#pragma omp parallel for if (spec->rows * hidden > OP_PARALLEL_WORK / 4)
+    for (int64_t row = 0; row < spec->rows; row++) {
+        const double *x = preactivation + row * outputs, *dy = dactivated + row * hidden;
+        double *dx = gradient + row * outputs;
+        for (int64_t i = 0; i < hidden; i++) {
+            if (spec->activation == LLMC_ACTIVATION_GELU) {
+                dx[i] = dy[i] * gelu(x[i]).slope;
+            } else {
+                curve gate = silu(x[i]);
+                dx[i] = dy[i] * gate.slope * x[hidden + i];
+                dx[hidden + i] = dy[i] * gate.value;
+            }
+        }
+    }
+    return gradient;
+}
+
+static op_tensor *make_bias(op_suite *suite, const linear_spec *spec) {
+    static const double EXTREMES[] = {10, -10, 50, -50, 1e4, -1e4, 0};
+    if (!spec->bias) return NULL;
+    op_tensor *bias = op_input(suite, "bias", suite->now.dtype, 1, first_outputs(spec), 0.5);
+    for (int64_t i = 0; spec->extreme && i < bias->columns; i++) {
+        bias->values[i] = EXTREMES[(size_t)i % LLMC_COUNT(EXTREMES)];
+    }
+    op_store(suite, bias);
+    return bias;
+}
+
+static void check_forward(op_suite *suite, linear_case *c) {
+    const linear_spec *spec = c->spec;
+    llmc_dtype dtype = suite->now.dtype;
+    int64_t rows = spec->rows, width = spec->width, wide = first_outputs(spec);
+    op_tensor *in = op_input(suite, "in", dtype, rows, width, 1);
+    op_tensor *weight = op_input(suite, "weight", dtype, wide, width, 1.5 / sqrt((double)width));
+    op_tensor *bias = make_bias(suite, spec);
+    op_tensor *out = op_output(suite, "out", spec->out_is_f32 ? LLMC_F32 : dtype, rows, wide);
+    op_tensor *activated =
+        spec->activation ? op_output(suite, "activated", dtype, rows, spec->hidden) : NULL;
+    llmc_linear_forward forward = {dtype,
+                                   rows,
+                                   width,
+                                   wide,
+                                   .in = in->data,
+                                   .weight = weight->data,
+                                   .bias = op_data(bias),
+                                   .out = out->data,
+                                   .out_is_f32 = spec->out_is_f32,
+                                   .activation = spec->activation,
+                                   .activated = op_data(activated)};
+    OP_RUN_SLOT(suite, linear_forward, &forward, out, activated);
+    op_expect(
+        suite, out, op_project(suite, in, weight, bias),
+        (op_limits){.tolerance = op_summing(suite, width) + op_rounding(out->dtype), .floor = 1});
+    out->values = op_fetch(suite, out);
+    c->preactivation = activated ? out : NULL;
+    c->activated = activated ? activated : out;
+    if (!activated) return;
+    activated->values = op_fetch(suite, activated);
+    op_compare(suite, activated, activated->values, activate(suite, spec, out->values),
+               (op_limits){.tolerance = 2e-6 + op_rounding(dtype), .floor = 0.3});
+}
+
+typedef struct gradients {
+    op_tensor *din, *dweight, *dbias;
+} gradients;
+
+static op_tensor *gradient_like(op_suite *suite, const op_tensor *model) {
+    if (!model) return NULL;
+    op_tensor *tensor = op_output(suite, model->name, model->dtype, model->rows, model->columns);
+    tensor->values = model->values;
+    if (tensor->values) op_store(suite, tensor);
+    return tensor;
+}
+
+static void run_backward(op_suite *suite, const linear_case *c, const op_tensor *in,
+                         gradients into) {
+    const linear_spec *spec = c->spec;
+    llmc_linear_backward backward = {suite->now.dtype,
+                                     spec->rows,
+                                     spec->hidden,
+                                     spec->width,
+                                     .dout = c->dout->data,
+                                     .in = in->data,
+                                     .weight = c->weight->data,
+                                     .activation = spec->activation,
+                                     .preactivation = op_data(c->preactivation),
+                                     .recompute_in = in != c->activated,
+                                     .din = into.din->data,
+                                     .dweight = into.dweight->data,
+                                     .dbias = op_data(into.dbias),
+                                     .accumulate = spec->accumulate};
+    OP_RUN_SLOT(suite, linear_backward, &backward, backward.recompute_in ? in : NULL, into.din,
+                into.dweight, into.dbias);
+}
+
+static void expect_backward(op_suite *suite, const linear_case *c, gradients got) {
+    const linear_spec *spec = c->spec;
+    int64_t rows = spec->rows, width = spec->width, hidden = spec->hidden;
+    double *din = op_doubles(suite, rows * hidden);
+    op_add_product(din, c->dout->values, c->weight->values, rows, hidden, width);
+    if (spec->activation) din = activate_backward(suite, spec, c->preactivation->values, din);
+    // The gradient may be rounded before the activation's slope too.
+    double rounding = op_rounding(suite->now.dtype) * (spec->activation ? 1.4 : 1);
+    op_expect(suite, got.din, din,
+              (op_limits){.tolerance = 1e-6 + op_summing(suite, width) + rounding, .floor = 0.5});
+
+    double *dweight = op_initial(suite, got.dweight);
+    op_add_transposed_product(dweight, c->dout->values, c->activated->values, width, hidden, rows);
+    op_limits sums = {.tolerance = op_summing(suite, rows), .floor = sqrt((double)rows)};
+    op_expect(suite, got.dweight, dweight, sums);
+    if (!got.dbias) return;
+    double *dbias = op_initial(suite, got.dbias);
+    op_add_column_sums(dbias, c->dout->values, rows, width);
+    op_expect(suite, got.dbias, dbias, sums);
+}
+
+static void check_recomputation(op_suite *suite, const linear_case *c, gradients kept) {
+    op_tensor *in =
+        op_output(suite, "recomputed", suite->now.dtype, c->spec->rows, c->spec->hidden);
+    gradients again;
+    again.din = gradient_like(suite, kept.din);
+    again.dweight = gradient_like(suite, kept.dweight);
+    again.dbias = gradient_like(suite, kept.dbias);
+    run_backward(suite, c, in, again);
+    suite->now.step = "recompute_in";
+    op_expect(suite, in, c->activated->values, (op_limits){0});
+    op_expect(suite, again.din, op_fetch(suite, kept.din), (op_limits){0});
+    op_expect(suite, again.dweight, op_fetch(suite, kept.dweight), (op_limits){0});
+    if (kept.dbias) op_expect(suite, again.dbias, op_fetch(suite, kept.dbias), (op_limits){0});
+}
+
+static void check_linear(op_suite *suite, const void *untyped) {
+    const linear_spec *spec = untyped;
+    llmc_dtype dtype = suite->now.dtype;
+    int64_t rows = spec->rows, width = spec->width;
+    linear_case c = {.spec = spec};
+    op_reserve_layer_workspace(
+        suite, (llmc_layer_shape){.rows = rows, .width = width, .widest = first_outputs(spec)});
+    check_forward(suite, &c);
+    if (spec->out_is_f32 || suite->now.failure[0]) return;
+
+    c.dout = op_input(suite, "dout", dtype, rows, width, 1);
+    c.weight = op_input(suite, "weight2", dtype, width, spec->hidden, 1 / sqrt((double)width));
+    gradients kept = {.din = op_output(suite, "din", dtype, rows, first_outputs(spec))};
+    kept.dweight = op_gradient(suite, "dweight", width, spec->hidden, spec->accumulate);
+    if (spec->bias) kept.dbias = op_gradient(suite, "dbias", width, 1, spec->accumulate);
+    run_backward(suite, &c, c.activated, kept);
+    expect_backward(suite, &c, kept);
+    if (spec->activation) check_recomputation(suite, &c, kept);
+}
+
+static void add_case(op_suite *suite, op_tier tier, const linear_spec *spec) {
+    static const char *const ACTIVATIONS[] = {"plain", "gelu", "swiglu"};
+    op_text text = {{0}};
+    op_append(&text, "%s rows=%lld width=%lld hidden=%lld", ACTIVATIONS[spec->activation],
+              (long long)spec->rows, (long long)spec->width, (long long)spec->hidden);
+    op_flag(&text, "bias", spec->bias);
+    op_flag(&text, "accumulate", spec->accumulate);
+    op_flag(&text, "out_is_f32", spec->out_is_f32);
+    op_flag(&text, "extreme", spec->extreme);
+    op_layer_case(suite, tier, check_linear, spec, &text);
+}
+
+void op_linear_cases(op_suite *suite) {
+    static const struct {
+        op_tier tier;
+        int64_t rows, width, hidden;
+        size_t variants;
+    } SHAPES[] = {
+        {OP_USUAL, 1, 1, 1, 7},       {OP_SMALL, 5, 7, 13, 7},     {OP_SMALL, 130, 64, 136, 7},
+        {OP_USUAL, 67, 100, 36, 7},   {OP_USUAL, 1, 768, 257, 4},  {OP_USUAL, 129, 72, 264, 7},
+        {OP_USUAL, 256, 128, 256, 7}, {OP_USUAL, 9, 1600, 64, 3},  {OP_USUAL, 7, 24, 4096, 3},
+        {OP_USUAL, 3, 12288, 16, 3},  {OP_USUAL, 3, 16, 12288, 3}, {OP_USUAL, 1031, 33, 31, 3},
+        {OP_GPU, 300, 768, 1024, 3},  {OP_GPU, 129, 2048, 320, 3}, {OP_GPU, 2500, 64, 1088, 3},
+        {OP_GPU, 8200, 64, 64, 3},
+    };
+    static const linear_spec VARIANTS[] = {
+        {.activation = LLMC_ACTIVATION_GELU, .bias = true, .accumulate = true},
+        {.activation = LLMC_ACTIVATION_SWIGLU},
+        {.bias = true},
+        {.out_is_f32 = true},
+        {.accumulate = true},
+        {.activation = LLMC_ACTIVATION_GELU},
+        {.activation = LLMC_ACTIVATION_SWIGLU, .bias = true, .accumulate = true},
+    };
+    for (size_t i = 0; i < LLMC_COUNT(SHAPES); i++) {
+        for (size_t j = 0; j < SHAPES[i].variants; j++) {
+            linear_spec spec = VARIANTS[j];
+            spec.rows = SHAPES[i].rows;
+            spec.width = SHAPES[i].width;
+            spec.hidden = SHAPES[i].hidden;
+            add_case(suite, j < 4 ? SHAPES[i].tier : OP_USUAL, &spec);
+        }
+    }
+    for (int activation = LLMC_ACTIVATION_GELU; activation <= LLMC_ACTIVATION_SWIGLU;
+         activation++) {
+        linear_spec spec = {6, 64, 128, (llmc_activation)activation, .bias = true, .extreme = true};
+        add_case(suite, OP_USUAL, &spec);
+    }
+}

@@ -1,0 +1,183 @@
+// Cases for the residual sum with LayerNorm or RMSNorm.
+#include "dev/tests/ops/reference.h"
+
+#define EPSILON 1e-5f
+
+typedef enum dx_place { DX_APART, DX_OVER_DRESIDUAL, DX_OVER_DOUT } dx_place;
+
+typedef struct norm_spec {
+    int64_t rows, width;
+    double mean, deviation;
+    bool centered, bias, branch, in_place, dresidual, accumulate;
+    dx_place dx;
+} norm_spec;
+
+typedef struct norm_case {
+    const norm_spec *spec;
+    llmc_norm norm;
+    op_tensor *weight;
+    double *normalized; // the values that were, [rows, width]
+    op_moments *moments;
+    double tolerance;
+} norm_case;
+
+static void expect_forward(op_suite *suite, norm_case *c, const op_tensor *bias,
+                           const op_tensor *out, const op_tensor *statistics) {
+    int64_t rows = c->spec->rows, width = c->spec->width;
+    double *wanted = op_doubles(suite, rows * width), *pairs = op_doubles(suite, 2 * rows);
+    c->moments = op_allocate(suite, rows, sizeof *c->moments);
+    for (int64_t row = 0; row < rows; row++) {
+        c->moments[row] = op_normalize(wanted + row * width, c->normalized + row * width,
+                                       c->weight->values, width, c->spec->centered, EPSILON);
+        if (bias) op_add_scaled(wanted + row * width, 1, bias->values, width);
+        pairs[2 * row] = c->moments[row].mean;
+        pairs[2 * row + 1] = c->moments[row].inverse_deviation;
+    }
+    op_expect(suite, out, wanted,
+              (op_limits){.tolerance = c->tolerance + op_rounding(out->dtype), .floor = 0.5});
+    op_expect(suite, statistics, pairs, (op_limits){.tolerance = c->tolerance});
+}
+
+static void check_forward(op_suite *suite, norm_case *c) {
+    const norm_spec *spec = c->spec;
+    llmc_dtype dtype = suite->now.dtype;
+    int64_t rows = spec->rows, width = spec->width;
+    op_tensor *x = op_output(suite, "x", dtype, rows, width), *branch = NULL, *sum = NULL;
+    c->normalized = op_initial(suite, op_randomize(suite, x, spec->mean, spec->deviation));
+    if (spec->branch) {
+        branch = op_input(suite, "branch", dtype, rows, width, spec->deviation);
+        sum = spec->in_place ? x : op_output(suite, "sum", dtype, rows, width);
+        for (int64_t i = 0; i < rows * width; i++) {
+            c->normalized[i] = op_round(dtype, x->values[i] + branch->values[i]);
+        }
+    }
+    op_tensor *out =
+        branch && spec->in_place ? branch : op_output(suite, "out", dtype, rows, width);
+    op_tensor *bias = spec->bias ? op_input(suite, "bias", dtype, 1, width, 0.5) : NULL;
+    op_tensor *statistics = op_output(suite, "statistics", LLMC_F32, rows, 2);
+    c->weight = op_randomize(suite, op_output(suite, "weight", dtype, 1, width), 1, 0.3);
+    c->norm = (llmc_norm){dtype,
+                          spec->centered,
+                          rows,
+                          width,
+                          EPSILON,
+                          .x = x->data,
+                          .branch = op_data(branch),
+                          .sum = op_data(sum),
+                          .weight = c->weight->data,
+                          .bias = op_data(bias),
+                          .out = out->data,
+                          .statistics = statistics->data};
+    OP_RUN_SLOT(suite, norm_forward, &c->norm, sum, out, statistics);
+    op_expect(suite, sum, c->normalized, (op_limits){0});
+    expect_forward(suite, c, bias, out, statistics);
+    if (sum) c->norm.x = sum->data;
+    c->norm.branch = c->norm.sum = c->norm.out = NULL;
+}
+
+static void check_backward(op_suite *suite, norm_case *c) {
+    const norm_spec *spec = c->spec;
+    llmc_dtype dtype = suite->now.dtype;
+    int64_t rows = spec->rows, width = spec->width;
+    op_tensor *dout = op_input(suite, "dout", dtype, rows, width, 1);
+    op_tensor *dresidual =
+        spec->dresidual ? op_input(suite, "dresidual", dtype, rows, width, 1) : NULL;
+    op_tensor *dx = spec->dx == DX_OVER_DOUT ? dout : spec->dx == DX_APART ? NULL : dresidual;
+    if (!dx) dx = op_output(suite, "dx", dtype, rows, width);
+    op_tensor *dweight = op_gradient(suite, "dweight", width, 1, spec->accumulate);
+    op_tensor *dbias = spec->bias ? op_gradient(suite, "dbias", width, 1, spec->accumulate) : NULL;
+    c->norm.dout = dout->data;
+    c->norm.dresidual = op_data(dresidual);
+    c->norm.dx = dx->data;
+    c->norm.dweight = dweight->data;
+    c->norm.dbias = op_data(dbias);
+    c->norm.accumulate = spec->accumulate;
+    OP_RUN_SLOT(suite, norm_backward, &c->norm, dx, dweight, dbias);
+
+    double *wanted_dx = dresidual ? op_initial(suite, dresidual) : op_doubles(suite, rows * width);
+    double *wanted_dweight = op_initial(suite, dweight), *floors = op_doubles(suite, rows);
+    for (int64_t row = 0; row < rows; row++) {
+        floors[row] = op_normalize_backward(
+            wanted_dx + row * width, wanted_dweight, dout->values + row * width,
+            c->normalized + row * width, c->weight->values, width, spec->centered, c->moments[row]);
+    }
+    op_expect(suite, dx, wanted_dx,
+              (op_limits){.tolerance = c->tolerance + op_rounding(dtype), .row_floors = floors});
+    op_limits sums = {.tolerance = c->tolerance + 5e-8 * sqrt((double)rows),
+                      .floor = sqrt((double)rows)};
+    op_expect(suite, dweight, wanted_dweight, sums);
+    if (!dbias) return;
+    double *wanted_dbias = op_initial(suite, dbias);
+    op_add_column_sums(wanted_dbias, dout->values, rows, width);
+    op_expect(suite, dbias, wanted_dbias, sums);
+}
+
+static void check_norm(op_suite *suite, const void *untyped) {
+    const norm_spec *spec = untyped;
+    norm_case c = {.spec = spec, .tolerance = 2e-6 * (1 + fabs(spec->mean) / spec->deviation / 4)};
+    op_reserve_layer_workspace(suite, (llmc_layer_shape){.rows = spec->rows, .width = spec->width});
+    check_forward(suite, &c);
+    check_backward(suite, &c);
+}
+
+static void add_case(op_suite *suite, op_tier tier, const norm_spec *spec) {
+    op_text text = {{0}};
+    op_append(&text, "%s rows=%lld D=%lld x=%g+-%g", spec->centered ? "layer" : "rms",
+              (long long)spec->rows, (long long)spec->width, spec->mean, spec->deviation);
+    op_flag(&text, "bias", spec->bias);
+    op_flag(&text, "branch", spec->branch);
+    op_flag(&text, "in_place", spec->in_place);
+    op_flag(&text, "dresidual", spec->dresidual);
+    op_flag(&text, "dx=dresidual", spec->dx == DX_OVER_DRESIDUAL);
+    op_flag(&text, "dx=dout", spec->dx == DX_OVER_DOUT);
+    op_flag(&text, "accumulate", spec->accumulate);
+    op_layer_case(suite, tier, check_norm, spec, &text);
+}
+
+void op_norm_cases(op_suite *suite) {
+    static const struct {
+        op_tier tier;
+        int64_t rows, width;
+    } SHAPES[] = {
+        {OP_USUAL, 1, 1},     {OP_USUAL, 3, 7},    {OP_SMALL, 9, 13},    {OP_SMALL, 37, 64},
+        {OP_USUAL, 130, 100}, {OP_USUAL, 33, 576}, {OP_SMALL, 19, 768},  {OP_USUAL, 1, 896},
+        {OP_USUAL, 11, 1027}, {OP_SMALL, 9, 1600}, {OP_USUAL, 17, 2048}, {OP_SMALL, 5, 4096},
+        {OP_USUAL, 3, 5001},  {OP_USUAL, 4, 8192}, {OP_SMALL, 3, 12288}, {OP_USUAL, 2, 20008},
+        {OP_GPU, 9001, 40},   {OP_GPU, 1100, 768}, {OP_GPU, 300, 2048},
+    };
+    static const norm_spec VARIANTS[] = {
+        {.mean = 0.5,
+         .deviation = 1,
+         .centered = true,
+         .bias = true,
+         .branch = true,
+         .in_place = true,
+         .dresidual = true,
+         .dx = DX_OVER_DRESIDUAL,
+         .accumulate = true},
+        {.mean = 0.5, .deviation = 2, .dx = DX_OVER_DOUT},
+        {.deviation = 0.003, .branch = true, .dresidual = true, .accumulate = true},
+        {.mean = 0.001, .deviation = 0.003, .centered = true, .bias = true},
+        // A variance found as a difference of squares is lost here.
+        {.mean = 60,
+         .deviation = 1,
+         .centered = true,
+         .branch = true,
+         .dresidual = true,
+         .dx = DX_OVER_DOUT},
+        {.deviation = 1,
+         .bias = true,
+         .branch = true,
+         .in_place = true,
+         .dresidual = true,
+         .dx = DX_OVER_DRESIDUAL},
+    };
+    for (size_t i = 0; i < LLMC_COUNT(SHAPES); i++) {
+        for (size_t j = 0; j < (SHAPES[i].tier == OP_GPU ? 2 : LLMC_COUNT(VARIANTS)); j++) {
+            norm_spec spec = VARIANTS[j];
+            spec.rows = SHAPES[i].rows;
+            spec.width = SHAPES[i].width;
+            add_case(suite, j < 2 ? SHAPES[i].tier : OP_USUAL, &spec);
+        }
+    }
+}
