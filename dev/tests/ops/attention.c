@@ -135,9 +135,8 @@ static void run_both_ways(op_suite *suite, const attention_case *c,
 static void expect_rows(op_suite *suite, const op_tensor *tensor, attention_rows wanted,
                         double tolerance) {
     bool *zeros = op_allocate(suite, tensor->rows * tensor->columns, sizeof *zeros);
-    for (int64_t row = 0; row < tensor->rows; row++) {
-        if (wanted.floors[row] == 0)
-            memset(zeros + row * tensor->columns, 1, (size_t)tensor->columns);
+    for (int64_t i = 0; i < tensor->rows * tensor->columns; i++) {
+        zeros[i] = wanted.values[i] == 0 && wanted.floors[i / tensor->columns] == 0;
     }
     op_expect(suite, tensor, wanted.values,
               (op_limits){tolerance, .row_floors = wanted.floors, .typical_share = 0.01, zeros});

@@ -6,9 +6,9 @@ typedef struct reference {
     const attention_case *c;
     int64_t size;
     const double *q, *k, *v, *dout;
-    double *q_squares, *k_squares, *v_squares, *dout_squares; // of each row
-    double *scores;                                           // a row for each team of queries
-    double *deltas;                                           // dout . out
+    double *q_squares, *k_squares, *v_squares, *out_squares, *dout_squares; // of each row
+    double *scores; // a row for each team of queries
+    double *deltas; // dout . out
     attention_results results;
 } reference;
 
@@ -30,9 +30,9 @@ static double score_of(const reference *r, int64_t q, int64_t k) {
 
 static pair pair_of(const reference *r, int64_t q, int64_t k, double p) {
     double dp = op_dot(r->dout + q * r->size, r->v + k * r->size, r->size);
-    double factor = r->c->scale * p;
+    double factor = r->c->scale * p, values = fmax(r->v_squares[k], r->out_squares[q]);
     return (pair){p, factor * (dp - r->deltas[q]),
-                  factor * factor * r->dout_squares[q] * r->v_squares[k] / (double)r->size};
+                  factor * factor * r->dout_squares[q] * values / (double)r->size};
 }
 
 static double *log_sum_exp_of(const reference *r, int64_t sequence, int64_t query, int64_t head) {
@@ -64,6 +64,7 @@ static void visit_query(const reference *r, int64_t q, double *p) {
         op_add_scaled(out.values + q * size, p[j], r->v + k * size, size);
         out.floors[q] += p[j] * p[j] * r->v_squares[k];
     }
+    r->out_squares[q] = op_dot(out.values + q * size, out.values + q * size, size);
     r->deltas[q] = op_dot(r->dout + q * size, out.values + q * size, size);
     for (int64_t j = 0, k = first; j < keys; j++, k += step) {
         if (p[j] == 0) continue;
@@ -115,6 +116,7 @@ attention_results op_attention_reference(op_suite *suite, const attention_case *
     r.v_squares = op_row_squares(suite, v);
     r.dout_squares = op_row_squares(suite, dout);
     r.scores = op_doubles(suite, TEAMS * c->key_length);
+    r.out_squares = op_doubles(suite, q->rows);
     r.deltas = op_doubles(suite, q->rows);
     r.results = (attention_results){make_rows(suite, q), make_rows(suite, q), make_rows(suite, k),
                                     make_rows(suite, k), op_doubles(suite, q->rows)};
