@@ -42,6 +42,7 @@ llmc_status llmc_read_chat_template(llmc_tokenizer *tokenizer, const char *text,
     if (uses(tokenizer, text, "<|im_start|>") && uses(tokenizer, text, "<|im_end|>")) {
         chat->kind = LLMC_CHAT_ML;
         chat->starts_with_bos = text && strstr(text, "bos_token");
+        chat->thinks = text && strstr(text, "reasoning_content") && strstr(text, "</think>");
         if (text) read_default_system(text, &chat->default_system);
     } else if (uses(tokenizer, text, "<|start_header_id|>") &&
                uses(tokenizer, text, "<|eot_id|>")) {

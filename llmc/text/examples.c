@@ -47,23 +47,46 @@ static llmc_status queue_written(row_writer *w, bool is_prompt, llmc_error *erro
     return llmc_queue_text(w->queue, w->text.bytes, length, NULL, error);
 }
 
-static llmc_status write_turn(row_writer *w, const char *role, const char *content, size_t length,
-                              bool is_reply, llmc_error *error) {
+typedef struct turn {
+    const char *role, *content, *end;
+    const char *reasoning; // optional
+    bool is_assistant, is_reply, is_last;
+} turn;
+
+// What follows the content's last </think>, or NULL.
+static const char *after_thinking(const char *content) {
+    const char *after = NULL;
+    while ((content = strstr(content, "</think>")) != NULL) after = content += strlen("</think>");
+    return after;
+}
+
+// The last reply gets an empty block as part of its prompt, unless it brings its own reasoning.
+static void apply_thinking(row_writer *w, turn *t) {
+    const char *answer = after_thinking(t->content);
+    if (!t->is_last && answer) t->content = answer;
+    if (t->is_last || answer) t->content += strspn(t->content, "\n");
+    if (t->is_last && !answer && !t->reasoning) write_text(w, "<think>\n\n</think>\n\n");
+}
+
+static llmc_status write_turn(row_writer *w, turn t, llmc_error *error) {
     const llmc_chat_template *chat = &w->tokenizer->chat;
     const struct markers *markers = &MARKERS[chat->kind];
-    const char *end = content + length;
     if (chat->kind == LLMC_CHAT_LLAMA3) {
-        content = llmc_skip_space(content, end);
-        end = llmc_skip_space_backward(content, end);
+        t.content = llmc_skip_space(t.content, t.end);
+        t.end = llmc_skip_space_backward(t.content, t.end);
     }
-    llmc_buffer_printf(&w->text, "%s%s%s", markers->before_role, role, markers->after_role);
+    llmc_buffer_printf(&w->text, "%s%s%s", markers->before_role, t.role, markers->after_role);
     if (w->turns++ == 0 && chat->is_dated) write_text(w, LLAMA3_DATES);
-    if (is_reply) LLMC_TRY(queue_written(w, true, error));
-    llmc_buffer_append(&w->text, content, (size_t)(end - content));
+    if (chat->thinks && t.is_assistant) apply_thinking(w, &t);
+    if (t.is_reply) LLMC_TRY(queue_written(w, true, error));
+    if (chat->thinks && t.is_last && t.reasoning) {
+        llmc_buffer_printf(&w->text, "<think>\n%s\n</think>\n\n", t.reasoning);
+    }
+    llmc_buffer_append(&w->text, t.content, (size_t)(t.end - t.content));
     write_text(w, markers->end);
-    if (is_reply) LLMC_TRY(queue_written(w, false, error));
+    if (t.is_reply) LLMC_TRY(queue_written(w, false, error));
     write_text(w, markers->after_end);
-    w->replies += is_reply;
+    w->replies += t.is_reply;
     return LLMC_OK;
 }
 
@@ -87,9 +110,14 @@ static llmc_status write_message(row_writer *w, const llmc_json *message, bool m
     const llmc_buffer *system = &chat->default_system;
     if (w->turns == 0 && !is_system && (system->size > 0 || chat->is_dated)) {
         const char *text = system->bytes ? system->bytes : "";
-        LLMC_TRY(write_turn(w, "system", text, system->size, false, error));
+        LLMC_TRY(write_turn(w, (turn){"system", text, .end = text + system->size}, error));
     }
-    return write_turn(w, role, content->string, content->length, is_assistant && may_reply, error);
+    turn t = {role, content->string, .end = content->string + content->length};
+    t.reasoning = llmc_json_string(llmc_json_get(message, "reasoning_content"), NULL);
+    t.is_assistant = is_assistant;
+    t.is_reply = is_assistant && may_reply;
+    t.is_last = t.is_reply && message->is_last;
+    return write_turn(w, t, error);
 }
 
 static llmc_status write_messages(row_writer *w, const llmc_json *list, bool may_reply,

@@ -35,6 +35,7 @@ typedef struct llmc_chat_template {
     llmc_buffer default_system; // the system message of a chat that has none
     bool starts_with_bos;
     bool is_dated; // Llama 3.1 and later open each chat with two dates
+    bool thinks;   // Qwen3 opens the last reply with a <think> block, and drops earlier ones
 } llmc_chat_template;
 
 struct llmc_tokenizer {

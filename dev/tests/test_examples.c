@@ -1,0 +1,218 @@
+// Text and JSONL as streams: reply-only targets, packing, chat templates and large text.
+#include "dev/tests/open_stream.h"
+#include "llmc/base/buffer.h"
+#include "llmc/base/random.h"
+#include "llmc/data/shard.h"
+
+enum { BYTES = LLMC_BYTE_VOCABULARY, END = 256, NONE = LLMC_IGNORE_INDEX };
+
+static bool only_replies_count_and_examples_stay_whole(void) {
+    CHECK(put_text("rows.jsonl", "{\"prompt\": \"ab\", \"completion\": \"C\"}\n"
+                                 "{\"prompt\": \"d\", \"completion\": \"E\"}\n"
+                                 "{\"prompt\": \"\", \"completion\": \"FG\"}\n"));
+    CHECK_OK(open_stream("rows.jsonl", BYTES, (llmc_stream_options){LLMC_ORDER_WHOLE, .length = 8}));
+    CHECK_OK(read_batch(0, 2));
+    static const int32_t EXPECTED[3][16] = {
+        {'a', 'b', 'C', END, 'd', 'E', END, 0, END, 'F', 'G', END, 0, 0, 0, 0},
+        {NONE, 'C', END, NONE, 'E', END, NONE, NONE, 'F', 'G', END, NONE, NONE, NONE, NONE, NONE},
+        {0, 0, 0, 0, 4, 4, 4, 7, 0, 0, 0, 0, 4, 4, 4, 4}};
+    CHECK(memcmp(batch.tokens, EXPECTED[0], sizeof *EXPECTED) == 0);
+    CHECK(memcmp(batch.targets, EXPECTED[1], sizeof *EXPECTED) == 0);
+    CHECK(memcmp(batch.document_starts, EXPECTED[2], sizeof *EXPECTED) == 0);
+    return epoch_sequences() == 2 && counts_targets(0, 7);
+}
+
+// Prompts are lower case and replies upper case. Gives how many examples have each size.
+static bool put_random_examples(int64_t *targets, int64_t *sizes) {
+    llmc_buffer rows = {0};
+    for (uint64_t i = 0; i < 300; i++) {
+        int prompt = 1 + (int)(llmc_random(1, i) % 12), reply = (int)(llmc_random(2, i) % 12);
+        llmc_buffer_printf(&rows, "{\"prompt\": \"%.*s\", \"completion\": \"%.*s\"}\n", prompt,
+                           "abcdefghijkl", reply, "ABCDEFGHIJKL");
+        *targets += reply + 1;
+        sizes[prompt + reply + 1]++;
+    }
+    bool written = put_bytes("random.jsonl", rows.bytes, rows.size);
+    llmc_buffer_free(&rows);
+    return written;
+}
+
+static bool an_epoch_has_each_reply_token_once_at_any_length(void) {
+    int64_t targets = 0, sizes[32] = {0};
+    CHECK(put_random_examples(&targets, sizes));
+    for (int64_t length = 1, too_long = 300; length < 30; length++) {
+        too_long -= sizes[length + 1];
+        CHECK_OK(open_stream("random.jsonl", BYTES, (llmc_stream_options){.length = length}));
+        CHECK(llmc_stream_describe(stream).split_examples == too_long);
+        CHECK_OK(read_batch(epoch_sequences(), epoch_sequences()));
+        CHECK(counts_targets(epoch_sequences(), targets));
+        for (int64_t i = 0; i < batch.sequences * length; i++) {
+            CHECK(batch.targets[i] < 'a' || batch.targets[i] == END);
+            int32_t first = batch.tokens[i - i % length + batch.document_starts[i]];
+            CHECK(too_long > 0 || batch.targets[i] == NONE || first == 'a');
+        }
+    }
+    llmc_corpus *held_out;
+    CHECK_OK(llmc_corpus_hold_out(corpus, &held_out, &error));
+    close_stream();
+    corpus = held_out;
+    llmc_stream_options options = {LLMC_ORDER_GROUPED, .length = 32};
+    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
+    CHECK_OK(read_batch(0, 1));
+    return batch.tokens[0] == 'a';
+}
+
+static bool shards_of_examples_give_the_same_batches(void) {
+    static int32_t direct[3][200 * 16];
+    llmc_stream_options options = {.length = 16, .seed = 3};
+    CHECK(put_random_examples(&(int64_t){0}, (int64_t[32]){0}));
+    CHECK(put_text("random-intro.txt", "A plain document, which is longer than a sequence."));
+    CHECK_OK(open_stream("random*", BYTES, options));
+    CHECK(llmc_corpus_describe(corpus).files == 2);
+    CHECK_OK(read_batch(0, 200));
+    memcpy(direct[0], batch.tokens, sizeof *direct);
+    memcpy(direct[1], batch.targets, sizeof *direct);
+    memcpy(direct[2], batch.document_starts, sizeof *direct);
+
+    llmc_tokenizer *bytes;
+    CHECK_OK(llmc_tokenizer_create_bytes(&bytes, &error));
+    llmc_shard_writer writer = {"out/mixed", 1001, .kind = LLMC_SHARD_16};
+    llmc_text_job job = {.tokenizer = bytes, .sink = llmc_shard_write, .sink_user = &writer};
+    llmc_status status = llmc_tokenize_files(&job, (char *[]){"random-intro.txt", "random.jsonl"}, 2, &error);
+    CHECK_OK(llmc_shard_writer_finish(&writer, status, &error));
+    close_stream();
+    llmc_corpus_options reading = {.vocabulary = BYTES, .tokenizer = bytes};
+    CHECK_OK(llmc_corpus_open("out", &reading, &corpus, &error));
+    llmc_tokenizer_destroy(bytes);
+    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
+    CHECK_OK(read_batch(0, 200));
+    return writer.shards > 3 && memcmp(direct[0], batch.tokens, sizeof *direct) == 0 &&
+           memcmp(direct[1], batch.targets, sizeof *direct) == 0 &&
+           memcmp(direct[2], batch.document_starts, sizeof *direct) == 0;
+}
+
+// Writes a document as text, with brackets round what the loss counts.
+typedef struct transcript {
+    llmc_tokenizer *tokenizer;
+    llmc_buffer text;
+} transcript;
+
+static llmc_status transcribe(void *user, const llmc_token_run *run, llmc_error *failure) {
+    transcript *t = user;
+    llmc_decoder decoder = {0};
+    llmc_buffer_append(&t->text, "[", !run->is_prompt);
+    for (int64_t i = 0; i < run->count; i++) {
+        size_t length = llmc_tokenizer_decode(t->tokenizer, &decoder, run->ids[i]);
+        llmc_buffer_append(&t->text, decoder.text, length);
+    }
+    llmc_buffer_append(&t->text, "]", !run->is_prompt);
+    return llmc_buffer_status(&t->text, failure);
+}
+
+// `expected` is the whole transcript, or else part of the error.
+static bool renders(const char *family, const char *template, const char *row,
+                    const char *expected) {
+    char path[128];
+    snprintf(path, sizeof path, "../" TEXT_FIXTURES "%s.json", family);
+    CHECK_OK(llmc_remove("model", &error));
+    CHECK(put_text(template ? "model/chat_template.jinja" : "model/other", template ? template : ""));
+    CHECK(symlink(path, "model/tokenizer.json") == 0 && put_text("chat.jsonl", row));
+    transcript t = {0};
+    CHECK_OK(llmc_tokenizer_load("model", &t.tokenizer, &error));
+    llmc_text_job job = {.tokenizer = t.tokenizer, .sink = transcribe, .sink_user = &t};
+    bool failed = llmc_tokenize_files(&job, (char *[]){"chat.jsonl"}, 1, &error) != LLMC_OK;
+    const char *got = failed ? error.message : t.text.bytes;
+    bool matches = failed ? strstr(got, expected) != NULL : got && strcmp(got, expected) == 0;
+    if (!matches) printf("  got: %s\n", got ? got : "nothing");
+    llmc_tokenizer_destroy(t.tokenizer);
+    llmc_buffer_free(&t.text);
+    return matches;
+}
+
+#define SAYS(role, content) "{\"role\": \"" role "\", \"content\": \"" content "\"}"
+#define CHAT(turns) "{\"messages\": [" turns "]}"
+#define EXCHANGE SAYS("user", " Hi") "," SAYS("assistant", "Yes ")
+#define ML(role) "<|im_start|>" role "\n"
+#define ML_EXCHANGE ML("user") " Hi<|im_end|>\n" ML("assistant")
+#define HEADER(role) "<|start_header_id|>" role "<|end_header_id|>\n\n"
+#define LLAMA3_EXCHANGE HEADER("user") "Hi<|eot_id|>" HEADER("assistant") "[Yes<|eot_id|>]"
+
+static bool chatml_marks_each_reply(void) {
+    const char *helpful = "'<|im_start|>system\\n' + text, '<|im_start|>system\\nHelp.<|im_end|>'";
+    const char *thinking = "<|im_start|> reasoning_content </think> <|im_end|>";
+    CHECK(renders("qwen", NULL, CHAT(EXCHANGE "," EXCHANGE),
+                  ML_EXCHANGE "[Yes <|im_end|>]\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
+    CHECK(renders("qwen", helpful, CHAT(EXCHANGE),
+                  ML("system") "Help.<|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
+    CHECK(renders("qwen", helpful, CHAT(SAYS("system", "No.") "," EXCHANGE),
+                  ML("system") "No.<|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
+    CHECK(renders("qwen", NULL, "{\"prompt\": [" EXCHANGE "], \"completion\": [" EXCHANGE "]}",
+                  ML_EXCHANGE "Yes <|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
+    CHECK(renders("qwen", thinking, CHAT(SAYS("assistant", "<think>x</think>\\nA") "," EXCHANGE),
+                  ML("assistant") "[A<|im_end|>]\n" ML_EXCHANGE
+                                  "<think>\n\n</think>\n\n[Yes <|im_end|>]\n"));
+    return renders("qwen", thinking,
+                   CHAT("{\"role\": \"assistant\", \"content\": \"A\", \"reasoning_content\": \"x\"}"),
+                   ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n");
+}
+
+static bool llama3_marks_each_reply(void) {
+    CHECK(renders("llama3", NULL, CHAT(EXCHANGE), "<|begin_of_text|>" LLAMA3_EXCHANGE));
+    CHECK(renders("llama3", "<|start_header_id|> Cutting Knowledge Date: December 2023 <|eot_id|>",
+                  CHAT(EXCHANGE),
+                  "<|begin_of_text|>" HEADER("system") "Cutting Knowledge Date: December 2023\n"
+                  "Today Date: 26 Jul 2024\n\n<|eot_id|>" LLAMA3_EXCHANGE));
+    return renders("llama3", NULL, "{\"prompt\": \"a\", \"completion\": \"b\"}",
+                   "<|begin_of_text|>a[b][<|end_of_text|>]");
+}
+
+static bool other_chats_are_refused_by_name(void) {
+    CHECK(renders("llama2", "{{ '[INST] ' + text }}", CHAT(EXCHANGE), "template of Llama 2"));
+    CHECK(renders("qwen", "### Human:", CHAT(EXCHANGE), "template of an unknown kind"));
+    CHECK(renders("gpt2", NULL, CHAT(EXCHANGE), "model/tokenizer.json has no chat template"));
+    CHECK(renders("qwen", NULL, CHAT(EXCHANGE ",\n" SAYS("tool", "")), ":2: the role \"tool\""));
+    return renders("qwen", NULL, CHAT(SAYS("user", "Hi")), "no turn by \"assistant\"");
+}
+
+static int32_t large_text_byte(int64_t at) {
+    return at % 7 == 6 ? ' ' : 'a' + (int32_t)(llmc_scramble((uint64_t)at) % 26);
+}
+
+// Past the part of a corpus that is kept in memory.
+static bool large_text_reads_back_from_the_temporary_file(void) {
+    static char text[5 << 20];
+    for (size_t i = 0; i < sizeof text; i++) text[i] = (char)large_text_byte((int64_t)i);
+    llmc_corpus_options reading = {.vocabulary = BYTES};
+    close_stream();
+    CHECK(setenv("TMPDIR", "absent", 1) == 0);
+    CHECK_FAILS(llmc_corpus_from_text("large", text, sizeof text, &reading, &corpus, &error),
+                LLMC_ERROR_FILE, "set TMPDIR");
+    CHECK(setenv("TMPDIR", ".", 1) == 0);
+    CHECK_OK(llmc_corpus_from_text("large", text, sizeof text, &reading, &corpus, &error));
+    llmc_stream_options options = {LLMC_ORDER_WHOLE, .length = 100000};
+    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
+    for (int64_t at = 0; at < (int64_t)sizeof text; at++) {
+        if (at % options.length == 0) CHECK_OK(read_batch(at / options.length, 1));
+        CHECK(batch.targets[at % options.length] == large_text_byte(at));
+    }
+    return llmc_corpus_describe(corpus).tokens == sizeof text + 1;
+}
+
+static bool text_must_fit_the_vocabulary(void) {
+    CHECK(put_text("word.txt", "word"));
+    CHECK_FAILS(open_corpus("word.txt", 256), LLMC_ERROR_DATA, "gives id 256 at offset 0");
+    return true;
+}
+
+static int tests(void) {
+    int failed = RUN(only_replies_count_and_examples_stay_whole) +
+                 RUN(an_epoch_has_each_reply_token_once_at_any_length) +
+                 RUN(shards_of_examples_give_the_same_batches) + RUN(chatml_marks_each_reply) +
+                 RUN(llama3_marks_each_reply) + RUN(other_chats_are_refused_by_name) +
+                 RUN(large_text_reads_back_from_the_temporary_file) +
+                 RUN(text_must_fit_the_vocabulary);
+    close_stream();
+    return failed;
+}
+
+int main(void) { return run_in_scratch_folder(tests); }
