@@ -99,7 +99,7 @@ static bool bad_files_are_named(void) {
 static int tests(void) { return RUN(any_batch_size_gives_the_same_score) + RUN(bad_files_are_named); }
 
 int main(void) {
-    if (llmc_device_open(LLMC_DEVICE_CPU, NULL, &cpu, &error) != LLMC_OK) return 1;
+    if (llmc_cpu_open(NULL, &cpu, &error) != LLMC_OK) return 1;
     int failed = run_in_scratch_folder(tests);
     llmc_device_close(cpu);
     return failed;

@@ -84,6 +84,8 @@ expect missing_file refuses 1 'absent.txt: No such file' --ids absent.txt
 expect no_mode refuses 2 'exactly one of' "$rows"
 printf 'one\ncaf\xe9\n' >latin1.txt
 expect latin1_text_warns refuses 0 'latin1.txt:2: byte 0xE9 is not UTF-8' --ids latin1.txt
+cp "$rows" rows.txt
+expect rows_named_as_text_warn refuses 0 'rows.txt: is read as plain text' --ids rows.txt
 
 folder_round_trips() {
     mkdir -p books/more books/.git

@@ -8,8 +8,10 @@
 #include "llmc/text/rows.h"
 #include "llmc/text/unicode.h"
 
+static bool may_warn(const llmc_error *warning) { return warning && !warning->message[0]; }
+
 static void warn_of_stray_bytes(const llmc_input *input, size_t length, llmc_error *warning) {
-    if (!warning || warning->message[0]) return;
+    if (!may_warn(warning)) return;
     const char *text = input->text.bytes, *stray = llmc_find_stray_byte(text, text + length);
     if (stray == text + length) return;
     llmc_set_message(warning,
@@ -38,18 +40,18 @@ static llmc_status queue_plain_file(llmc_queue *queue, llmc_input *input, llmc_e
     }
 }
 
-// By the file's extension; with none, as for a pipe, by whether it starts as {" or [{" does.
-static bool holds_rows(const char *path, const llmc_buffer *head) {
-    const char *extension = strrchr(llmc_path_name(path), '.');
-    if (extension) {
-        return !strcasecmp(extension, ".jsonl") || !strcasecmp(extension, ".ndjson") ||
-               !strcasecmp(extension, ".json") || !strcasecmp(extension, ".jsonlines");
-    }
+// As {" or [{" does.
+static bool starts_like_rows(const llmc_buffer *head) {
     const char *end = head->bytes + head->size, *at = llmc_skip_space(head->bytes, end);
     if (at < end && *at == '[') at = llmc_skip_space(at + 1, end);
     if (at == end || *at != '{') return false;
     at = llmc_skip_space(at + 1, end);
     return at < end && *at == '"';
+}
+
+static bool names_rows(const char *extension) {
+    return !strcasecmp(extension, ".jsonl") || !strcasecmp(extension, ".ndjson") ||
+           !strcasecmp(extension, ".json") || !strcasecmp(extension, ".jsonlines");
 }
 
 // 0 if a pipe hides it.
@@ -68,8 +70,16 @@ static llmc_status queue_file(llmc_queue *queue, llmc_input *input, const char *
     LLMC_TRY(llmc_input_open(input, path, error));
     queue->name = input->name;
     queue->done_bytes = input->bytes_read;
-    return holds_rows(path, &input->text) ? llmc_queue_rows(queue, input, error)
-                                          : queue_plain_file(queue, input, error);
+    const char *extension = strrchr(llmc_path_name(path), '.');
+    bool looks_like_rows = starts_like_rows(&input->text);
+    if (extension ? names_rows(extension) : looks_like_rows) {
+        return llmc_queue_rows(queue, input, error);
+    }
+    if (looks_like_rows && may_warn(queue->job->warning)) {
+        llmc_set_message(queue->job->warning,
+                         "%s: is read as plain text; if it holds JSON rows, name it .jsonl", path);
+    }
+    return queue_plain_file(queue, input, error);
 }
 
 // Frees the queue whatever happens, and passes on a failed `status`.

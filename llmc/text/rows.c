@@ -71,8 +71,10 @@ static size_t row_length(const char *text, size_t size) {
 
 static llmc_status read_row(reader *r, int first, llmc_error *error) {
     if (first != '{') {
-        return broken(r, "expected a row, which is a JSON object such as {\"text\": \"...\"}",
-                      error);
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s:%" PRId64 ": expected a row, which is a JSON object such as "
+                         "{\"text\": \"...\"}, but found '%c'",
+                         r->input->name, r->line, first > ' ' && first < 0x7f ? first : '?');
     }
     size_t length;
     while ((length = row_length(r->input->text.bytes + r->at, left(r))) == 0) {
