@@ -9,7 +9,7 @@ typedef struct head_tensor {
     const char *name;
     llmc_heads *view;
     bool of_keys;
-    attention_call needed_from, written_by;
+    attention_call needed_from, written_by; // written by SIZING: an input, never written
 } head_tensor;
 
 static llmc_status complete_shape(llmc_attention *op, llmc_error *error) {

@@ -22,7 +22,7 @@ typedef struct llmc_pointer {
 
 llmc_status llmc_import_context(llmc_context *ours, const llmc_context *context, llmc_error *error);
 llmc_status llmc_check_workspace(const llmc_context *context, size_t needed, llmc_error *error);
-// The first and the result of a *_workspace function, which is set to 0.
+// Checks the device and the result of a *_workspace function, and sets the result to 0.
 llmc_status llmc_check_sizing_call(const llmc_device *device, size_t *bytes, llmc_error *error);
 
 llmc_status llmc_check_dtype(llmc_dtype dtype, const char *name, llmc_error *error);

@@ -8,6 +8,7 @@ enum {
     BLOCK_ROWS = 48,
     LARGEST_TASK_ROWS = 16 * BLOCK_ROWS,
     SMALLEST_TASK_ROWS = 24,
+    WHOLE_TILES_ROWS = 12, // a multiple of every micro-kernel's rows
     TASKS_PER_THREAD = 3,
     PARALLEL_MULTIPLICATIONS = 1 << 19,
 };
@@ -70,7 +71,8 @@ static int64_t task_rows(const llmc_gemm *gemm, int64_t column_blocks) {
            parts * column_blocks % threads != 0) {
         parts++;
     }
-    return llmc_max(llmc_round_up(llmc_ceil_div(gemm->rows, parts), 6), SMALLEST_TASK_ROWS);
+    int64_t rows = llmc_round_up(llmc_ceil_div(gemm->rows, parts), WHOLE_TILES_ROWS);
+    return llmc_max(rows, SMALLEST_TASK_ROWS);
 }
 
 void llmc_gemm_parallel(const llmc_cpu_kernels *kernels, const llmc_gemm *gemm) {

@@ -1,6 +1,5 @@
 // The inner loops of the CPU back end. They are written once, in simd/, and each kernels_*.c
-// compiles them for one instruction set. An element's result never depends on where in a call, or
-// at what alignment, it lies.
+// compiles them for one instruction set. No result depends on the alignment of a buffer.
 #ifndef LLMC_CPU_KERNELS_H
 #define LLMC_CPU_KERNELS_H
 

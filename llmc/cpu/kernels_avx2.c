@@ -9,7 +9,7 @@
 #define SIMD_MULTIPLY_ADD _mm256_fmadd_ps
 #define SIMD_LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define SIMD_HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
-enum { LANES = 8, TILE_VECTORS = 2 };
+enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
 #include "llmc/cpu/simd/table.h"
 
 const llmc_cpu_kernels *llmc_avx2_kernels(void) {

@@ -9,7 +9,7 @@
 #define SIMD_MULTIPLY_ADD _mm512_fmadd_ps
 #define SIMD_LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define SIMD_HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
-enum { LANES = 16, TILE_VECTORS = 4 };
+enum { LANES = 16, TILE_ROWS = 6, TILE_VECTORS = 4 };
 #include "llmc/cpu/simd/table.h"
 
 const llmc_cpu_kernels *llmc_avx512_kernels(void) {

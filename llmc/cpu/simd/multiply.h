@@ -5,8 +5,6 @@
 
 #include "llmc/cpu/simd/vector.h"
 
-enum { TILE_ROWS = 6 };
-
 SIMD_INLINE void store_result(const llmc_block_product *product, int64_t row, int64_t column,
                               int64_t count, vector sums) {
     if (product->addend) {

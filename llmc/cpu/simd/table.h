@@ -4,7 +4,7 @@
 //   SIMD_MULTIPLY_ADD  a * b + c on vectors
 //   SIMD_LOW_HALVES, SIMD_HIGH_HALVES   the shuffles that interleave halves of two vectors
 //   LANES              floats in a vector
-//   TILE_VECTORS       vectors in a row of the GEMM's tile
+//   TILE_ROWS, TILE_VECTORS   the GEMM's tile: its rows, and the vectors in each
 #ifndef LLMC_CPU_SIMD_TABLE_H
 #define LLMC_CPU_SIMD_TABLE_H
 

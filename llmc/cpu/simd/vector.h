@@ -7,15 +7,16 @@
 #define SIMD_KERNEL static SIMD_TARGET
 #define SIMD_INLINE static inline __attribute__((always_inline)) SIMD_TARGET
 #define SIMD_RARE static __attribute__((noinline)) SIMD_TARGET
-#define SIMD_UNROLL _Pragma("GCC unroll 16")
 
 #ifdef __clang__
+#define SIMD_UNROLL _Pragma("clang loop unroll(full)")
 #define SIMD_SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
 #else
+#define SIMD_UNROLL _Pragma("GCC unroll 16")
 #define SIMD_SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (integers){lanes})
 #endif
 
-enum { PANEL_COLUMNS = LANES * TILE_VECTORS, LINE_FLOATS = 16 };
+enum { PANEL_COLUMNS = LANES * TILE_VECTORS };
 
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES))); // a comparison gives 0 or -1
@@ -62,10 +63,10 @@ SIMD_INLINE void store_some(float *to, int64_t count, vector values) {
     }
 }
 
-// Interleaving a vector's two halves pairs each lane with the one LANES / 2 away.
 SIMD_INLINE vector low_halves(vector a, vector b) { return SIMD_SHUFFLE(a, b, SIMD_LOW_HALVES); }
 SIMD_INLINE vector high_halves(vector a, vector b) { return SIMD_SHUFFLE(a, b, SIMD_HIGH_HALVES); }
 
+// Each round pairs every lane with the one LANES / 2 away.
 SIMD_INLINE float add_lanes(vector values) {
     SIMD_UNROLL for (int n = LANES; n > 1; n /= 2) {
         values = low_halves(values, values) + high_halves(values, values);
