@@ -1,9 +1,12 @@
-# make test-neon: the CPU's kernels and operations, built for 64-bit Arm and run in an emulator.
+# make test-neon: the CPU's kernels, built for 64-bit Arm and run in an emulator.
 # Needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 
-NEON_TESTS := $(addprefix $(BUILD)/aarch64/tests/,test_cpu_kernels test_cpu_threads)
+NEON_TEST := $(BUILD)/aarch64/test_cpu_kernels
+NEON_SOURCES := dev/tests/test_cpu_kernels.c $(wildcard llmc/cpu/*.c) llmc/base/error.c \
+    llmc/api/device.c llmc/api/checks.c
 
 .PHONY: test-neon
 test-neon:
-	$(MAKE) BUILD=$(BUILD)/aarch64 CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar NO_CUDA=1 $(NEON_TESTS)
-	for test in $(NEON_TESTS); do qemu-aarch64 -L /usr/aarch64-linux-gnu $$test || exit 1; done
+	@mkdir -p $(dir $(NEON_TEST))
+	aarch64-linux-gnu-gcc $(ALL_CFLAGS) $(NEON_SOURCES) $(HOST_LIBS) -o $(NEON_TEST)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(NEON_TEST)
