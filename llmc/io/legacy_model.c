@@ -8,7 +8,7 @@
 #include "llmc/io/presets.h"
 
 enum { MAGIC, VERSION, MAX_LENGTH, VOCABULARY, LAYERS, HEADS, WIDTH, PADDED_VOCABULARY };
-enum { VERSION_FP32 = 3, VERSION_BF16 = 5, VOCABULARY_MULTIPLE = 128 };
+enum { VERSION_FP32 = 3, VERSION_BF16 = 5 };
 
 static const llmc_tensor_role ORDER[] = {
     LLMC_TENSOR_TOKEN_EMBEDDING,
@@ -176,9 +176,9 @@ static llmc_status write_values(void *user, const float *values, int64_t first, 
 static llmc_status write_model(sink *out, const llmc_export *model, llmc_error *error) {
     static const float zeros[4096];
     const llmc_config *config = model->config;
-    llmc_legacy_tensors layout = {.config = *config,
-                                  .padded_vocabulary =
-                                      llmc_round_up(config->vocabulary, VOCABULARY_MULTIPLE)};
+    llmc_legacy_tensors layout = {
+        .config = *config,
+        .padded_vocabulary = llmc_round_up(config->vocabulary, LLMC_LEGACY_VOCABULARY_MULTIPLE)};
     llmc_legacy_header header = {
         {LLMC_LEGACY_MODEL_MAGIC, out->dtype == LLMC_F32 ? VERSION_FP32 : VERSION_BF16,
          (int32_t)config->max_length, (int32_t)config->vocabulary, (int32_t)config->layers,

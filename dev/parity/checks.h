@@ -1,0 +1,26 @@
+// The parts of test_gpt2 and test_gpt2cu. Each prints its tables and result lines.
+#ifndef LLMC_PARITY_CHECKS_H
+#define LLMC_PARITY_CHECKS_H
+
+#include "dev/parity/trace.h"
+
+typedef struct parity_suite {
+    llmc_device *cpu;
+    trace_run runs[TRACE_MOST_RUNS]; // each precision with each set of kernels
+    int run_count;
+    bool verbose;
+    int failures;
+} parity_suite;
+
+// A status other than LLMC_OK means that a check could not be made; a mismatch adds to `failures`.
+typedef llmc_status parity_check(parity_suite *suite, const char *model, const char *reference,
+                                 llmc_error *error);
+
+// Every run against a reference state.
+parity_check parity_check_reference;
+// On the reference's batch: recomputation changes no bit, and the heads and micro-batches agree.
+parity_check parity_check_options;
+// Every run against the CPU, on a random batch of 2 x 256 tokens.
+llmc_status parity_check_against_cpu(parity_suite *suite, const char *model, llmc_error *error);
+
+#endif

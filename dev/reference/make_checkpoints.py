@@ -1,0 +1,39 @@
+"""Makes the small reference checkpoints in checkpoints/ again."""
+
+from pathlib import Path
+
+from models import llama3_rope, random_batch, random_model, save_in_bf16, shape
+from traces import Settings, write_reference
+
+LENGTH = 136  # past one tile of 128, and no multiple of 16
+
+# Heads of 64 reach the GPU's tensor-core attention, and Qwen3's of 24 its plain one.
+CONFIGS = {
+    "gpt2": {
+        "vocab_size": 67,
+        "n_positions": LENGTH + 1,
+        "n_layer": 2,
+        "n_embd": 128,
+        "n_head": 2,
+        "n_inner": 72,
+    },
+    "llama": shape(131, 2, 48, (6, 2), 88, head_dim=64, **llama3_rope(32.0, 64)),
+    "qwen3": shape(
+        257, 2, 40, (2, 1), 56, head_dim=24, attention_bias=True, tie_word_embeddings=True
+    ),
+}
+
+
+def main() -> None:
+    for family, config in CONFIGS.items():
+        folder = Path(__file__).parent / "checkpoints" / family
+        model = random_model(family, config)
+        save_in_bf16(model, folder)
+        (folder / "generation_config.json").unlink()
+        batch = random_batch(model.config.vocab_size, 2, LENGTH)
+        settings = Settings(buckets=251, learning_rate=1e-3)
+        write_reference(folder / "reference.safetensors", model, batch, settings)
+
+
+if __name__ == "__main__":
+    main()

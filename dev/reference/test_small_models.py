@@ -1,0 +1,146 @@
+"""Small random models of every family against transformers, and their exports back in it."""
+
+import json
+import logging
+import warnings
+
+import pytest
+import torch
+from legacy_files import write_debug_state, write_model
+from models import llama3_rope, load, random_batch, random_model, shape
+from programs import ROOT, run
+from safetensors.torch import load_file, save_file
+from traces import Settings, write_reference
+from transformers import AutoModelForCausalLM
+
+GPT2 = {"vocab_size": 257, "n_positions": 48, "n_layer": 3, "n_embd": 36, "n_head": 3}
+TIED = {"tie_word_embeddings": True}
+
+# Where heads = KV heads squared, a wrong grouping of heads can go unseen: hence 14 / 2 and 32 / 4.
+MODELS = {
+    "gpt2": ("gpt2", GPT2),
+    "gpt2-untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "n_inner": 50}),
+    "llama2": ("llama", shape(211, 2, 48, (4, 4), 70)),
+    "llama-32-over-4": ("llama", shape(211, 2, 128, (32, 4), 70)),
+    "llama-biased": ("llama", shape(211, 2, 48, (6, 2), 70, attention_bias=True)),
+    "llama3.2": ("llama", shape(512, 2, 128, (2, 1), 70, **llama3_rope(32.0, 8192), **TIED)),
+    "smollm2": ("llama", shape(300, 3, 72, (9, 3), 96, rope_theta=100000, **TIED)),
+    "qwen2-14-over-2": ("qwen2", shape(257, 2, 112, (14, 2), 90, rope_theta=1e6, **TIED)),
+    "qwen3": ("qwen3", shape(257, 2, 40, (4, 2), 90, head_dim=128)),
+}
+MODELS["llama3.2"][1]["max_position_embeddings"] = 131072
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def saved(name, folder, dtype=torch.float32, **options):
+    random_model(*MODELS[name]).to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def check_parity(folder, length=40, steps=5):
+    model = load(folder)
+    batch = random_batch(model.config.vocab_size, 2, length)
+    settings = Settings(steps=steps, learning_rate=1e-3)
+    write_reference(folder / "reference.safetensors", model, batch, settings)
+    assert "overall okay: 1" in run("test_gpt2", folder)
+
+
+def stored_tensors(folder):
+    files = folder.glob("model*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(stored_tensors(first), stored_tensors(second), rtol=0, atol=0)
+
+
+def load_without_warning(folder, caplog):
+    logger = logging.getLogger("transformers")
+    logger.addHandler(caplog.handler)
+    caplog.clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    logger.removeHandler(caplog.handler)
+    assert not caplog.records
+    assert not any(report.values())
+    return model
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_five_steps_match(name, tmp_path):
+    check_parity(saved(name, tmp_path))
+
+
+def test_llama3_rope_holds_at_512_positions(tmp_path):
+    check_parity(saved("llama3.2", tmp_path), length=512, steps=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["gpt2", "qwen2-14-over-2"])
+def test_shards_of_each_type_load(name, dtype, tmp_path):
+    source = saved(name, tmp_path / "source", dtype, max_shard_size="20KB")
+    assert len(list(source.glob("model-*.safetensors"))) > 2
+    check_parity(source, steps=0)
+    run("bin/llmc", "convert", source, tmp_path / "export")
+    assert_same_tensors(source, tmp_path / "export")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_export_loads_in_transformers(name, tmp_path, caplog):
+    source, export = saved(name, tmp_path / "source"), tmp_path / "export"
+    run("bin/llmc", "convert", source, export)
+    assert_same_tensors(source, export)
+    ours, theirs = load_without_warning(export, caplog), load(source)
+    is_tied = ours.lm_head.weight is ours.get_input_embeddings().weight
+    assert is_tied == theirs.config.tie_word_embeddings
+    tokens = random_batch(200, 1, 40)[0]
+    assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
+
+
+def test_a_trained_checkpoint_scores_alike_in_transformers(tmp_path, caplog):
+    source, text, out = saved("qwen3", tmp_path / "source"), tmp_path / "text.txt", tmp_path / "run"
+    text.write_bytes((ROOT / "LICENSE").read_bytes() * 4)
+    flags = ["-b", 2, "-t", 32, "-x", 3, "-s", 0, "-l", 1e-2]
+    run("bin/llmc", "train", "-e", source / "config.json", "-i", text, "-o", out, *flags)
+    load_without_warning(out / "step_00000003", caplog)
+    check_parity(out / "step_00000003", steps=0)
+
+
+def test_config_of_transformers_4(tmp_path):
+    folder = saved("llama3.2", tmp_path)
+    check_parity(folder, length=256, steps=0)
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": int(rope.pop("rope_theta")), "torch_dtype": config.pop("dtype")}
+    config["rope_scaling"] = {"type": rope.pop("rope_type")} | rope
+    del config["head_dim"]
+    (folder / "config.json").write_text(json.dumps(config))
+    run("test_gpt2", folder)
+
+
+@pytest.mark.parametrize("keep_embedding", [True, False])
+def test_a_tied_head_may_be_stored(keep_embedding, tmp_path):
+    check_parity(saved("smollm2", tmp_path), steps=0)
+    tensors = {name: tensor.clone() for name, tensor in stored_tensors(tmp_path).items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    if not keep_embedding:
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    run("test_gpt2", tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("vocabulary", [512, 50257])
+def test_llm_c_files_convert_both_ways(vocabulary, dtype, tmp_path, caplog):
+    model = random_model("gpt2", GPT2 | {"vocab_size": vocabulary})
+    write_model(tmp_path / "theirs.bin", model, dtype)
+    write_debug_state(tmp_path / "state.bin", model, random_batch(vocabulary, 2, 16))
+    run("test_gpt2", "theirs.bin", "state.bin", cwd=tmp_path)
+
+    model.to(dtype).save_pretrained(tmp_path / "source")
+    run("bin/llmc", "convert", "source", "ours.bin", cwd=tmp_path)
+    assert (tmp_path / "ours.bin").read_bytes() == (tmp_path / "theirs.bin").read_bytes()
+    run("bin/llmc", "convert", "theirs.bin", "export", cwd=tmp_path)
+    assert_same_tensors(tmp_path / "source", tmp_path / "export")
+    assert load_without_warning(tmp_path / "export", caplog).dtype == dtype
