@@ -78,15 +78,14 @@ __device__ inline uint32_t block_across_first(uint32_t tile, int down, int acros
     return tile + down * 16 * S::PITCH + chunk_offset<S>(row, lane_index() / 8 % 2, across * 2);
 }
 
-// A warp's resident rows [WARP_ROWS, HEAD_SIZE], read from their tile once or at every use.
+// A warp's resident rows [WARP_ROWS, HEAD_SIZE], of which all but HELD columns are read from their
+// tile at every use.
 template <typename S>
 class ResidentRows {
   public:
     __device__ explicit ResidentRows(uint32_t tile) : tile_(tile) {
-        if constexpr (S::ROWS_IN_REGISTERS) {
 #pragma unroll
-            for (int i = 0; i < DOWN * ACROSS; i++) held_[i] = read(i / ACROSS, i % ACROSS);
-        }
+        for (int i = 0; i != DOWN * S::HELD / 16; i++) held_[i] = read(i % DOWN, i / DOWN);
     }
 
     // rows * tile^T, for a tile [COLUMNS, HEAD_SIZE]
@@ -97,7 +96,7 @@ class ResidentRows {
             uint4 a[DOWN];
 #pragma unroll
             for (int m = 0; m < DOWN; m++) {
-                a[m] = S::ROWS_IN_REGISTERS ? held_[m * ACROSS + k] : read(m, k);
+                a[m] = (k + 1) * 16 <= S::HELD ? held_[k * DOWN + m] : read(m, k);
             }
 #pragma unroll
             for (int n = 0; n < S::COLUMNS / 16; n++) {

@@ -4,6 +4,7 @@
 // Sums of both dk and dv for 32 keys would not fit one warp's registers, so two warps share them:
 //     the first:   p^T from k * q^T, which it hands over;   dv += p^T * dout
 //     the second:  ds^T from v * dout^T and p^T;            dk += ds^T * q
+// The second also starts the copies, while it waits for p^T.
 #include "llmc/cuda/attention/fragments.cuh"
 #include "llmc/cuda/attention/mma_launch.cuh"
 
@@ -20,7 +21,8 @@ struct KeyShape : Base {
     static constexpr int STATISTICS_OFFSET = 2 * Base::STEP_TILE_BYTES; // in a stage
     static constexpr int STAGE_BYTES = STATISTICS_OFFSET + 2 * Base::COLUMNS * sizeof(float);
     static constexpr int SHARED_BYTES = RING_OFFSET + Base::STAGES * STAGE_BYTES;
-    static_assert(2 * Base::COLUMNS <= Base::THREADS);
+    static constexpr int COPYING_THREADS = PAIRS * WARP;
+    static_assert(Base::COLUMNS <= COPYING_THREADS);
 };
 
 template <typename T, int HEAD_SIZE>
@@ -42,26 +44,34 @@ struct Cursor {
 // Copies the next step's queries at each call.
 template <typename S>
 struct QueryCopier {
+    using Share = Source<S, S::COPYING_THREADS>;
     const llmc_attention &attention;
-    Rows<typename S::T> q, dout; // of the group's first head
-    const float *statistics;     // likewise: log_sum_exp in the first COLUMNS threads, else delta
+    const float *deltas;
+    Share q, dout;      // of the group's first head
+    int64_t statistics; // likewise
     int group;
+    bool copies;
     Cursor<S> next;
 
     __device__ void operator()(uint32_t stage) {
+        if (!copies) return;
         copy_head(stage, q, attention.q.head_stride);
         copy_head(stage + S::STEP_TILE_BYTES, dout, attention.dout.head_stride);
-        if (threadIdx.x < 2 * S::COLUMNS) {
-            int query = next.first_query + threadIdx.x % S::COLUMNS;
-            copy_async<4>(stage + S::STATISTICS_OFFSET + threadIdx.x * 4,
-                          statistics + int64_t(next.head) * q.count + query, query < q.count);
+        int column = threadIdx.x % S::COPYING_THREADS, query = next.first_query + column;
+        if (column < S::COLUMNS) {
+            int64_t index = statistics + next.head * attention.query_length + query;
+            uint32_t to = stage + S::STATISTICS_OFFSET + column * 4;
+            bool present = query < int(attention.query_length);
+            copy_async<4>(to, attention.log_sum_exp + index, present);
+            copy_async<4>(to + S::COLUMNS * 4, deltas + index, present);
         }
         next.advance(group);
     }
 
-    __device__ void copy_head(uint32_t tile, Rows<typename S::T> rows, int64_t head_stride) const {
-        rows.data += next.head * head_stride;
-        copy_tile<S, S::COLUMNS>(tile, rows.from(next.first_query));
+    __device__ void copy_head(uint32_t tile, Share share, int64_t head_stride) const {
+        share.own = share.own.from(next.first_query);
+        share.own.data += next.head * head_stride;
+        share.template copy_to<S::COLUMNS>(tile);
     }
 };
 
@@ -76,29 +86,26 @@ __device__ inline void with_column_statistics(Scores<S> &scores, uint32_t statis
 }
 
 // Both warps of a pair lay their scores out alike, so each lane hands over to its twin.
-template <typename S>
-__device__ inline uint4 &handover_slot(int block) {
-    uint32_t of_pair = warp_index() % S::PAIRS * S::WARP_ROWS * S::COLUMNS * 2;
-    return shared_at<uint4>(dynamic_shared_address() + S::HANDOVER_OFFSET + of_pair +
-                            (block * WARP + lane_index()) * 16);
+__device__ inline uint4 &handover_slot(uint32_t handover, int block) {
+    return shared_at<uint4>(handover + (block * WARP + lane_index()) * 16);
 }
 
 template <typename S>
 __device__ inline Weights<S> probabilities(Scores<S> &scores, float scale2, uint32_t log_sums,
-                                           const Mask<S> &mask) {
+                                           const Mask<S> &mask, uint32_t handover) {
     with_column_statistics<S>(scores, log_sums, [&](float &score, float log_sum) {
         score = fmaf(score, scale2, -(log_sum * LOG2_E));
     });
     mask.apply(scores); // only now: a query that sees no key has just made infinities
     scores.each([](float &score, int, int) { score = fast_exp2(score); });
     Weights<S> p = round_to_weights<S>(scores);
-    p.each([](uint4 block, int index, int, int) { handover_slot<S>(index) = block; });
+    p.each([&](uint4 block, int index, int, int) { handover_slot(handover, index) = block; });
     announce_handover<S::THREADS>();
     return p;
 }
 
 template <typename S>
-__device__ inline Weights<S> score_gradients(Scores<S> &dp, uint32_t deltas) {
+__device__ inline Weights<S> score_gradients(Scores<S> &dp, uint32_t deltas, uint32_t handover) {
     with_column_statistics<S>(dp, deltas, [](float &value, float delta) { value -= delta; });
     await_handover<S::THREADS>();
     auto times_dp = [&](uint32_t p_bits, int r, int c) {
@@ -107,7 +114,7 @@ __device__ inline Weights<S> score_gradients(Scores<S> &dp, uint32_t deltas) {
     };
     Weights<S> ds;
     ds.each([&](uint4 &block, int index, int r, int c) {
-        uint4 p = handover_slot<S>(index);
+        uint4 p = handover_slot(handover, index);
         block = {times_dp(p.x, r, c), times_dp(p.y, r + 1, c), times_dp(p.z, r, c + 2),
                  times_dp(p.w, r + 1, c + 2)};
     });
@@ -128,41 +135,49 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
         return HeadRows(heads, batch, kv_head, sequence.keys).from(first_key);
     };
     uint32_t shared = dynamic_shared_address();
-    copy_tile<S, S::ROWS>(shared, key_rows(attention.k));
-    copy_tile<S, S::ROWS>(shared + S::ROWS * S::PITCH, key_rows(attention.v));
+    copy_resident_rows<S>(shared, key_rows(attention.k));
+    copy_resident_rows<S>(shared + S::ROWS * S::PITCH, key_rows(attention.v));
 
     // Which queries see this lane's key, and which the block must visit.
-    bool makes_dv = warp_index() < S::PAIRS;
-    int warp_row = warp_index() % S::PAIRS * S::WARP_ROWS;
+    int warp = warp_index();
+    bool makes_dv = warp < S::PAIRS;
+    int warp_row = warp % S::PAIRS * S::WARP_ROWS;
     int key = first_key + warp_row + lane_index() % S::WARP_ROWS;
     llmc_span seen_by = {0, 0};
     if (!llmc_key_is_hidden(&sequence, key)) seen_by = llmc_queries_seeing(&sequence, key, 1);
     llmc_blocks queries =
         llmc_blocks_over(llmc_queries_seeing(&sequence, first_key, S::ROWS), S::COLUMNS);
     if (!__syncthreads_or(seen_by.begin < seen_by.end)) queries.count = 0;
+    queries = {uniform(queries.first), uniform(queries.count)};
 
     Cursor<S> cursor = {queries.first + (queries.count - 1) * S::COLUMNS, 0};
-    const float *statistics = threadIdx.x < S::COLUMNS ? attention.log_sum_exp : deltas;
+    auto query_share = [&](const llmc_heads &heads) {
+        return typename QueryCopier<S>::Share(HeadRows(heads, batch, first_head, sequence.queries));
+    };
     auto pipeline = start_pipeline<S>(
         shared + S::RING_OFFSET, queries.count * group,
-        QueryCopier<S>{attention, HeadRows(attention.q, batch, first_head, sequence.queries),
-                       HeadRows(attention.dout, batch, first_head, sequence.queries),
-                       statistics + statistics_offset(attention, batch, first_head), group,
-                       cursor});
+        QueryCopier<S>{attention, deltas, query_share(attention.q), query_share(attention.dout),
+                       statistics_offset(attention, batch, first_head), group, !makes_dv, cursor});
     pipeline.await_resident_rows();
 
-    uint32_t warp_tile = shared + warp_index() * S::WARP_ROWS * S::PITCH; // of k, or of v
-    uint32_t scored = makes_dv ? 0 : S::STEP_TILE_BYTES, summed = S::STEP_TILE_BYTES - scored;
+    uint32_t warp_tile = shared + warp * S::WARP_ROWS * S::PITCH; // of k, or of v
+    uint32_t handover = shared + S::HANDOVER_OFFSET + warp_row * S::COLUMNS * 2;
     ResidentRows<S> own(warp_tile);
     HeadSums<S> sums;
-    pipeline.run([&](int, uint32_t stage) {
-        Scores<S> scores = own.dot(stage + scored);
+    pipeline.run([&](int, uint32_t stage, auto refill) {
+        uint32_t q = stage, dout = stage + S::STEP_TILE_BYTES;
         uint32_t log_sums = stage + S::STATISTICS_OFFSET;
-        Weights<S> weights = makes_dv ? probabilities<S>(scores, attention.scale * LOG2_E, log_sums,
-                                                         Mask<S>(seen_by, cursor.first_query))
-                                      : score_gradients<S>(scores, log_sums + S::COLUMNS * 4);
-        add_product<S>(sums, weights, stage + summed);
-        cursor.advance(group);
+        if (makes_dv) {
+            Mask<S> mask(seen_by, cursor.first_query);
+            cursor.advance(group);
+            Scores<S> scores = own.dot(q);
+            float scale2 = attention.scale * LOG2_E;
+            add_product<S>(sums, probabilities<S>(scores, scale2, log_sums, mask, handover), dout);
+        } else {
+            Scores<S> dp = own.dot(dout);
+            refill();
+            add_product<S>(sums, score_gradients<S>(dp, log_sums + S::COLUMNS * 4, handover), q);
+        }
     });
 
     float factor = makes_dv ? 1 : attention.scale;

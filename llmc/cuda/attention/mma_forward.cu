@@ -24,17 +24,20 @@ __device__ inline void exponentiate(Scores<S> &scores, float scale2, Running *ru
     float largest[Scores<S>::ROWS] = {}, shrink[Scores<S>::ROWS];
     scores.each(
         [&](float score, int r, int c) { largest[r] = c == 0 ? score : fmaxf(largest[r], score); });
+    bool moved = false;
 #pragma unroll
     for (int r = 0; r < Scores<S>::ROWS; r++) {
         float maximum = fmaxf(running[r].maximum, warp_max<4>(largest[r]) * scale2);
         shrink[r] = fast_exp2(running[r].maximum - maximum);
+        moved |= maximum > running[r].maximum;
         running[r] = {maximum, running[r].sum * shrink[r]};
     }
-    out.each([&](float &sum, int r, int) { sum *= shrink[r]; });
     scores.each([&](float &score, int r, int) {
         score = fast_exp2(fmaf(score, scale2, -running[r].maximum));
         running[r].sum += score;
     });
+    // Maxima soon settle. This branch, placed last, also keeps head size 128 from spilling.
+    if (__any_sync(ALL_LANES, moved)) out.each([&](float &sum, int r, int) { sum *= shrink[r]; });
 }
 
 template <typename S>

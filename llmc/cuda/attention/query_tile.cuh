@@ -21,7 +21,7 @@ class QueryTile {
     using T = typename S::T;
 
     __device__ QueryTile(const llmc_attention &attention, llmc_tile_order order)
-        : attention_(attention) {
+        : attention_(attention), warp_(warp_index()) {
         llmc_tile_turn turn = llmc_tile_at(order, blockIdx.x);
         batch_ = turn.head / uint32_t(attention.heads);
         head_ = turn.head % uint32_t(attention.heads);
@@ -32,11 +32,11 @@ class QueryTile {
 
     // Starts to copy the block's rows of `heads` into resident tile `index`.
     __device__ void copy_resident(int index, const llmc_heads &heads) const {
-        copy_tile<S, S::ROWS>(resident_tile(index), head_rows(heads).from(first_));
+        copy_resident_rows<S>(resident_tile(index), head_rows(heads).from(first_));
     }
 
     __device__ uint32_t warp_tile(int index) const {
-        return resident_tile(index) + warp_index() * S::WARP_ROWS * S::PITCH;
+        return resident_tile(index) + warp_ * S::WARP_ROWS * S::PITCH;
     }
 
     __device__ Rows<T> warp_rows(const llmc_heads &heads) const {
@@ -49,15 +49,15 @@ class QueryTile {
 
     __device__ auto start_keys() const {
         uint32_t kv_head = head_ / (uint32_t(attention_.heads) / uint32_t(attention_.kv_heads));
-        Rows<T> k = Rows<T>(attention_.k, batch_, kv_head, sequence_.keys).from(keys_.first);
-        Rows<T> v = Rows<T>(attention_.v, batch_, kv_head, sequence_.keys).from(keys_.first);
-        return start_pipeline<S>(dynamic_shared_address() + S::RING_OFFSET, keys_.count,
-                                 [k, v](uint32_t stage) mutable {
-                                     copy_tile<S, S::COLUMNS>(stage, k);
-                                     copy_tile<S, S::COLUMNS>(stage + S::STEP_TILE_BYTES, v);
-                                     k = k.from(S::COLUMNS);
-                                     v = v.from(S::COLUMNS);
-                                 });
+        Source<S> k(Rows<T>(attention_.k, batch_, kv_head, sequence_.keys).from(keys_.first));
+        Source<S> v(Rows<T>(attention_.v, batch_, kv_head, sequence_.keys).from(keys_.first));
+        auto copy_next = [k, v](uint32_t stage) mutable {
+            k.template copy_to<S::COLUMNS>(stage);
+            v.template copy_to<S::COLUMNS>(stage + S::STEP_TILE_BYTES);
+            k.own = k.own.from(S::COLUMNS);
+            v.own = v.own.from(S::COLUMNS);
+        };
+        return start_pipeline<S>(dynamic_shared_address() + S::RING_OFFSET, keys_.count, copy_next);
     }
 
     // Calls use(key tile, value tile, mask) for the steps in which this warp sees a key.
@@ -65,7 +65,8 @@ class QueryTile {
     __device__ void each_visible_step(Keys &pipeline, Use use) const {
         llmc_span row_sees =
             llmc_keys_seen(&sequence_, warp_first() + lane_index() % S::WARP_ROWS, 1);
-        pipeline.run([&](int step, uint32_t stage) {
+        pipeline.run([&](int step, uint32_t stage, auto refill) {
+            refill();
             int first_key = keys_.first + step * S::COLUMNS;
             Mask<S> mask(row_sees, first_key);
             if (attention_.key_mask) hide_masked_keys(mask, first_key);
@@ -78,7 +79,7 @@ class QueryTile {
         return dynamic_shared_address() + index * S::RESIDENT_TILE_BYTES;
     }
 
-    __device__ int warp_first() const { return first_ + warp_index() * S::WARP_ROWS; }
+    __device__ int warp_first() const { return first_ + warp_ * S::WARP_ROWS; }
 
     __device__ Rows<T> head_rows(const llmc_heads &heads) const {
         return {heads, batch_, head_, sequence_.queries};
@@ -94,7 +95,7 @@ class QueryTile {
 
     const llmc_attention &attention_;
     uint32_t batch_, head_;
-    int first_;
+    int warp_, first_;
     llmc_sequence sequence_;
     llmc_blocks keys_;
 };

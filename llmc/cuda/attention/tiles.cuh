@@ -19,7 +19,7 @@ struct Shape {
     static constexpr int WARP_ROWS = TILING(HEAD_SIZE).warp_rows;
     static constexpr int COLUMNS = TILING(HEAD_SIZE).columns;
     static constexpr int STAGES = TILING(HEAD_SIZE).stages;
-    static constexpr bool ROWS_IN_REGISTERS = TILING(HEAD_SIZE).rows_in_registers;
+    static constexpr int HELD = TILING(HEAD_SIZE).held;
     static constexpr int BLOCKS_PER_PROCESSOR = TILING(HEAD_SIZE).blocks_per_processor;
 
     // The same chunk of eight rows must fall in eight different sets of banks. Rows of whole
@@ -30,12 +30,15 @@ struct Shape {
     static constexpr int LANES_PER_ROW = CHUNKS <= 8 ? 8 : 16; // in copies
     static constexpr int STEP_TILE_BYTES = COLUMNS * PITCH;
 
-    static_assert(HEAD_SIZE % 16 == 0 && HEAD_SIZE <= 128);
+    static_assert(HEAD_SIZE % 16 == 0 && HEAD_SIZE <= 128 && HELD % 16 == 0 && HELD <= HEAD_SIZE);
     static_assert((WARP_ROWS == 16 || WARP_ROWS == 32) && COLUMNS % 32 == 0 && STAGES >= 2);
 };
 
 __device__ inline int lane_index() { return threadIdx.x % WARP; }
-__device__ inline int warp_index() { return threadIdx.x / WARP; }
+
+// For a value that all lanes agree on: tells the compiler so, which then spares their registers.
+__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+__device__ inline int warp_index() { return uniform(threadIdx.x / WARP); }
 
 // The offset in a tile of chunk lane_chunk + common_chunk, where the two have no bit in common.
 // With the second a constant, most of it folds into the instruction.
@@ -49,21 +52,37 @@ __device__ inline uint32_t chunk_offset(int row, int lane_chunk, int common_chun
     }
 }
 
-// The whole block starts to copy ROWS rows, with zeros for those past the end.
-template <typename S, int ROWS>
-__device__ inline void copy_tile(uint32_t tile, const Rows<typename S::T> &rows) {
-    constexpr int AT_ONCE = S::THREADS / S::LANES_PER_ROW;
-    static_assert(AT_ONCE % 8 == 0 && ROWS % AT_ONCE == 0);
-    int row = threadIdx.x / S::LANES_PER_ROW, chunk = threadIdx.x % S::LANES_PER_ROW;
-    if (chunk >= S::CHUNKS) return;
-    const typename S::T *from = rows[row] + chunk * CHUNK;
-    uint32_t to = tile + chunk_offset<S>(row, chunk);
-    int left = rows.count - row;
-#pragma unroll
-    for (int done = 0; done < ROWS; done += AT_ONCE) {
-        copy_async<16>(to + done * S::PITCH, from, done < left);
-        from += AT_ONCE * rows.stride;
+// One thread's part in copying rows to tiles, which the block's last THREADS threads share.
+template <typename S, int THREADS = S::THREADS>
+struct Source {
+    static constexpr int AT_ONCE = THREADS / S::LANES_PER_ROW;
+    Rows<typename S::T> own; // from this thread's first chunk on
+
+    __device__ static int row() { return threadIdx.x % THREADS / S::LANES_PER_ROW; }
+    __device__ static int chunk() { return threadIdx.x % S::LANES_PER_ROW; }
+
+    __device__ explicit Source(const Rows<typename S::T> &rows) : own(rows.from(row())) {
+        own.data += chunk() * CHUNK;
     }
+
+    // Starts to copy ROWS rows, with zeros for those past the end.
+    template <int ROWS>
+    __device__ void copy_to(uint32_t tile) const {
+        static_assert(S::THREADS % THREADS == 0 && ROWS % AT_ONCE == 0);
+        if (chunk() >= S::CHUNKS) return;
+        const typename S::T *from = own.data;
+#pragma unroll
+        for (int done = 0; done < ROWS; done += AT_ONCE) {
+            uint32_t to = done / 8 * 8 * S::PITCH + chunk_offset<S>(done % 8 + row(), chunk());
+            copy_async<16>(tile + to, from, done < own.count);
+            from += AT_ONCE * own.stride;
+        }
+    }
+};
+
+template <typename S>
+__device__ inline void copy_resident_rows(uint32_t tile, const Rows<typename S::T> &rows) {
+    Source<S>(rows).template copy_to<S::ROWS>(tile);
 }
 
 // One warp writes its rows of a tile out.
@@ -97,7 +116,8 @@ class Pipeline {
         __syncthreads();
     }
 
-    // Calls use(step, stage) for each step, after a barrier of the whole block.
+    // Calls use(step, stage, refill) for each step, after a barrier of the whole block. Threads
+    // that copy must call refill() once in it.
     template <typename Use>
     __device__ void run(Use use) {
         uint32_t current = 0, spent = (S::STAGES - 1) * S::STAGE_BYTES;
@@ -105,8 +125,7 @@ class Pipeline {
         for (int step = 0; step < steps_; step++) {
             await_copies<S::STAGES - 2>();
             __syncthreads();
-            start(step + S::STAGES - 1, spent);
-            use(step, ring_ + current);
+            use(step, ring_ + current, [&] { start(step + S::STAGES - 1, spent); });
             spent = current;
             current = current == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : current + S::STAGE_BYTES;
         }

@@ -8,30 +8,30 @@ namespace llmc::mma {
 
 struct Tiling {
     int warps;
-    int warp_rows; // 16, or 32 to read the streamed tiles half as often
-    int columns;   // of a step; a multiple of 32
-    int stages;    // steps in shared memory at once; at least 2
-    bool rows_in_registers;
+    int warp_rows;            // 16, or 32 to read the streamed tiles half as often
+    int columns;              // of a step; a multiple of 32
+    int stages;               // steps in shared memory at once; at least 2
+    int held;                 // elements of each resident row kept in registers; a multiple of 16
     int blocks_per_processor; // caps the registers
 };
 
 constexpr Tiling forward_tiling(int head_size) {
-    if (head_size == 64) return {4, 32, 64, 3, true, 2};
-    if (head_size == 128) return {4, 32, 64, 2, false, 2};
-    return {4, 32, 64, 2, false, 2};
+    if (head_size == 64) return {4, 32, 64, 3, 64, 2};
+    if (head_size == 128) return {4, 32, 64, 2, 0, 2};
+    return {4, 32, 64, 2, 0, 2};
 }
 
 constexpr Tiling dq_tiling(int head_size) {
-    if (head_size == 64) return {4, 32, 32, 3, true, 2};
-    if (head_size == 128) return {4, 32, 32, 2, false, 2};
-    return {4, 32, 32, 2, false, 2};
+    if (head_size == 64) return {4, 32, 32, 3, 64, 2};
+    if (head_size == 128) return {4, 32, 32, 2, 0, 2};
+    return {4, 32, 32, 2, 16, 2};
 }
 
 // Two warps share each set of rows here: one for dv, one for dk.
 constexpr Tiling dkdv_tiling(int head_size) {
-    if (head_size == 64) return {4, 32, 64, 2, true, 2};
-    if (head_size == 128) return {4, 32, 32, 2, true, 2};
-    return {4, 32, 32, 3, true, 2};
+    if (head_size == 64) return {4, 32, 64, 3, 64, 2};
+    if (head_size == 128) return {4, 32, 32, 3, 64, 2};
+    return {4, 32, 32, 3, 80, 2};
 }
 
 // Compute capabilities 8.6 and 8.9 give a block no more.
