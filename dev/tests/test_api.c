@@ -259,7 +259,7 @@ static bool sizes_without_a_back_end(void) {
 static bool reports_data_errors(llmc_device *cpu) {
     static _Alignas(LLMC_ALIGNMENT) char workspace[1 << 14];
     static const float zeros[60];
-    int64_t labels[6] = {0, 9, LLMC_IGNORE_INDEX, 10, 1, 2};
+    static int64_t labels[6] = {0, 9, LLMC_IGNORE_INDEX, 10, 1, 2};
     reset();
     where = (llmc_context){.device = cpu, .workspace = workspace};
     where.workspace_bytes = sizeof workspace;

@@ -29,7 +29,7 @@ static void add_keys(const llmc_attention_tile *tile, running_softmax *running) 
 
 static void attend(llmc_attention_tile tile) {
     running_softmax running;
-    for (int64_t i = 0; i < tile.queries; i++) running.peaks[i] = -INFINITY, running.totals[i] = 0;
+    for (int i = 0; i < LLMC_TILE_TOKENS; i++) running.peaks[i] = -INFINITY, running.totals[i] = 0;
     llmc_zero(running.sums, LLMC_F32, tile.queries * tile.columns);
     for (int64_t key = llmc_first_key_tile(&tile); llmc_select_keys(&tile, key); key += tile.keys) {
         add_keys(&tile, &running);

@@ -5,9 +5,9 @@ enum { SEGMENT = 1024 };
 
 // A part of a row, small enough for the stack.
 typedef struct row_segment {
+    _Alignas(64) float values[SEGMENT];
     int64_t row, first, count; // `first` is among this rank's columns
     int64_t label;             // its place in the segment; -1 if it lies elsewhere
-    _Alignas(64) float values[SEGMENT];
 } row_segment;
 
 static void read_segment(const llmc_loss_run *run, llmc_row_logits logits, int64_t offset,
@@ -21,13 +21,13 @@ static void read_segment(const llmc_loss_run *run, llmc_row_logits logits, int64
                segment->count, segment->values);
 }
 
-// From z to u. `slopes`, optional, takes the softcap's derivatives where there is one.
-static void transform(const llmc_loss_run *run, row_segment *segment, float *slopes) {
+// From z to u. Says whether there is a softcap, whose derivatives go to `slopes` unless it is NULL.
+static bool transform(const llmc_loss_run *run, row_segment *segment, float *slopes) {
     const llmc_loss *loss = run->loss;
-    if (loss->softcap != 0) {
-        run->kernels->softcap(segment->values, segment->count, loss->softcap, slopes);
-    }
+    bool capped = loss->softcap != 0;
+    if (capped) run->kernels->softcap(segment->values, segment->count, loss->softcap, slopes);
     llmc_scale(segment->values, segment->count, 1 / loss->temperature);
+    return capped;
 }
 
 // Fills in t, or returns false when it is all zeros.
@@ -93,14 +93,14 @@ void llmc_loss_gather(const llmc_loss_run *run, llmc_row_logits logits) {
 static void differentiate_logits(const llmc_loss_run *run, const llmc_row_gradient *gradient,
                                  row_segment *segment) {
     float *values = segment->values, slopes[SEGMENT], targets[SEGMENT];
-    transform(run, segment, slopes);
+    bool capped = transform(run, segment, slopes);
     run->kernels->softmax_gradient(values, segment->count, gradient);
     if (segment->label >= 0) values[segment->label] = gradient->label;
     if (find_targets(run, segment, targets)) {
         for (int64_t j = 0; j < segment->count; j++) values[j] -= gradient->target * targets[j];
     }
     llmc_scale(values, segment->count, 1 / run->loss->temperature);
-    if (run->loss->softcap == 0) return;
+    if (!capped) return;
     for (int64_t j = 0; j < segment->count; j++) values[j] *= slopes[j];
 }
 
