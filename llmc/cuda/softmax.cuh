@@ -5,9 +5,9 @@
 
 namespace llmc {
 
-llmc_status softmax_forward(const llmc_context *context, const llmc_softmax *softmax,
+llmc_status softmax_forward(const llmc_context *context, const llmc_softmax *arguments,
                             llmc_error *error);
-llmc_status softmax_backward(const llmc_context *context, const llmc_softmax *softmax,
+llmc_status softmax_backward(const llmc_context *context, const llmc_softmax *arguments,
                              llmc_error *error);
 
 } // namespace llmc
