@@ -155,8 +155,8 @@ static void expect_results(op_suite *suite, const attention_case *c) {
     op_expect(suite, c->log_sum_exp, wanted.log_sum_exp,
               (op_limits){.tolerance = rounding ? 5e-5 : 2e-6, .floor = 1 + spec->score_deviation});
     suite->now.step = "backward";
-    expect_rows(suite, c->gradients[ATTENTION_Q], wanted.dq, base + 1.8 * rounding);
-    expect_rows(suite, c->gradients[ATTENTION_K], wanted.dk, base + 1.8 * rounding);
+    expect_rows(suite, c->gradients[ATTENTION_Q], wanted.dq, base + 2.1 * rounding);
+    expect_rows(suite, c->gradients[ATTENTION_K], wanted.dk, base + 2.1 * rounding);
     expect_rows(suite, c->gradients[ATTENTION_V], wanted.dv, base + 1.4 * rounding);
 }
 

@@ -55,8 +55,8 @@ static void run_operation(op_suite *suite, size_t index, op_results *results) {
     results->failures += failures;
     results->device_failed = suite->device_failed;
     if (!cases || !suite->options->label) return;
-    printf("%s %s.%s (%d of %d cases, %.1f s)\n", failures ? "FAIL" : "ok", suite->options->label,
-           suite->operation, failures ? failures : cases, cases, seconds_now() - start);
+    printf("%s %s.%s (%d of %d cases pass, %.1f s)\n", failures ? "FAIL" : "ok",
+           suite->options->label, suite->operation, cases - failures, cases, seconds_now() - start);
     fflush(stdout);
 }
 

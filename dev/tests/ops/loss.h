@@ -94,6 +94,7 @@ loss_reference op_loss_reference(op_suite *suite, const loss_case *c);
 void op_expect_loss(op_suite *suite, const loss_case *c);
 void op_check_loss(op_suite *suite, const void *spec);
 void op_add_loss(op_suite *suite, op_tier tier, llmc_dtype dtype, loss_spec spec);
+void op_add_empty_losses(op_suite *suite, llmc_dtype dtype, bool linear);
 // Cases that stored and linear logits share; `width` is 0 for the first.
 void op_add_common_losses(op_suite *suite, int64_t width);
 // Options of llmc_loss and inputs, drawn at random. `plain` keeps to Hopper's fastest path.

@@ -142,6 +142,7 @@ static void make_stored_logits(op_suite *suite, loss_case *c) {
     if (spec->no_dx) return;
     c->dx[0] =
         spec->in_place ? c->x : place_rows(suite, spec, "dlogits", c->x->dtype, spec->rows, 2);
+    c->dx[0]->name = "dlogits";
 }
 
 static void set_column(op_tensor *tensor, int64_t column, double value) {

@@ -227,5 +227,6 @@ void op_add_common_losses(op_suite *suite, int64_t width) {
             add_at_width(suite, tier, dtype, WIDE_FAULTS[i], width ? 8 : 0);
         }
         add_shards(suite, dtype, width);
+        op_add_empty_losses(suite, dtype, width > 0);
     }
 }

@@ -53,6 +53,7 @@ static void check_forward(op_suite *suite, norm_case *c) {
     }
     op_tensor *out =
         branch && spec->in_place ? branch : op_output(suite, "out", dtype, rows, width);
+    out->name = "out";
     op_tensor *bias = spec->bias ? op_input(suite, "bias", dtype, 1, width, 0.5) : NULL;
     op_tensor *statistics = op_output(suite, "statistics", LLMC_F32, rows, 2);
     c->weight = op_randomize(suite, op_output(suite, "weight", dtype, 1, width), 1, 0.3);
@@ -84,6 +85,7 @@ static void check_backward(op_suite *suite, norm_case *c) {
         spec->dresidual ? op_input(suite, "dresidual", dtype, rows, width, 1) : NULL;
     op_tensor *dx = spec->dx == DX_OVER_DOUT ? dout : spec->dx == DX_APART ? NULL : dresidual;
     if (!dx) dx = op_output(suite, "dx", dtype, rows, width);
+    dx->name = "dx";
     op_tensor *dweight = op_gradient(suite, "dweight", width, 1, spec->accumulate);
     op_tensor *dbias = spec->bias ? op_gradient(suite, "dbias", width, 1, spec->accumulate) : NULL;
     c->norm.dout = dout->data;

@@ -112,6 +112,7 @@ static void check_softmax(op_suite *suite, const void *untyped) {
     const bool *hidden = find_hidden(suite, spec, &softmax);
     op_tensor *scores = op_randomize(suite, place(suite, spec, "scores"), spec->mean, 2 / scale);
     op_tensor *p = spec->in_place ? scores : place(suite, spec, "probabilities");
+    p->name = "probabilities";
     poison_hidden(suite, scores, hidden);
     softmax.scores = scores->data;
     softmax.probabilities = p->data;
@@ -122,7 +123,7 @@ static void check_softmax(op_suite *suite, const void *untyped) {
     for (int64_t first = 0; first < rows * keys; first += keys) {
         softmax_row(wanted + first, scores->values + first, hidden + first, keys, scale);
     }
-    double tolerance = 2e-6 + op_rounding(p->dtype);
+    double tolerance = 2e-6 + 1.1 * op_rounding(p->dtype); // a few entries are most of a row
     p->values = op_fetch(suite, p);
     op_compare(suite, p, p->values, wanted,
                (op_limits){tolerance + 1e-7 * fabs(spec->mean * scale), .row_floors = floors,
@@ -130,6 +131,7 @@ static void check_softmax(op_suite *suite, const void *untyped) {
 
     op_tensor *dp = op_randomize(suite, place(suite, spec, "dprobabilities"), 0.5, 1);
     op_tensor *dscores = spec->in_place ? dp : place(suite, spec, "dscores");
+    dscores->name = "dscores";
     op_tensor kept = *p;
     kept.values = op_initial(suite, p);
     poison_hidden(suite, &kept, hidden);
