@@ -1,0 +1,18 @@
+// A config.json that is accepted can be written, and then reads as the same model.
+#include "dev/fuzz/fuzz.h"
+#include "llmc/io/huggingface.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    llmc_error error;
+    llmc_model_source first, second;
+    const char *path = fuzz_file("config.json", data, size);
+    if (llmc_source_open(&first, path, &error) != LLMC_OK) return 0;
+    llmc_export model = {.config = &first.config, .tokens = &first.tokens};
+    FUZZ_REQUIRE(llmc_hf_write_config(path, &model, &error) == LLMC_OK);
+    FUZZ_REQUIRE(llmc_source_open(&second, path, &error) == LLMC_OK);
+    FUZZ_REQUIRE(llmc_parameter_count(&first.config) == llmc_parameter_count(&second.config));
+    FUZZ_REQUIRE(first.config.rope_theta == second.config.rope_theta);
+    FUZZ_REQUIRE(first.config.rope_factor == second.config.rope_factor);
+    FUZZ_REQUIRE(memcmp(&first.tokens, &second.tokens, sizeof first.tokens) == 0);
+    return 0;
+}
