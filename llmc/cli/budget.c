@@ -66,10 +66,13 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
         options->decode_length = llmc_min(flags->sample_length - 1, config->max_length);
     }
     LLMC_TRY(count_micro_batches(flags, budget, error));
-    LLMC_TRY(plan_with(budget, options, &budget->plan, error));
     llmc_model_options full = *options;
     full.head = LLMC_HEAD_FULL;
-    return plan_with(budget, &full, &budget->full_head_plan, error);
+    LLMC_TRY(plan_with(budget, &full, &budget->full_head_plan, error));
+    // Only the head differs from that plan, and only its limit can be refused.
+    llmc_status status = plan_with(budget, options, &budget->plan, error);
+    if (status != LLMC_ERROR_ARGUMENT) return status;
+    return LLMC_FAIL(error, status, "raise --head-workspace, or lower -b: %s", error->message);
 }
 
 // ---- Fitting

@@ -7,6 +7,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
+#include "llmc/io/huggingface.h"
 #include "llmc/train/run_folder.h"
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
@@ -65,11 +66,15 @@ llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t
 
 // ---- Its tokenizer and its data
 
-llmc_status llmc_open_tokenizer(llmc_inputs *inputs, const char *path, llmc_error *error) {
-    if (!path && !inputs->checkpoint.source.tokenizer[0]) return LLMC_OK;
-    LLMC_TRY(llmc_path_format(inputs->tokenizer_path, error, "%s",
-                              path ? path : inputs->checkpoint.source.tokenizer));
-    return llmc_tokenizer_load(inputs->tokenizer_path, &inputs->tokenizer, error);
+llmc_status llmc_open_tokenizer(llmc_inputs *inputs, const char *name, llmc_error *error) {
+    char *path = inputs->tokenizer_path;
+    if (!name && !inputs->checkpoint.source.tokenizer[0]) return LLMC_OK;
+    if (!name) name = inputs->checkpoint.source.tokenizer;
+    if (!llmc_is_file(name) && !llmc_is_folder(name) && llmc_is_hub_name(name)) {
+        LLMC_TRY(llmc_find_in_hub_cache(path, name, error));
+    }
+    if (!path[0]) LLMC_TRY(llmc_path_format(path, error, "%s", name));
+    return llmc_tokenizer_load(path, &inputs->tokenizer, error);
 }
 
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error) {
@@ -78,12 +83,18 @@ llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error) 
     return llmc_open_tokenizer(inputs, LEGACY_TOKENIZER, error);
 }
 
+// Small files are done before a bar could be read.
+static void show_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
+    if (llmc_max(done_bytes, total_bytes) < (int64_t)(4 * LLMC_MIB)) return;
+    llmc_show_text_progress(user, done_bytes, total_bytes, tokens);
+}
+
 llmc_status llmc_open_data(llmc_inputs *inputs, const char *pattern, llmc_corpus **corpus,
                            llmc_error *error) {
     const llmc_model_source *source = &inputs->checkpoint.source;
     llmc_corpus_options options = {.vocabulary = source->config.vocabulary,
                                    .tokenizer = inputs->tokenizer,
-                                   .progress = llmc_show_text_progress,
+                                   .progress = show_progress,
                                    .user = &(time_t){time(NULL)}};
     LLMC_TRY(llmc_corpus_open(pattern, &options, corpus, error));
     llmc_corpus_info info = llmc_corpus_describe(*corpus);

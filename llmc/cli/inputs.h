@@ -26,8 +26,8 @@ llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_
 llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t *length,
                                llmc_error *error);
 
-// Loads `path`, or if that is NULL the model's own tokenizer if it has one.
-llmc_status llmc_open_tokenizer(llmc_inputs *inputs, const char *path, llmc_error *error);
+// `name` is a path or a hub name. NULL stands for the model's own tokenizer, if it has one.
+llmc_status llmc_open_tokenizer(llmc_inputs *inputs, const char *name, llmc_error *error);
 // For a GPT-2 that has no tokenizer, takes llm.c's file from the current folder, if it is there.
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error);
 // Text for a model with no tokenizer is read as bytes, and the model then has that tokenizer.

@@ -1,0 +1,111 @@
+// The trainer's arithmetic: schedules, outlier windows and sampling.
+#include <math.h>
+
+#include "dev/tests/check.h"
+#include "llmc/base/common.h"
+#include "llmc/cli/compute.h"
+#include "llmc/generate/sampler.h"
+#include "llmc/train/outliers.h"
+#include "llmc/train/schedule.h"
+
+static bool schedules_follow_llm_c(void) {
+    // A peak of 2, a floor of 0.2, 10 steps of warm-up and 110 in all.
+    static const struct {
+        llmc_schedule_kind kind;
+        int step;
+        double rate;
+    } CASES[] = {{LLMC_SCHEDULE_COSINE, 0, 0.2},    {LLMC_SCHEDULE_COSINE, 9, 2},
+                 {LLMC_SCHEDULE_COSINE, 10, 2},     {LLMC_SCHEDULE_COSINE, 35, 1.736396},
+                 {LLMC_SCHEDULE_COSINE, 60, 1.1},   {LLMC_SCHEDULE_LINEAR, 4, 1},
+                 {LLMC_SCHEDULE_LINEAR, 35, 1.55},  {LLMC_SCHEDULE_LINEAR, 109, 0.218},
+                 {LLMC_SCHEDULE_CONSTANT, 0, 2},    {LLMC_SCHEDULE_CONSTANT, 109, 2},
+                 {LLMC_SCHEDULE_WSD, 0, 0.2},       {LLMC_SCHEDULE_WSD, 88, 2},
+                 {LLMC_SCHEDULE_WSD, 89, 1.616239}, {LLMC_SCHEDULE_WSD, 99, 0.727208}};
+    for (size_t i = 0; i < LLMC_COUNT(CASES); i++) {
+        llmc_schedule schedule = {CASES[i].kind, 2, 0.1, 10, 110};
+        CHECK(fabs(llmc_learning_rate(&schedule, CASES[i].step) - CASES[i].rate) < 1e-6);
+    }
+    return true;
+}
+
+static bool short_schedules_stay_in_range(void) {
+    for (int kind = 0; kind <= LLMC_SCHEDULE_WSD; kind++) {
+        for (int steps = 1; steps < 7; steps++) {
+            for (int warmup = 0; warmup < 9; warmup++) {
+                llmc_schedule schedule = {(llmc_schedule_kind)kind, 1, 0, warmup, steps};
+                float last = llmc_learning_rate(&schedule, steps - 1);
+                CHECK(last > 0 && last <= 1);
+            }
+        }
+    }
+    return true;
+}
+
+static bool scores_are_over_the_last_128_values(void) {
+    llmc_window window = {0};
+    for (int i = 0; i < 128; i++) CHECK(llmc_window_add(&window, 1000 * i) == 0);
+    for (int i = 0; i < 127; i++) CHECK(llmc_window_add(&window, 0.1) < 0);
+    CHECK(llmc_window_add(&window, 0.1) == 0);
+    CHECK(fabs(llmc_window_add(&window, 5) - sqrt(127)) < 1e-9);
+    return true;
+}
+
+static bool peaks_go_by_the_device_name(void) {
+    CHECK(llmc_peak_tflops("NVIDIA H100 80GB HBM3") == 989);
+    CHECK(llmc_peak_tflops("NVIDIA H200") == 989);
+    CHECK(llmc_peak_tflops("NVIDIA H100 PCIe") == 756);
+    CHECK(llmc_peak_tflops("NVIDIA A100-SXM4-80GB") == 312);
+    CHECK(llmc_peak_tflops("NVIDIA RTX A4000") == 0);
+    CHECK(llmc_peak_tflops("NVIDIA Z9") == 0);
+    return true;
+}
+
+enum { CLASSES = 5, DRAWS = 10000 };
+
+// Evenly spaced uniforms give each token its exact share, to within one draw.
+static bool draws_are(llmc_sampling sampling, const double *weights) {
+    static const double PROBABILITIES[CLASSES] = {0.1, 0.4, 0.05, 0.3, 0.15};
+    float logits[CLASSES];
+    double total = 0;
+    for (int id = 0; id < CLASSES; id++) {
+        logits[id] = (float)(log(PROBABILITIES[id]) + 100);
+        total += weights[id];
+    }
+    int counts[CLASSES] = {0};
+    llmc_candidate scratch[CLASSES];
+    for (int i = 0; i < DRAWS; i++) {
+        counts[llmc_sample(&sampling, logits, CLASSES, (double)i / DRAWS, scratch)]++;
+    }
+    for (int id = 0; id < CLASSES; id++) {
+        CHECK(fabs(counts[id] - DRAWS * weights[id] / total) <= (weights[id] > 0 ? 1.1 : 0));
+    }
+    return true;
+}
+
+static bool sampling_has_the_right_distribution(void) {
+    CHECK(draws_are((llmc_sampling){1, 0, 1}, (double[]){10, 40, 5, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 99, 1}, (double[]){10, 40, 5, 30, 15}));
+    CHECK(draws_are((llmc_sampling){0.5, 0, 1}, (double[]){100, 1600, 25, 900, 225}));
+    CHECK(draws_are((llmc_sampling){0, 0, 1}, (double[]){0, 1, 0, 0, 0}));
+    CHECK(draws_are((llmc_sampling){1e-300, 0, 1}, (double[]){0, 1, 0, 0, 0}));
+    CHECK(draws_are((llmc_sampling){1, 3, 1}, (double[]){0, 40, 0, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 0, 0.8}, (double[]){0, 40, 0, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 3, 0.8}, (double[]){0, 40, 0, 30, 0}));
+    CHECK(draws_are((llmc_sampling){1, 0, 0.999}, (double[]){10, 40, 5, 30, 15}));
+    return true;
+}
+
+static bool sampling_refuses_logits_that_are_not_finite(void) {
+    llmc_candidate scratch[2];
+    CHECK(llmc_sample(&(llmc_sampling){1, 0, 1}, (float[]){0, NAN}, 2, 0.5, scratch) == -1);
+    CHECK(llmc_sample(&(llmc_sampling){0, 0, 1}, (float[]){INFINITY, 0}, 2, 0.5, scratch) == -1);
+    return true;
+}
+
+int main(void) {
+    int failed = RUN(schedules_follow_llm_c) + RUN(short_schedules_stay_in_range) +
+                 RUN(scores_are_over_the_last_128_values) + RUN(peaks_go_by_the_device_name) +
+                 RUN(sampling_has_the_right_distribution) +
+                 RUN(sampling_refuses_logits_that_are_not_finite);
+    return failed != 0;
+}

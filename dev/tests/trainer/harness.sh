@@ -1,0 +1,107 @@
+# shellcheck shell=bash
+# What the trainer's test scripts share. A test is a function that runs in a folder of its own, with
+# the files of make_inputs, and fails at its first failing command.
+set -u -o pipefail
+
+root=$PWD
+tools=$(realpath -m "${BUILD:-build}/tests")
+trainer=$root/${TRAINER:-train_gpt2}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export OMP_NUM_THREADS=1 LC_ALL=C
+# shellcheck source=scripts/shards.sh
+source "$root/scripts/shards.sh"
+
+make_inputs() {
+    echo '{"model_type": "llama", "vocab_size": 257, "hidden_size": 16, "intermediate_size": 16,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "max_position_embeddings": 64, "tie_word_embeddings": true}' >llama.json
+    echo '{"model_type": "gpt2", "vocab_size": 257, "n_embd": 16, "n_layer": 1, "n_head": 2,
+        "n_positions": 64, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}' >gpt2.json
+    seq 1 7 9000 >text.txt
+}
+
+# run_tests FUNCTION...
+run_tests() {
+    local name status failed=0
+    for name in "$@"; do
+        mkdir "$scratch/$name"
+        (
+            set -eE
+            trap 'echo "failed at ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND" >&2' ERR
+            cd "$scratch/$name"
+            make_inputs
+            "$name"
+        ) >"$scratch/$name.log" 2>&1
+        status=$?
+        if ((status != 0)); then
+            tail -n 25 "$scratch/$name.log" | sed 's/^/  /'
+            echo "FAIL $name"
+            failed=1
+        else
+            grep '^measured: ' "$scratch/$name.log"
+            grep "^skip $name" "$scratch/$name.log" || echo "ok $name"
+        fi
+    done
+    return $failed
+}
+
+skip() {
+    echo "skip ${FUNCNAME[1]}: $1"
+    exit 0
+}
+
+llmc() { "$root/bin/llmc" "$@"; }
+
+# Later flags win, so a test changes any of these by giving it again.
+TINY=(-e llama.json -i text.txt -b 2 -t 16 -l 1e-2 -v 0 -s 0)
+train() { "$trainer" "${TINY[@]}" "$@" >out 2>err || { local status=$?; cat err; return $status; }; }
+
+# with_fault FAULT CALL COMMAND...: see faults.c.
+with_fault() { FAULT=$1 FAULT_AT=$2 trainer=$tools/train_with_faults "${@:3}"; }
+
+# refused STATUS WORDS COMMAND...
+refused() {
+    local status=0
+    "${@:3}" >message 2>&1 || status=$?
+    ((status == $1)) && grep -qF -- "$2" message && return
+    echo "wanted status $1 and \"$2\" from ${*:3}; got $status: $(cat message)"
+    return 1
+}
+
+# says FILE WORDS, lacks FILE WORDS, equal GOT WANTED
+says() { grep -qF -- "$2" "$1" || { echo "no \"$2\" in: $(cat "$1")" && false; }; }
+lacks() { ! grep -F -- "$2" "$1"; }
+equal() { [[ $1 == "$2" ]] || { echo "got \"$1\", wanted \"$2\"" && false; }; }
+# holds CONDITION, on numbers
+holds() { awk "BEGIN { exit !($1) }" || { echo "false: $1" && false; }; }
+
+# metric RUN EVENT KEY: a value a line
+metric() { sed -n "/\"event\": \"$2\"/s/.*\"$3\": \([^,}]*\).*/\1/p" "$1/metrics.jsonl"; }
+saved_steps() { find "$1" -name 'step_*' | sort | sed 's/.*step_0*\(.\)/\1/' | xargs; }
+
+# same_checkpoint RUN RUN STEP, bit for bit
+same_checkpoint() { diff -r {"$1","$2"}/"$(printf step_%08d "$3")"; }
+
+# same_run RUN RUN STEP: that checkpoint, and the logs but for their times
+same_run() {
+    same_checkpoint "$@"
+    cmp "$1/main.log" "$2/main.log"
+    diff <(sed 's/"seconds".*//' "$1/metrics.jsonl") <(sed 's/"seconds".*//' "$2/metrics.jsonl")
+}
+
+# close_losses RUN RUN TOLERANCE
+close_losses() {
+    equal "$(metric "$1" train step | xargs)" "$(metric "$2" train step | xargs)"
+    holds "$(paste <(metric "$1" train loss) <(metric "$2" train loss) |
+        awk '{ d = $1 - $2; if (d * d > worst) worst = d * d } END { print sqrt(worst) }') <= $3"
+}
+
+# shard FILE BITS ID...
+shard() { { shard_header "$2" $(($# - 2)); little_endian "$2" "${@:3}"; } >"$1"; }
+
+# zero_shard FILE TOKENS: it takes no room on the disk
+zero_shard() {
+    shard_header 16 "$2" >"$1"
+    truncate -s $((1024 + 2 * $2)) "$1"
+}
