@@ -147,7 +147,11 @@ static llmc_status read_debug_state(trace *t, llmc_file *file, const char *path,
     LLMC_TRY(add_losses(t, loss, error));
     llmc_tensor_reader reader = {read_file_floats, &logits};
     LLMC_TRY(trace_add_tensor(t, TRACE_OUTPUT, "logits", reader, 0, logit_count, error));
-    return trace_add_tensors(t, TRACE_GRADIENT, config, llmc_legacy_reader(&gradients), error);
+    int64_t first = t->count;
+    LLMC_TRY(trace_add_tensors(t, TRACE_GRADIENT, config, llmc_legacy_reader(&gradients), error));
+    // These come through PyTorch's fp32 softmax, which moves GPT-2's by up to 2e-3.
+    for (int64_t i = first; i < t->count; i++) t->entries[i].fp32_limit = 5e-3;
+    return LLMC_OK;
 }
 
 llmc_status trace_load(trace *t, const char *path, const llmc_config *config, llmc_error *error) {

@@ -52,6 +52,6 @@ def write_debug_state(path: Path, model: Model, batch: Tensor) -> None:
     logits, _, loss = backward(model, batch)
     with path.open("wb") as file:
         write_header(file, 20240327, 2, *batch.shape[1:])
-        for values in (batch.int(), logits, loss):
+        for values in (batch.int(), logits, loss.float()):
             write_values(file, values)
         write_tensors(file, model, lambda parameter: parameter.grad)

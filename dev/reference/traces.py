@@ -157,8 +157,9 @@ def backward(model: Model, batch: Tensor, autocast: bool = False) -> tuple[Tenso
     model.zero_grad()
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
         logits = model(tokens, use_cache=False).logits
+    # PyTorch's fp32 softmax over a real vocabulary is too coarse for a trained model's gradients.
     losses = functional.cross_entropy(
-        logits.float().flatten(0, 1), targets.flatten(), reduction="none"
+        logits.double().flatten(0, 1), targets.flatten(), reduction="none"
     )
     loss = losses.sum() / (targets != IGNORED).sum()
     torch.autograd.backward(loss)

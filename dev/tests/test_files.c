@@ -12,11 +12,13 @@ static bool errors_name_the_path_and_the_cause(void) {
     char *bytes;
     size_t size;
     CHECK(put_text("five", "12345") && mkfifo("pipe", 0600) == 0);
-    CHECK_FAILS(llmc_file_open(&file, "absent", &error), LLMC_ERROR_FILE, "absent: cannot open: No");
+    CHECK_FAILS(llmc_file_open(&file, "absent", &error), LLMC_ERROR_FILE,
+                "absent: cannot open: No");
     CHECK_FAILS(llmc_file_open(&file, ".", &error), LLMC_ERROR_FILE, ".: is a folder");
     CHECK_FAILS(llmc_file_open(&file, "pipe", &error), LLMC_ERROR_FILE, "pipe: is a pipe");
     CHECK_FAILS(llmc_read_file("five", 4, &bytes, &size, &error), LLMC_ERROR_DATA, "limit of 4");
-    CHECK_FAILS(llmc_make_folder("five/a", &error), LLMC_ERROR_FILE, "five: cannot make the folder");
+    CHECK_FAILS(llmc_make_folder("five/a", &error), LLMC_ERROR_FILE,
+                "five: cannot make the folder");
     CHECK_FAILS(llmc_write_file("absent/a", "x", 1, &error), LLMC_ERROR_FILE, "absent/a: cannot");
     return true;
 }
@@ -30,8 +32,8 @@ static bool removal_follows_no_link(void) {
 }
 
 static bool parents_are_found(void) {
-    static const char *const cases[][2] = {
-        {"a", "."}, {"a/", "."}, {"a//b/", "a"}, {"/a", "/"}, {"/", "/"}, {"../a/b", "../a"}};
+    static const char *const cases[][2] = {{"a", "."},  {"a/", "."}, {"a//b/", "a"},
+                                           {"/a", "/"}, {"/", "/"},  {"../a/b", "../a"}};
     for (size_t i = 0; i < LLMC_COUNT(cases); i++) {
         char parent[LLMC_PATH_BYTES];
         CHECK_OK(llmc_path_parent(parent, cases[i][0], &error));
@@ -58,7 +60,8 @@ static bool tensors_round_trip_in_each_type(void) {
         CHECK(llmc_safetensors_find(&file, "z \"scalar\"")->offset % 8 == 0);
         CHECK_OK(llmc_safetensors_read(matrix, 4, COUNT - 5, read, &error));
         for (int i = 0; i < COUNT - 5; i++) CHECK(read[i] == values[i + 5]);
-        CHECK_FAILS(llmc_safetensors_read(matrix, 1, COUNT - 1, read, &error), LLMC_ERROR_DATA, "fewer");
+        CHECK_FAILS(llmc_safetensors_read(matrix, 1, COUNT - 1, read, &error), LLMC_ERROR_DATA,
+                    "fewer");
         llmc_safetensors_close(&file);
     }
     return true;
@@ -98,7 +101,8 @@ static bool bad_headers_are_refused(void) {
         CHECK_FAILS(llmc_safetensors_open(&file, "tensors", &error), LLMC_ERROR_DATA, cases[i][1]);
     }
     CHECK(put_bytes("tensors", "\0\0\0\x7f\0\0\0\0{}", 10));
-    CHECK_FAILS(llmc_safetensors_open(&file, "tensors", &error), LLMC_ERROR_DATA, "limit of 16 MiB");
+    CHECK_FAILS(llmc_safetensors_open(&file, "tensors", &error), LLMC_ERROR_DATA,
+                "limit of 16 MiB");
     return true;
 }
 

@@ -55,7 +55,8 @@ static bool holds_array(llmc_tensor_state state, int array) {
         llmc_tensor_info info = {0};
         float values[4 * C * C];
         CHECK_OK(llmc_tensor_describe(config, tensor, &info, &error));
-        CHECK_OK(llmc_model_read(model, state, tensor, 0, info.rows * info.columns, values, &error));
+        CHECK_OK(
+            llmc_model_read(model, state, tensor, 0, info.rows * info.columns, values, &error));
         for (int i = 0; i < info.rows * info.columns; i++) {
             CHECK(values[i] == value_of(array, info.role, info.layer, i));
         }
@@ -82,7 +83,8 @@ static llmc_status save_and_load(llmc_buffer bytes) {
 static bool padding_is_dropped_and_written_as_zeros(void) {
     CHECK_OK(save_and_load(model_bytes(NAN)));
     CHECK(holds_array(LLMC_STATE_WEIGHT, 0));
-    llmc_export weights = {.config = llmc_model_config(model), .weights = llmc_model_weights(model)};
+    llmc_export weights = {.config = llmc_model_config(model),
+                           .weights = llmc_model_weights(model)};
     CHECK_OK(llmc_write_legacy_model("again.bin", &weights, &error));
     char *bytes;
     size_t size;

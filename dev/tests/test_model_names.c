@@ -136,9 +136,10 @@ static bool senseless_configs_are_refused(void) {
 
 static int tests(void) {
     int failed = RUN(named_shapes_have_the_published_sizes) + RUN(unknown_names_say_what_to_do);
-    return failed + RUN(hub_names_resolve_from_the_cache) + RUN(defaults_are_those_of_transformers) +
-           RUN(both_spellings_of_rope_are_read) + RUN(end_tokens_come_from_both_configs) +
-           RUN(other_computations_are_refused_by_name) + RUN(senseless_configs_are_refused);
+    return failed + RUN(hub_names_resolve_from_the_cache) +
+           RUN(defaults_are_those_of_transformers) + RUN(both_spellings_of_rope_are_read) +
+           RUN(end_tokens_come_from_both_configs) + RUN(other_computations_are_refused_by_name) +
+           RUN(senseless_configs_are_refused);
 }
 
 int main(void) { return run_in_scratch_folder(tests); }

@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# llmc convert, and model folders as they go wrong.
+# shellcheck source=dev/tests/trainer/harness.sh
+source dev/tests/trainer/harness.sh
+
+copy() { cp -r "$root/dev/reference/checkpoints/$1" model; }
+set_key() { sed -i "s/\"$1\": [^,]*/\"$1\": $2/" model/config.json; }
+is_refused() { refused 1 "$1" llmc convert model export && [[ -z $(compgen -G 'export*') ]]; }
+
+# index FILE: moves the weights to a.safetensors, and writes an index that puts them all in FILE.
+index() {
+    [[ -f model/a.safetensors ]] || mv model/model.safetensors model/a.safetensors
+    grep -aoE '"(model|lm_head)\.[a-z_.0-9]+"' model/a.safetensors | sed "s|\$|: \"$1\"|" |
+        paste -sd , | sed 's/.*/{"weight_map": {&}}/' >model/model.safetensors.index.json
+}
+
+exports_still_match_the_references() {
+    local family
+    for family in gpt2 llama qwen3; do
+        local original=$root/dev/reference/checkpoints/$family
+        llmc convert --dtype fp32 "$original" "$family.wide"
+        "$root/test_gpt2" "$family.wide" "$original/reference.safetensors"
+        llmc convert --dtype bf16 "$family.wide" "$family.narrow"
+        llmc convert "$original" "$family.same"
+        diff -r "$family.narrow" "$family.same"
+    done
+}
+
+llm_c_files_round_trip() {
+    train -e gpt2.json -x 2 -o run
+    llmc convert run/step_00000002 first.bin
+    llmc convert first.bin folder
+    cmp run/step_00000002/model.safetensors folder/model.safetensors
+    llmc convert folder second.bin
+    cmp first.bin second.bin
+}
+
+the_tokenizer_travels() {
+    copy qwen3
+    echo '{"eos_token_id": 5}' >model/generation_config.json
+    echo template >model/chat_template.jinja
+    cp "$root/dev/tests/fixtures/text/gpt2.json" model/tokenizer.json
+    llmc convert model deep/export/
+    for file in generation_config.json chat_template.jinja tokenizer.json; do
+        cmp {model,deep/export}/$file
+    done
+    says deep/export/config.json '"eos_token_id": [2, 5]'
+    llmc convert --tokenizer "$root/dev/tests/fixtures/text/gpt2.json" model other
+    equal "$(echo other/*)" "other/config.json other/model.safetensors other/tokenizer.json"
+}
+
+nothing_is_overwritten_or_left_behind() {
+    copy llama
+    touch taken.bin
+    refused 1 'model: already holds' llmc convert model model
+    refused 1 'taken.bin: already exists' llmc convert model taken.bin
+    refused 1 'any family but GPT-2' llmc convert model export.bin
+    refused 2 'no weights' llmc convert d12 export
+    (
+        trap '' XFSZ
+        ulimit -f 100
+        is_refused 'model.safetensors: cannot write'
+    )
+}
+
+foreign_files_are_named() {
+    echo '<!DOCTYPE html>' >page.bin
+    touch empty.bin
+    shard tokens.bin 16 1 2 3
+    refused 1 'page.bin: is not an llm.c GPT-2 model file: it is an HTML page' llmc convert page.bin a
+    refused 1 'it is empty' llmc convert empty.bin a
+    refused 1 'it is a token shard' llmc convert tokens.bin a
+    copy llama
+    truncate -s -1 model/model.safetensors
+    is_refused 'cut short'
+    echo 'version https://git-lfs.github.com/spec/v1' >model/model.safetensors
+    is_refused 'git lfs pull'
+    mv model/{model.safetensors,pytorch_model.bin}
+    is_refused 'PyTorch pickle'
+    rm model/pytorch_model.bin
+    is_refused 'name its config.json'
+}
+
+tensors_must_fit_the_config() {
+    copy llama
+    set_key tie_word_embeddings true
+    is_refused 'lm_head.weight differs from the embedding'
+    set_key num_hidden_layers 3
+    is_refused 'has no tensor "model.layers.2.'
+    set_key num_hidden_layers 1
+    is_refused 'has no place in the model'
+    set_key num_key_value_heads 3
+    is_refused 'k_proj.weight" has the shape [128, 48], where config.json gives [192, 48]'
+    rm -r model
+    copy qwen3
+    set_key tie_word_embeddings false
+    is_refused 'has no tensor "lm_head.weight"'
+}
+
+an_index_stays_in_its_folder() {
+    copy llama
+    index a.safetensors
+    "$root/test_gpt2" model
+    local name
+    for name in ../model/a.safetensors "$PWD/model/a.safetensors" config.json; do
+        index "$name"
+        is_refused 'is not the name of a .safetensors file in its folder'
+    done
+    index b.safetensors
+    is_refused 'b.safetensors: cannot open'
+}
+
+run_tests exports_still_match_the_references llm_c_files_round_trip the_tokenizer_travels \
+    nothing_is_overwritten_or_left_behind foreign_files_are_named tensors_must_fit_the_config \
+    an_index_stays_in_its_folder
