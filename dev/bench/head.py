@@ -10,7 +10,7 @@ from torch import Tensor
 
 import llmc_torch
 from head_inputs import Inputs
-from llmc_torch._head import Head, linear_loss
+from llmc_torch._head import Head, compute
 from llmc_torch._loss import Loss
 from losses import PEERS, LossFunction
 from measure import Contender, Row, Settings, interleave, relative_error, with_extra_memory
@@ -33,12 +33,16 @@ def three_matmuls(inputs: Inputs) -> Sequence[Tensor]:
     return logits @ weight, logits.T @ x
 
 
-def library_call(inputs: Inputs, portable: bool = False) -> Sequence[Tensor]:
+def library_call(
+    inputs: Inputs, mode: str = "fused", filter_eps: float = 0.0, portable: bool = False
+) -> Sequence[Tensor]:
     """What the trainer runs: one call gives the loss, dx and an fp32 dweight."""
     x, weight = inputs.x.detach(), inputs.weight.detach()
-    head = Head(x, weight, None, x.dtype, "fused", 0.0, 0, 0, portable)
+    head = Head(x, weight, None, x.dtype, mode, filter_eps, 0, 0, portable)
     loss = Loss(inputs.labels, None, "loss dx dweight", "mean", -100, 0, 0, 0, None, 1, None, None)
-    return linear_loss(*head, *loss)[1:]
+    gradients = [torch.empty_like(x), torch.empty_like(weight, dtype=torch.float32)]
+    compute([x.new_empty((), dtype=torch.float32), *gradients], *head, *loss)
+    return gradients
 
 
 def loss_only(inputs: Inputs) -> Sequence[Tensor]:
@@ -85,7 +89,8 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         "floor": (three_matmuls, "plain"),
         "llmc": (library_call, "plain"),
         "llmc-autograd": (ours(), "plain"),
-        "llmc-lean": (ours(mode="lean"), "plain"),
+        "llmc-lean": (partial(library_call, mode="lean"), "plain"),
+        "llmc-lean-autograd": (ours(mode="lean"), "plain"),
         "llmc-loss-only": (loss_only, "plain"),
         "llmc-half-ignored": (library_call, "ignored"),
         "llmc-portable": (partial(library_call, portable=True), "plain"),
@@ -99,8 +104,9 @@ def run_filter(shape: str, settings: Settings) -> dict[str, Row]:
     methods: dict[str, Method] = {
         "floor": three_matmuls,
         "llmc": library_call,
-        "llmc-lean": ours(mode="lean"),
-        "llmc-filtered": ours(mode="lean", filter_eps=FILTER_EPS),
+        "llmc-lean": partial(library_call, mode="lean"),
+        "llmc-filtered": partial(library_call, mode="lean", filter_eps=FILTER_EPS),
+        "llmc-filtered-autograd": ours(mode="lean", filter_eps=FILTER_EPS),
         **{name: through_autograd(PEERS[name]) for name in ("cce", "cce-exact")},
     }
     return compare(shape, settings, {name: (method, "peaked") for name, method in methods.items()})

@@ -10,15 +10,16 @@ from report import Row, read
 
 SERIES = {  # label, colour, and whether the mark is filled
     "llmc": ("llmc fused, fp32 dW", "#0969da", True),
-    "llmc-autograd": ("fused, bf16 dW", "#80ccff", True),
-    "llmc-lean": ("lean", "#0969da", False),
+    "llmc-lean": ("llmc lean, fp32 dW", "#0969da", False),
+    "llmc-autograd": ("llmc fused, bf16 dW", "#1a7f37", True),
+    "llmc-lean-autograd": ("llmc lean, bf16 dW", "#1a7f37", False),
     "compile": ("torch.compile", "#cf222e", True),
     "liger": ("Liger", "#9a6700", False),
     "liger-fp32": ("Liger, fp32 sums", "#9a6700", True),
     "cce": ("CCE", "#57606a", False),
     "cce-exact": ("CCE, exact", "#57606a", True),
 }
-LEFT, TOP, GAP, BOTTOM = 58, 62, 22, 46
+LEFT, TOP, GAP, BOTTOM = 58, 82, 22, 46
 WIDTH, HEIGHT = 190, 200  # of a panel
 LEAST_MIB, MOST_MIB = 0.5, 32768
 MEMORY_TICKS = (1, 16, 256, 4096)
@@ -66,6 +67,12 @@ def panel(at: int, shape: str, marks: dict[str, tuple[float, float]], most: int)
         yield mark(x_of(mib), y_of(ratio), name)
 
 
+def legend(names: list[str], y: int) -> Iterator[str]:
+    for at, name in enumerate(names):
+        x = LEFT + 5 + 165 * at
+        yield mark(x, y, name) + text(x + 10, y + 4, SERIES[name][0], "start")
+
+
 def draw(shapes: dict[str, dict[str, tuple[float, float]]]) -> Iterator[str]:
     width, height = LEFT + 4 * (WIDTH + GAP), TOP + HEIGHT + BOTTOM
     most = math.ceil(max(ratio for marks in shapes.values() for _, ratio in marks.values()) + 0.2)
@@ -75,11 +82,9 @@ def draw(shapes: dict[str, dict[str, tuple[float, float]]]) -> Iterator[str]:
     )
     yield "<title>Linear cross-entropy, forward and backward: time against memory</title>"
     yield f'<rect width="{width}" height="{height}" fill="#fff"/>'
-    x = LEFT + 5
-    for name, (label, _, _) in SERIES.items():
-        if any(name in marks for marks in shapes.values()):
-            yield mark(x, 18, name) + text(x + 10, 22, label, "start")
-            x += round(6.6 * len(label)) + 30
+    drawn = [name for name in SERIES if any(name in marks for marks in shapes.values())]
+    yield from legend([name for name in drawn if name.startswith("llmc")], 16)
+    yield from legend([name for name in drawn if not name.startswith("llmc")], 38)
     for at, (shape, marks) in enumerate(shapes.items()):
         yield from panel(at, shape, marks, most)
     yield text(width / 2, height - 8, "MiB beyond the inputs and their gradients (log scale)")

@@ -41,12 +41,14 @@ TARGETS = [
     Target("head", "llmc-autograd", "speed", 1, "compile"),
     Target("head", "llmc-lean", "time", 1.55, "floor"),
     Target("head", "llmc-lean", "extra_mib", 128),
+    Target("head", "llmc-lean-autograd", "time", 1.55, "floor"),
+    Target("head", "llmc-lean-autograd", "extra_mib", 128),
     Target("head", "llmc-loss-only", "time", 0.40, "floor"),
     Target("head", "llmc-loss-only", "extra_mib", 128),
     Target("head", "llmc-half-ignored", "time", 0.6, "llmc"),
     *(
         Target("head", name, error, 4e-3)
-        for name in ("llmc", "llmc-autograd", "llmc-lean")
+        for name in ("llmc", "llmc-autograd", "llmc-lean", "llmc-lean-autograd")
         for error in ("dx_error", "dw_error")
     ),
     Target("attention", "llmc", "speed", {"gpt2": 1.05, "llama1b": 1.0, "llama8b": 0.9}, "cudnn"),
@@ -81,15 +83,15 @@ def number(value: float) -> str:
 def table(bench: str, shape: str, rows: dict[str, Row]) -> Iterator[str]:
     baseline = BASELINES[bench]
     fields = [*dict.fromkeys(key for row in rows.values() for key in row if key != "error")]
-    yield f"{bench + ' ' + shape:24}{'/ ' + baseline:>12}" + "".join(f"{f:>15}" for f in fields)
+    yield f"{bench + ' ' + shape:26}{'/ ' + baseline:>12}" + "".join(f"{f:>15}" for f in fields)
     for name, row in rows.items():
         if "error" in row:
-            yield f"  {name:22}{row['error']}"
+            yield f"  {name:24}{row['error']}"
             continue
         base = rows.get(baseline + "-forward" * name.endswith("-forward"), {})
         ratio = f"{row['ms'] / base['ms']:.3f}" if "ms" in base else ""
         cells = "".join(f"{number(row[field]) if field in row else '':>15}" for field in fields)
-        yield f"  {name:22}{ratio:>12}{cells}".rstrip()
+        yield f"  {name:24}{ratio:>12}{cells}".rstrip()
 
 
 def measured(target: Target, shape: str, rows: dict[str, Row]) -> float | None:

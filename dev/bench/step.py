@@ -67,9 +67,9 @@ def trainer(shape: str, settings: Settings, flags: str) -> Row:
     steps = WARMUP_STEPS + 2 * settings.rounds
     with tempfile.TemporaryDirectory() as folder:
         shard = Path(folder, "tokens.bin")
-        write_shard(shard, 2 * batch * (length + 1))
-        flags += f" -e {model} -b {batch} -t {length} -x {steps} -l 1e-4 -v {steps} -m 1 -s 0"
-        command = [str(program), "-i", str(shard), "-j", str(shard), *flags.split()]
+        write_shard(shard, 4 * batch * (length + 1))
+        flags += f" -e {model} -b {batch} -t {length} -x {steps} -l 1e-4 -v 0 -s 0"
+        command = [str(program), "-i", str(shard), *flags.split()]
         output, memory = run_watching_memory(command, settings.device)
     times = re.findall(r"^step .*\| ([\d.]+) ms", output, re.MULTILINE)
     return {**timing([float(ms) for ms in times[WARMUP_STEPS:]]), **memory}

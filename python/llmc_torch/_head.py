@@ -80,7 +80,8 @@ def _describe(call: Call, head: Head, outputs: dict[str, Tensor]) -> _abi.Linear
     )
 
 
-def _compute(outputs: Sequence[Tensor], *arguments: Any) -> None:
+def compute(outputs: Sequence[Tensor], *arguments: Any) -> None:
+    """One library call, which fills the outputs that the loss names."""
     head, loss, resumed = _split(arguments)
     named = loss.named(outputs)
     tf32 = head.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -142,10 +143,10 @@ _backward = operator(
     "linear_loss_backward",
     f"{_SCHEMA}, Tensor saved, {_loss.UPSTREAMS_SCHEMA}",
     _allocate,
-    _compute,
+    compute,
 )
 # With "saved" among its outputs, backward recomputes the logits. With gradients among them,
 # backward only scales those.
 linear_loss = differentiable_operator(
-    "linear_loss", _SCHEMA, _allocate, _compute, _keep, _differentiate
+    "linear_loss", _SCHEMA, _allocate, compute, _keep, _differentiate
 )
