@@ -12,7 +12,7 @@ from torch import Tensor
 
 import llmc_torch
 import losses
-import models
+import random_models
 from measure import Contender, Row, Settings, interleave, peak_memory, relative_error
 
 SHAPES = {"qwen0.5b": ("qwen2.5-0.5b", 8, 1024), "tiny": ("tiny", 2, 16)}  # model, batch, length
@@ -20,7 +20,7 @@ SHAPES = {"qwen0.5b": ("qwen2.5-0.5b", 8, 1024), "tiny": ("tiny", 2, 16)}  # mod
 
 def run(shape: str, settings: Settings) -> dict[str, Row]:
     name, batch, length = SHAPES[shape]
-    model = models.build(name, settings.device)
+    model = random_models.build(name, settings.device)
     patched = llmc_torch.patch(copy.copy(model))
     # A rate of 0 does all of an update's work, and leaves every contender the same weights.
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
@@ -35,7 +35,7 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         with autocast():
             hidden = model.base_model(tokens).last_hidden_state
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
-        return models.head_loss(model, hidden, labels, losses.liger())
+        return random_models.head_loss(model, hidden, labels, losses.liger())
 
     def loss_and_gradient(loss: Callable[[], Tensor]) -> tuple[float, Tensor]:
         value = loss()
@@ -43,7 +43,7 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         return value.item(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def contender(loss: Callable[[], Tensor]) -> Contender:
-        step = partial(models.train_step, model, optimizer, loss)
+        step = partial(random_models.train_step, model, optimizer, loss)
 
         def facts() -> Row:
             step()

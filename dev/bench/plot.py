@@ -60,11 +60,11 @@ def panel(at: int, shape: str, marks: dict[str, tuple[float, float]], most: int)
         yield f'<path d="M{left} {y_of(ratio):.1f}h{WIDTH}" stroke={stroke}/>'
         if at == 0:
             yield text(left - 8, y_of(ratio) + 4, f"{ratio}&#215;", "end")
-    for mib in MEMORY_TICKS:
-        yield f'<path d="M{x_of(mib):.1f} {TOP}v{HEIGHT + 4}" stroke="#d8dee4"/>'
-        yield text(x_of(mib), TOP + HEIGHT + 17, str(mib))
-    for name, (mib, ratio) in reversed(marks.items()):
-        yield mark(x_of(mib), y_of(ratio), name)
+    for tick in MEMORY_TICKS:
+        yield f'<path d="M{x_of(tick):.1f} {TOP}v{HEIGHT + 4}" stroke="#d8dee4"/>'
+        yield text(x_of(tick), TOP + HEIGHT + 17, str(tick))
+    for name, (mib, time) in reversed(marks.items()):
+        yield mark(x_of(mib), y_of(time), name)
 
 
 def legend(names: list[str], y: int) -> Iterator[str]:

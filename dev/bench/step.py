@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import models
+import random_models
 from losses import PEERS
 from measure import MIB, Row, Settings, failure, peak_memory, timing, turn_ms
 
@@ -80,9 +80,9 @@ def pytorch(shape: str, settings: Settings, loss_name: str) -> Row:
     name, batch, length = SHAPES[shape]
     torch._dynamo.config.recompile_limit = 256  # a block may compile once for each layer
     loss_function, device = PEERS[loss_name](), settings.device
-    model = models.build(name, device, one_layer=not settings.rounds)
+    model = random_models.build(name, device, one_layer=not settings.rounds)
     body = model.base_model
-    for block in body.h if name in models.GPT2 else body.layers:
+    for block in body.h if name in random_models.GPT2 else body.layers:
         block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens = torch.randint(TOKENS_BELOW, (batch, length + 1), device=device)
@@ -94,9 +94,9 @@ def pytorch(shape: str, settings: Settings, loss_name: str) -> Row:
             cudnn if tokens.is_cuda else contextlib.nullcontext(),
         ):
             hidden = body(tokens[:, :-1]).last_hidden_state
-        return models.head_loss(model, hidden, tokens[:, 1:], loss_function)
+        return random_models.head_loss(model, hidden, tokens[:, 1:], loss_function)
 
-    step = partial(models.train_step, model, optimizer, loss)
+    step = partial(random_models.train_step, model, optimizer, loss)
     for _ in range(WARMUP_STEPS - 1):
         step()
     memory = peak_memory(step, device)
