@@ -129,7 +129,7 @@ __device__ inline void add_product(HeadSums<S> &sums, const Weights<S> &weights,
     for (int k = 0; k < S::COLUMNS / 16; k++) {
 #pragma unroll
         for (int n = 0; n < S::HEAD_SIZE / 16; n++) {
-            uint4 b = load_matrices_transposed(block_down_first<S>(tile, k, n));
+            uint4 b = load_matrices<true>(block_down_first<S>(tile, k, n));
 #pragma unroll
             for (int m = 0; m < S::WARP_ROWS / 16; m++) {
                 uint4 a = weights.blocks[m][k];

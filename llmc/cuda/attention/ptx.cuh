@@ -54,21 +54,20 @@ __device__ inline void await_handover() {
 
 // Four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8, and gets from each matrix the two
 // elements at row l / 4, column l % 4 * 2.
+template <bool TRANSPOSED = false>
 __device__ inline uint4 load_matrices(uint32_t row) {
     uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(row)
-                 : "memory");
-    return m;
-}
-
-__device__ inline uint4 load_matrices_transposed(uint32_t row) {
-    uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(row)
-                 : "memory");
+    if constexpr (TRANSPOSED) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(row)
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(row)
+                     : "memory");
+    }
     return m;
 }
 
