@@ -105,7 +105,7 @@ start_up_reads_no_more_of_larger_shards() {
     local size bytes=()
     for size in 10000000 100000000; do
         zero_shard zeros.bin $size
-        bytes+=("$(train -x 1 -i zeros.bin -v 1 -o $size && me=$BASHPID && sed -n 's/rchar: //p' /proc/$me/io)")
+        bytes+=("$(train -x 1 -i zeros.bin -v 1 -o $size && me=$BASHPID && sed -n 's/rchar: //p' "/proc/$me/io")")
     done
     holds "${bytes[1]} < 1.1 * ${bytes[0]} && ${bytes[1]} < 10000000"
 }

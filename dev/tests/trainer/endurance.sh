@@ -14,7 +14,7 @@ widen_model() { sed -i 's/"hidden_size": 16/"hidden_size": 128/' llama.json; }
 # Lets a run take some steps, or now and then none, and kills it up to 10 ms later. `status` is 0
 # if it finished first.
 run_and_kill() {
-    local steps=$((RANDOM % 8 ? RANDOM % (2 * STEPS / KILLS + 6) : 0)) line
+    local steps=$((RANDOM % 8 ? RANDOM % (2 * STEPS / KILLS + 25) : 0)) line
     "$trainer" "${TINY[@]}" "${LONG[@]}" -y 1 -o run >lines 2>err &
     {
         while ((steps > 0)) && read -r line; do
@@ -26,6 +26,7 @@ run_and_kill() {
     } <lines
     ((status == 0 || status == 137)) || { cat err && false; }
     lacks err 'is damaged:'
+    grep resuming err >>resumptions || true
 }
 
 killed_runs_end_as_an_unbroken_one() {
@@ -48,7 +49,8 @@ killed_runs_end_as_an_unbroken_one() {
     train "${LONG[@]}" -y 1 -o run
     same_run whole run $STEPS
     equal "$(find run -name 'DONE_*' | wc -l)" 2
-    echo "measured: $kills kills, $during_writes of them during a write, in $compared runs"
+    echo "measured: $kills kills, $during_writes of them during a write, in $compared runs," \
+        "resumed from $(sort -u resumptions | wc -l) different steps"
     holds "$during_writes >= int($KILLS / 5)"
 }
 
