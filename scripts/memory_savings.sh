@@ -46,13 +46,14 @@ if [[ ! -x $llmc ]]; then
     exit 1
 fi
 "$llmc" plan "${flags[@]}" >"$scratch/plan"
-if "$llmc" train --device cuda -x 0 -v 0 -s 0 >"$scratch/log" 2>&1; then
+if "$llmc" train --device cuda -e demo -i "$0" -t 8 -x 0 -v 0 -s 0 >"$scratch/log" 2>&1; then
     figures=measured
     make_tokens >"$scratch/tokens.bin"
     echo "Measured: device memory in use, and the median step time. Flags: ${flags[*]}"
     echo "A run that does not fit shows its planned memory."
 else
     figures=planned
+    cat "$scratch/log" >&2
     echo "No GPU: these are the planned figures for an H100, not measurements. Flags: ${flags[*]}"
 fi
 

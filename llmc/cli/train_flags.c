@@ -116,30 +116,18 @@ static const llmc_option PLANNING[] = {
 };
 
 // They go before the user's own flags, which therefore win.
-static const char *const DEMO_FLAGS[] = {"-b",
-                                         "8",
-                                         "-t",
-                                         "64",
-                                         "-x",
-                                         "500",
-                                         "-l",
-                                         "4e-3",
-                                         "-u",
-                                         "30",
-                                         "-q",
-                                         "0.05",
-                                         "-v",
-                                         "100",
-                                         "-m",
-                                         "8",
-                                         "-s",
-                                         "500",
-                                         "-g",
-                                         "256",
-                                         "-r",
-                                         "0",
-                                         "--print-every",
-                                         "25"};
+static const char *const DEMO_FLAGS[] = {"--batch-size=8",
+                                         "--sequence-length=64",
+                                         "--recompute=0",
+                                         "--steps=1000",
+                                         "--learning-rate=4e-3",
+                                         "--warmup-steps=30",
+                                         "--final-lr-fraction=0.05",
+                                         "--val-every=200",
+                                         "--val-batches=8",
+                                         "--sample-every=1000",
+                                         "--sample-length=256",
+                                         "--print-every=50"};
 
 static llmc_syntax syntax_for(llmc_train_use use) {
     bool plans = use == LLMC_FOR_PLANNING;

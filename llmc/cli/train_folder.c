@@ -72,7 +72,10 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
             "%s: holds an earlier run: add -y 1 to go on with it, or choose another -o", folder);
     }
     job->resumes = newest >= 0;
-    if (!job->resumes) return LLMC_OK;
+    if (!job->resumes) {
+        if (llmc_log_exists(folder)) llmc_note("%s has no checkpoint: it starts again", folder);
+        return LLMC_OK;
+    }
     LLMC_TRY(
         llmc_run_open(folder, INT64_MAX, false, &job->inputs.checkpoint, llmc_print_notice, error));
     return check_model_flags(job, error);

@@ -71,7 +71,7 @@ struct llmc_model {
 };
 
 static inline void *llmc_weight(const llmc_model *model, llmc_tensor_role role, int64_t layer) {
-    if (!model->layout.of[role].columns) return NULL;
+    if (!model->layout.of[role].columns || !model->weights) return NULL;
     return llmc_element(model->weights, model->dtype,
                         llmc_tensor_offset(&model->layout, role, layer));
 }

@@ -69,7 +69,7 @@ static llmc_status hash_file(const llmc_file *file, char *piece, uint64_t *hash,
 llmc_status llmc_checksum_file(const char *path, uint64_t *checksum, llmc_error *error) {
     llmc_file file = {0};
     LLMC_TRY(llmc_file_open(&file, path, error));
-    char *piece = malloc(PIECE_BYTES);
+    char *piece = malloc((size_t)llmc_min(PIECE_BYTES, (int64_t)file.size + 1));
     llmc_status status = piece ? hash_file(&file, piece, checksum, error)
                                : LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", path);
     free(piece);
