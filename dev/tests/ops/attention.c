@@ -18,10 +18,10 @@ static op_layout heads_layout(const attention_spec *spec, int64_t length, int64_
 }
 
 // Places q, k, v and out, or their gradients.
-static void place_heads(op_suite *suite, const attention_case *c, op_tensor **tensors,
+static void place_heads(op_suite *suite, const attention_spec *spec, op_tensor **tensors,
                         const char *const *names) {
-    const attention_spec *spec = c->spec;
-    op_layout all = heads_layout(spec, c->key_length, spec->heads + 2 * spec->kv_heads);
+    int64_t key_length = spec->length + spec->earlier_keys;
+    op_layout all = heads_layout(spec, key_length, spec->heads + 2 * spec->kv_heads);
     op_tensor *packed = NULL;
     if (spec->layout == LAYOUT_PACKED) {
         packed = op_extend(suite, op_place(suite, names[ATTENTION_TENSORS], suite->now.dtype, all),
@@ -29,7 +29,7 @@ static void place_heads(op_suite *suite, const attention_case *c, op_tensor **te
     }
     for (int i = 0; i < ATTENTION_TENSORS; i++) {
         bool of_keys = i == ATTENTION_K || i == ATTENTION_V;
-        op_layout layout = heads_layout(spec, of_keys ? c->key_length : spec->length,
+        op_layout layout = heads_layout(spec, of_keys ? key_length : spec->length,
                                         of_keys ? spec->kv_heads : spec->heads);
         if (packed && i != ATTENTION_OUT) {
             memcpy(layout.strides, all.strides, sizeof all.strides);
@@ -135,8 +135,10 @@ static void run_both_ways(op_suite *suite, const attention_case *c,
 static void expect_rows(op_suite *suite, const op_tensor *tensor, attention_rows wanted,
                         double tolerance) {
     bool *zeros = op_allocate(suite, tensor->rows * tensor->columns, sizeof *zeros);
-    for (int64_t i = 0; i < tensor->rows * tensor->columns; i++) {
-        zeros[i] = wanted.values[i] == 0 && wanted.floors[i / tensor->columns] == 0;
+    for (int64_t row = 0; row < tensor->rows; row++) {
+        if (wanted.floors[row] != 0) continue;
+        for (int64_t i = row * tensor->columns; i < (row + 1) * tensor->columns; i++)
+            zeros[i] = wanted.values[i] == 0;
     }
     op_expect(suite, tensor, wanted.values,
               (op_limits){tolerance, .row_floors = wanted.floors, .typical_share = 0.01, zeros});
@@ -187,8 +189,8 @@ static void check_attention(op_suite *suite, const void *untyped) {
     const attention_spec *spec = untyped;
     attention_case c = {spec, spec->length + spec->earlier_keys,
                         .scale = spec->scale ? spec->scale : 1 / sqrt((double)spec->head_size)};
-    place_heads(suite, &c, c.values, VALUES);
-    place_heads(suite, &c, c.gradients, GRADIENTS);
+    place_heads(suite, spec, c.values, VALUES);
+    place_heads(suite, spec, c.gradients, GRADIENTS);
     op_layout by_head = {{spec->batch, spec->heads, spec->length},
                          {spec->heads * spec->length, spec->length, 1},
                          .columns = 1};

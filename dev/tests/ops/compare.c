@@ -154,7 +154,7 @@ void op_compare(op_suite *suite, const op_tensor *shape, const double *got, cons
     size_t used = strlen(suite->now.errors);
     snprintf(suite->now.errors + used, sizeof suite->now.errors - used, " %s %.1e/%.1e (%.1e)",
              shape->name, found.by_norm, found.by_row, tolerance);
-    compare_with_cpu(suite, c);
+    if (!limits.discrete) compare_with_cpu(suite, c);
 }
 
 void op_expect(op_suite *suite, const op_tensor *tensor, const double *wanted, op_limits limits) {

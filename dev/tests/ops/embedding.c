@@ -1,6 +1,7 @@
 // Cases for the token and position embeddings.
 #include "dev/tests/ops/reference.h"
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct embedding_spec {
     op_tier tier;
     int64_t sequences, length, width, vocabulary;

@@ -153,7 +153,7 @@ static void expect_backward(op_suite *suite, const linear_case *c, gradients got
     int64_t rows = spec->rows, width = spec->width, hidden = spec->hidden;
     double *din = op_doubles(suite, rows * hidden);
     op_add_product(din, c->dout->values, c->weight->values, rows, hidden, width);
-    if (spec->activation) din = activate_backward(suite, spec, c->preactivation->values, din);
+    if (c->preactivation) din = activate_backward(suite, spec, c->preactivation->values, din);
     // The gradient may be rounded before the activation's slope too.
     double rounding = op_rounding(suite->now.dtype) * (spec->activation ? 1.4 : 1);
     op_expect(suite, got.din, din,
@@ -194,6 +194,10 @@ static void check_linear(op_suite *suite, const void *untyped) {
     check_forward(suite, &c);
     if (spec->out_is_f32 || suite->now.failure[0]) return;
 
+    // These change nothing, unless this is a CPU that follows a bf16 case.
+    op_store(suite, c.activated);
+    if (c.preactivation) op_store(suite, c.preactivation);
+    bool follows = suite->now.input_dtype != LLMC_F32 && dtype == LLMC_F32;
     c.dout = op_input(suite, "dout", dtype, rows, width, 1);
     c.weight = op_input(suite, "weight2", dtype, width, spec->hidden, 1 / sqrt((double)width));
     gradients kept = {.din = op_output(suite, "din", dtype, rows, first_outputs(spec))};
@@ -201,7 +205,7 @@ static void check_linear(op_suite *suite, const void *untyped) {
     if (spec->bias) kept.dbias = op_gradient(suite, "dbias", width, 1, spec->accumulate);
     run_backward(suite, &c, c.activated, kept);
     expect_backward(suite, &c, kept);
-    if (spec->activation) check_recomputation(suite, &c, kept);
+    if (spec->activation && !follows) check_recomputation(suite, &c, kept);
 }
 
 static void add_case(op_suite *suite, op_tier tier, const linear_spec *spec) {

@@ -18,6 +18,7 @@ typedef enum loss_ignoring {
 } loss_ignoring;
 
 // Zeros mean: a mean loss, every gradient in fp32, and logits that are normal with deviation 1.5.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct loss_spec {
     const char *name;
     int64_t rows, vocabulary;

@@ -77,6 +77,7 @@ static bool too_close(const judge *j, double a, double b) {
 static void expect_predictions(const judge *j, op_tensor *const *outputs) {
     int64_t rows = j->spec->rows, classes = j->spec->vocabulary, certain = 0, possible = 0;
     double *got = op_doubles(j->suite, rows), *wanted = op_doubles(j->suite, rows);
+#pragma omp parallel for reduction(+ : certain, possible) if (rows * classes > OP_PARALLEL_WORK)
     for (int64_t row = 0; row < rows; row++) {
         const double *u = j->wanted.logits + row * classes;
         int64_t label = j->c->classes[row], predicted = -1;
@@ -95,17 +96,14 @@ static void expect_predictions(const judge *j, op_tensor *const *outputs) {
         possible += best == label || open;
     }
     op_tensor shape = {.name = "predicted", .rows = rows, .columns = 1};
-    if (outputs[PREDICTED]) {
-        op_suite *cpu = j->suite->cpu; // a near tie may fall the other way there
-        j->suite->cpu = NULL;
-        op_compare(j->suite, &shape, got, wanted, (op_limits){0});
-        j->suite->cpu = cpu;
-    }
+    if (outputs[PREDICTED])
+        op_compare(j->suite, &shape, got, wanted, (op_limits){.discrete = true});
     if (!outputs[ACCURACY]) return;
     double counted = (double)llmc_max(j->c->counted, 1);
     double hits = round(op_fetch(j->suite, outputs[ACCURACY])[0] * counted);
     hits = fmin(fmax(hits, (double)certain), (double)possible);
-    expect_scalar(j, outputs[ACCURACY], hits / counted, (op_limits){.tolerance = 1e-6});
+    expect_scalar(j, outputs[ACCURACY], hits / counted,
+                  (op_limits){.tolerance = 1e-6, .discrete = true});
 }
 
 static void expect_dlogits(const judge *j) {

@@ -28,6 +28,7 @@ WIDE_VECTORS void op_add_scaled(double *to, double factor, const double *from, i
 
 double *op_row_squares(op_suite *suite, const op_tensor *input) {
     double *squares = op_doubles(suite, input->rows);
+#pragma omp parallel for if (input->rows * input->columns > 4 * OP_PARALLEL_WORK)
     for (int64_t row = 0; row < input->rows; row++) {
         const double *values = input->values + row * input->columns;
         squares[row] = op_dot(values, values, input->columns);

@@ -3,6 +3,7 @@
 
 #define EPSILON 1e-6f
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct rope_spec {
     op_tier tier;
     int64_t sequences, length, heads, kv_heads, head_size;

@@ -91,9 +91,14 @@ static void check_guard(op_suite *suite, const char *start, const char *where) {
 }
 
 static size_t first_difference(const char *a, const char *b, size_t bytes) {
-    if (memcmp(a, b, bytes) == 0) return bytes;
-    size_t at = 0;
-    while (a[at] == b[at]) at++;
+    enum { PIECE = 1 << 16 };
+    size_t at = bytes;
+#pragma omp parallel for reduction(min : at) if (bytes > 8 * (size_t)PIECE)
+    for (size_t first = 0; first < bytes; first += PIECE) {
+        size_t count = bytes - first < PIECE ? bytes - first : PIECE;
+        if (first < at && memcmp(a + first, b + first, count) != 0) at = first;
+    }
+    while (at < bytes && a[at] == b[at]) at++;
     return at;
 }
 
@@ -118,7 +123,7 @@ static void check_equal(op_suite *suite, const char *a, const char *b, const cha
 
 static void adopt_output(op_suite *suite, const op_tensor *tensor) {
     size_t row_bytes = (size_t)tensor->columns * tensor->element_bytes;
-#pragma omp parallel for if (tensor->end - tensor->start > LLMC_MIB)
+#pragma omp parallel for if (tensor->rows * tensor->columns > 8 * (int64_t)OP_PARALLEL_WORK)
     for (int64_t row = 0; row < tensor->rows; row++) {
         size_t start = op_row_start(tensor, row);
         memcpy(suite->image + start, suite->first_run + start, row_bytes);

@@ -102,8 +102,9 @@ static void run_case(op_suite *suite, op_tier tier, llmc_dtype dtype, llmc_dtype
     op_suite *cpu = suite->cpu;
     bool follow = cpu && tier <= OP_USUAL;
     if (cpu) cpu->now.record_count = 0;
-    if (follow) run_body(cpu, cpu_dtype, dtype, body, spec, name.text);
-    run_body(suite, dtype, dtype, body, spec, name.text);
+    llmc_dtype input_dtype = cpu_dtype == dtype ? LLMC_F32 : dtype;
+    if (follow) run_body(cpu, cpu_dtype, input_dtype, body, spec, name.text);
+    run_body(suite, dtype, input_dtype, body, spec, name.text);
     if (follow && cpu->now.failure[0]) op_fail(suite, "on the CPU, %s", cpu->now.failure);
 
     tally->cases++;

@@ -15,7 +15,7 @@ enum {
     OP_GUARD_BYTES = 2048,
     OP_MOST_TENSORS = 96,
     OP_MOST_RANKS = 8,
-    OP_PARALLEL_WORK = 1 << 15, // less is not worth waking threads for
+    OP_PARALLEL_WORK = 1 << 13, // less is not worth waking threads for
 };
 
 #define OP_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
@@ -81,7 +81,8 @@ typedef struct op_suite {
     // The case that is running.
     struct {
         llmc_dtype dtype;
-        llmc_dtype input_dtype; // narrower when a CPU follows a GPU's bf16 case in fp32
+        // Inputs are rounded to this too, so that a CPU can follow a bf16 layer case in fp32.
+        llmc_dtype input_dtype;
         op_dice dice;
         size_t arena_used, pool_used;
         op_tensor tensors[OP_MOST_TENSORS];
@@ -202,6 +203,7 @@ typedef struct op_limits {
     const double *row_floors; // [rows], of each row's norm
     double typical_share;     // of the typical row's norm; 0: 1/2, or 1e-4 with row_floors
     const bool *zeros;        // [rows, columns]: where nothing but 0 will do
+    bool discrete; // a near tie may fall the other way on the CPU, so the two are not compared
 } op_limits;
 
 // Above the error of rounding to `dtype` to nearest, and below that of cutting bits off.

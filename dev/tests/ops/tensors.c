@@ -38,9 +38,10 @@ static void require_room(bool fits, const char *what) {
 }
 
 static void set_in_parallel(char *bytes, int value, size_t count) {
-#pragma omp parallel for if (count > 2 * LLMC_MIB)
-    for (size_t first = 0; first < count; first += LLMC_MIB) {
-        memset(bytes + first, value, count - first < LLMC_MIB ? count - first : LLMC_MIB);
+    enum { PIECE = 1 << 15 };
+#pragma omp parallel for if (count > 8 * (size_t)PIECE)
+    for (size_t first = 0; first < count; first += PIECE) {
+        memset(bytes + first, value, count - first < PIECE ? count - first : PIECE);
     }
 }
 
@@ -174,8 +175,7 @@ op_tensor *op_randomize(op_suite *suite, op_tensor *tensor, double mean, double 
 }
 
 void op_store(op_suite *suite, op_tensor *tensor) {
-    llmc_dtype rounding =
-        tensor->dtype == suite->now.dtype ? suite->now.input_dtype : tensor->dtype;
+    llmc_dtype rounding = tensor->dtype == LLMC_F32 ? suite->now.input_dtype : tensor->dtype;
 #pragma omp parallel for if (tensor->rows * tensor->columns > OP_PARALLEL_WORK)
     for (int64_t row = 0; row < tensor->rows; row++) {
         char *stored = suite->image + op_row_start(tensor, row);
