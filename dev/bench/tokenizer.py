@@ -1,6 +1,6 @@
 """Times bin/llmc tokenize against the tokenizers library, on the same rows and threads.
 
-llmc's time is that of the whole command: it loads the tokenizer, parses the JSONL and writes shards.
+llmc's time is the whole command's: it loads the tokenizer, parses the JSONL and writes shards.
 The library's is that of encode_batch_fast alone, on text already in memory.
 """
 

@@ -10,7 +10,8 @@ static bool only_replies_count_and_examples_stay_whole(void) {
     CHECK(put_text("rows.jsonl", "{\"prompt\": \"ab\", \"completion\": \"C\"}\n"
                                  "{\"prompt\": \"d\", \"completion\": \"E\"}\n"
                                  "{\"prompt\": \"\", \"completion\": \"FG\"}\n"));
-    CHECK_OK(open_stream("rows.jsonl", BYTES, (llmc_stream_options){LLMC_ORDER_WHOLE, .length = 8}));
+    CHECK_OK(
+        open_stream("rows.jsonl", BYTES, (llmc_stream_options){LLMC_ORDER_WHOLE, .length = 8}));
     CHECK_OK(read_batch(0, 2));
     static const int32_t EXPECTED[3][16] = {
         {'a', 'b', 'C', END, 'd', 'E', END, 0, END, 'F', 'G', END, 0, 0, 0, 0},
@@ -78,7 +79,8 @@ static bool shards_of_examples_give_the_same_batches(void) {
     CHECK_OK(llmc_tokenizer_create_bytes(&bytes, &error));
     llmc_shard_writer writer = {"out/mixed", 1001, .kind = LLMC_SHARD_16};
     llmc_text_job job = {.tokenizer = bytes, .sink = llmc_shard_write, .sink_user = &writer};
-    llmc_status status = llmc_tokenize_files(&job, (char *[]){"random-intro.txt", "random.jsonl"}, 2, &error);
+    llmc_status status =
+        llmc_tokenize_files(&job, (char *[]){"random-intro.txt", "random.jsonl"}, 2, &error);
     CHECK_OK(llmc_shard_writer_finish(&writer, status, &error));
     close_stream();
     llmc_corpus_options reading = {.vocabulary = BYTES, .tokenizer = bytes};
@@ -115,7 +117,8 @@ static bool renders(const char *family, const char *template, const char *row,
     char path[128];
     snprintf(path, sizeof path, "../" TEXT_FIXTURES "%s.json", family);
     CHECK_OK(llmc_remove("model", &error));
-    CHECK(put_text(template ? "model/chat_template.jinja" : "model/other", template ? template : ""));
+    CHECK(
+        put_text(template ? "model/chat_template.jinja" : "model/other", template ? template : ""));
     CHECK(symlink(path, "model/tokenizer.json") == 0 && put_text("chat.jsonl", row));
     transcript t = {0};
     CHECK_OK(llmc_tokenizer_load("model", &t.tokenizer, &error));
@@ -151,17 +154,19 @@ static bool chatml_marks_each_reply(void) {
     CHECK(renders("qwen", thinking, CHAT(SAYS("assistant", "<think>x</think>\\nA") "," EXCHANGE),
                   ML("assistant") "[A<|im_end|>]\n" ML_EXCHANGE
                                   "<think>\n\n</think>\n\n[Yes <|im_end|>]\n"));
-    return renders("qwen", thinking,
-                   CHAT("{\"role\": \"assistant\", \"content\": \"A\", \"reasoning_content\": \"x\"}"),
-                   ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n");
+    return renders(
+        "qwen", thinking,
+        CHAT("{\"role\": \"assistant\", \"content\": \"A\", \"reasoning_content\": \"x\"}"),
+        ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n");
 }
 
 static bool llama3_marks_each_reply(void) {
     CHECK(renders("llama3", NULL, CHAT(EXCHANGE), "<|begin_of_text|>" LLAMA3_EXCHANGE));
     CHECK(renders("llama3", "<|start_header_id|> Cutting Knowledge Date: December 2023 <|eot_id|>",
                   CHAT(EXCHANGE),
-                  "<|begin_of_text|>" HEADER("system") "Cutting Knowledge Date: December 2023\n"
-                  "Today Date: 26 Jul 2024\n\n<|eot_id|>" LLAMA3_EXCHANGE));
+                  "<|begin_of_text|>" HEADER(
+                      "system") "Cutting Knowledge Date: December 2023\n"
+                                "Today Date: 26 Jul 2024\n\n<|eot_id|>" LLAMA3_EXCHANGE));
     return renders("llama3", NULL, "{\"prompt\": \"a\", \"completion\": \"b\"}",
                    "<|begin_of_text|>a[b][<|end_of_text|>]");
 }

@@ -12,8 +12,9 @@ static uint16_t file[512 + EXAMPLES * 5 * LENGTH];
 static size_t file_words;
 
 static bool make_model(int64_t batch, llmc_model **model) {
-    llmc_config config = {sizeof config, .vocabulary = VOCABULARY, .max_length = LENGTH,
-                          .layers = 1, .width = 16, .heads = 2};
+    llmc_config config = {sizeof config,        .vocabulary = VOCABULARY,
+                          .max_length = LENGTH, .layers = 1,
+                          .width = 16,          .heads = 2};
     llmc_model_options options = {sizeof options, .batch = batch, .inference_only = true};
     CHECK_OK(llmc_model_create(cpu, &config, &options, model, &error));
     CHECK_OK(llmc_model_randomize(*model, 1, &error));
@@ -96,7 +97,9 @@ static bool bad_files_are_named(void) {
     return true;
 }
 
-static int tests(void) { return RUN(any_batch_size_gives_the_same_score) + RUN(bad_files_are_named); }
+static int tests(void) {
+    return RUN(any_batch_size_gives_the_same_score) + RUN(bad_files_are_named);
+}
 
 int main(void) {
     if (llmc_cpu_open(NULL, &cpu, &error) != LLMC_OK) return 1;

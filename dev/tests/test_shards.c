@@ -35,7 +35,8 @@ static bool put_unequal_shards(void) {
 static bool grouped_order_is_that_of_llmc(void) {
     static const int32_t FIRSTS[] = {0, 8, 16, 24, 1000, 1008, 1016, 1024, 2000, 2008, 0, 8};
     CHECK(put_unequal_shards());
-    CHECK_OK(open_stream("abc/*.bin", GPT2, (llmc_stream_options){LLMC_ORDER_GROUPED, 4, .group = 2}));
+    CHECK_OK(
+        open_stream("abc/*.bin", GPT2, (llmc_stream_options){LLMC_ORDER_GROUPED, 4, .group = 2}));
     for (int64_t i = 0; i < (int64_t)LLMC_COUNT(FIRSTS); i++) {
         CHECK_OK(read_batch(2 * i, 2));
         for (int j = 0; j < 8; j++) {
@@ -145,7 +146,8 @@ static bool ids_are_checked_against_the_vocabulary(void) {
     CHECK_OK(open_stream("wide", LLAMA3 - 1, options));
     CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA, "b.bin: the token at offset 3 has id 128255");
     CHECK(put_shard("wide/a.bin", 4, 0x80000001, 5));
-    CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA, "a.bin: the token at offset 0 has id 2147483649");
+    CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA,
+                "a.bin: the token at offset 0 has id 2147483649");
     return true;
 }
 
@@ -158,9 +160,12 @@ static bool bad_shards_are_named(void) {
         long offset;
         int32_t word;
         const char *message;
-    } CASES[] = {{0, 20240326, "is an llm.c model"}, {4, 2, "version 2; expected 1"},
-                 {8, 11, "is cut short"},            {8, 9, "is damaged"},
-                 {8, -512, "counts -512 tokens"},    {8, INT32_MAX, "is cut short"}};
+    } CASES[] = {{0, 20240326, "is an llm.c model"},
+                 {4, 2, "version 2; expected 1"},
+                 {8, 11, "is cut short"},
+                 {8, 9, "is damaged"},
+                 {8, -512, "counts -512 tokens"},
+                 {8, INT32_MAX, "is cut short"}};
     for (size_t i = 0; i < LLMC_COUNT(CASES); i++) {
         CHECK(put_shard("bad.bin", 2, 0, 10));
         CHECK(overwrite("bad.bin", CASES[i].offset, &CASES[i].word, 4));
@@ -207,9 +212,9 @@ static llmc_status compare(const char *pattern, const char *fingerprint) {
 static bool changed_data_is_named(void) {
     // Checkpoints hold fingerprints, so this one must stay valid.
     static const char SAVED[] = "1 86\n"
- "4de583289f1ec740 33 a.bin\n"
- "85f3963a237d6367 33 b.bin\n"
- "1255c503940362f6 20 c.bin\n";
+                                "4de583289f1ec740 33 a.bin\n"
+                                "85f3963a237d6367 33 b.bin\n"
+                                "1255c503940362f6 20 c.bin\n";
     CHECK(put_unequal_shards() && rename("abc", "moved") == 0);
     CHECK_OK(compare("moved", SAVED));
     llmc_corpus *held_out;

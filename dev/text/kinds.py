@@ -1,4 +1,4 @@
-"""Tokenizers of every supported kind, built with the tokenizers library, and text that tests them."""
+"""Tokenizers of every kind, built with the tokenizers library, and text to test them."""
 
 import json
 import random

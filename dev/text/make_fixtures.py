@@ -1,4 +1,4 @@
-"""Writes a small tokenizer of each family, and the ids that the tokenizers library gives with it."""
+"""Writes a small tokenizer of each family, and the tokenizers library's ids with it."""
 
 import json
 import random

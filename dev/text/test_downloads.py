@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-calls
 """data/download_dataset.sh against a mock of the hub on loopback: make test-downloads."""
 
 import os

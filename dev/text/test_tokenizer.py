@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-calls
 """bin/llmc tokenize against the tokenizers library and transformers: make test-tokenizer."""
 
 import array
@@ -90,7 +91,9 @@ def test_one_document_cut_between_threads(folder_of, tmp_path, kind):
 @pytest.mark.parametrize("kind", [GPT2, SMOLLM2, "llama3", "llama2", "gpt2-shuffled"])
 def test_long_words(folder_of, tmp_path, kind):
     rng = random.Random(4)
-    words = ["".join(rng.choices(letters, k=70000)) for letters in ("ab", "etaoinshr", "-=", "河水")]
+    words = [
+        "".join(rng.choices(letters, k=70000)) for letters in ("ab", "etaoinshr", "-=", "河水")
+    ]
     runs = [character * 70001 for character in "a \n-0é"]
     assert_same_rows(folder_of(kind), tmp_path, words + runs)
 
@@ -145,12 +148,12 @@ def test_messages_match_transformers(folder_of, tmp_path, kind, chat):
 
     folder = folder_of(kind)
     if kind == "llama3":
-        library = PreTrainedTokenizerFast(
+        made = PreTrainedTokenizerFast(
             tokenizer_file=str(folder / "tokenizer.json"),
             bos_token="<|begin_of_text|>",
             chat_template=LLAMA3_TEMPLATE,
         )
-        library.save_pretrained(folder := tmp_path / "saved")
+        made.save_pretrained(folder := tmp_path / "saved")
     library = AutoTokenizer.from_pretrained(folder)
     messages = [{"role": role, "content": content} for role, content in chat]
     rows = write_rows(tmp_path / "chat.jsonl", [{"messages": messages}])

@@ -19,7 +19,7 @@ typedef struct settings {
 
 static const llmc_option OPTIONS[] = {
     {NULL, "--tokenizer", LLMC_TEXT(settings, tokenizer, "PATH"), NULL,
-     "a tokenizer.json or a model's folder; without it, each byte is a token"},
+     "a tokenizer.json, a model's folder or a hub name; without it, each byte is a token"},
     {"-o", "--out", LLMC_TEXT(settings, out, "PREFIX"), NULL,
      "write the shards PREFIX_000000.bin and on, in place of any that exist"},
     {NULL, "--shard-tokens", LLMC_INTEGER(settings, shard_tokens, 1, INT32_MAX), "100000000",

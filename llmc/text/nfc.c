@@ -98,8 +98,9 @@ static const char *append_run(llmc_buffer *out, llmc_buffer *scratch, const char
         decompose(scratch, next.code);
         at += next.bytes;
     }
-    out->failed |= scratch->failed;
     uint64_t *parts = (uint64_t *)scratch->bytes;
+    out->failed |= scratch->failed;
+    if (!parts) return at;
     size_t count = scratch->size / sizeof *parts;
     order_marks(parts, count);
     count = compose(parts, count);

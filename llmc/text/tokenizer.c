@@ -1,5 +1,8 @@
 // Finds a tokenizer's files, and puts the tokenizer together from them.
+#include <unistd.h>
+
 #include "llmc/base/file.h"
+#include "llmc/io/huggingface.h"
 #include "llmc/text/parts.h"
 
 #define MAIN_FILE "tokenizer.json"
@@ -239,7 +242,18 @@ bool llmc_folder_has_tokenizer(const char *folder) {
 
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
     *tokenizer = NULL;
-    char inside[LLMC_PATH_BYTES];
+    char cached[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
+    if (access(path, F_OK) != 0 && llmc_is_hub_name(path) && !llmc_ends_with(path, ".json") &&
+        !llmc_ends_with(path, ".bin")) {
+        LLMC_TRY(llmc_find_in_hub_cache(cached, path, error));
+        if (!*cached) {
+            return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                             "%s: is not a file, a folder, or a model in the hub cache; to "
+                             "download a model, run: data/download_model.sh %s",
+                             path, path);
+        }
+        path = cached;
+    }
     if (!llmc_is_folder(path)) return create(path, read_files, tokenizer, error);
     if (find_in_folder(path, inside)) return create(inside, read_files, tokenizer, error);
     return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, path);

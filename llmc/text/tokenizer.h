@@ -6,7 +6,8 @@
 
 typedef struct llmc_tokenizer llmc_tokenizer;
 
-// `path` is a tokenizer.json, llm.c's tokenizer file (which only decodes), or a folder with either.
+// `path` is a tokenizer.json, llm.c's tokenizer file (which only decodes), a folder with either,
+// or the name of a model in the hub cache.
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error);
 // Whether a folder holds a file that llmc_tokenizer_load would read.
 bool llmc_folder_has_tokenizer(const char *folder);
