@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-untyped-calls, no-check-untyped-defs
 """data/download_dataset.sh against a mock of the hub on loopback: make test-downloads."""
 
 import os

@@ -60,7 +60,7 @@ static llmc_status allocate(loader *l, llmc_error *error) {
     l->bpe->tokens = calloc((size_t)llmc_max(l->tokenizer->info.vocabulary, 1), sizeof(llmc_token));
     l->bpe->merge_mask = llmc_slots_for(merges->length) - 1;
     l->bpe->merges = calloc(l->bpe->merge_mask + 1, sizeof(llmc_merge));
-    bool fits = l->bpe->tokens && l->bpe->merges &&
+    bool fits = l->bpe->tokens && l->bpe->merges && llmc_buffer_extend(&l->bpe->spellings, 0) &&
                 llmc_word_table_create(&l->written, l->vocab->length) &&
                 llmc_word_table_create(&l->bpe->words, l->vocab->length);
     return fits ? LLMC_OK : LLMC_NO_MEMORY(error);
