@@ -3,7 +3,7 @@
 
 BUILD ?= build
 CFLAGS ?= -O3
-NVCCFLAGS ?= -O3 -lineinfo
+NVCCFLAGS ?= -O3
 
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:

@@ -1,18 +1,25 @@
 // Chooses the fastest attention kernels that serve a call.
 #include "llmc/cuda/attention/portable.cuh"
 #include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/sm90/attention.cuh"
 
 namespace llmc {
 
 llmc_status attention_forward(const llmc_context *context, const llmc_attention *attention,
                               llmc_error *error) {
-    if (mma_attention_serves(attention, false)) return mma_attention_forward(context, attention, error);
+    if (sm90::attention_serves(context, attention, false))
+        return sm90::attention_forward(context, attention, error);
+    if (mma_attention_serves(attention, false))
+        return mma_attention_forward(context, attention, error);
     return plain_attention_forward(context, attention, error);
 }
 
 llmc_status attention_backward(const llmc_context *context, const llmc_attention *attention,
                                llmc_error *error) {
-    if (mma_attention_serves(attention, true)) return mma_attention_backward(context, attention, error);
+    if (sm90::attention_serves(context, attention, true))
+        return sm90::attention_backward(context, attention, error);
+    if (mma_attention_serves(attention, true))
+        return mma_attention_backward(context, attention, error);
     return plain_attention_backward(context, attention, error);
 }
 

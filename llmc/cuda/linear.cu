@@ -1,8 +1,10 @@
-// Linear layers: cuBLASLt matmuls, with the activation in a pass of its own.
+// Linear layers: cuBLASLt matmuls, with the activation in a pass of its own where Hopper's kernels
+// do not fold it in.
 #include "llmc/cuda/activation.cuh"
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/matmul.cuh"
 #include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/sm90/linear.cuh"
 
 namespace llmc {
 namespace {
@@ -75,43 +77,73 @@ llmc_status activate(const llmc_context *context, llmc_dtype dtype, llmc_activat
     });
 }
 
-int64_t halves_of(llmc_activation activation) { return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1; }
+int64_t halves_of(llmc_activation activation) {
+    return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1;
+}
 
 llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
                            llmc_error *error) {
+    if (sm90::input_gradient_serves(context, op)) return sm90::input_gradient(context, op, error);
     LLMC_TRY(matmul(context,
-                    {op->dtype, op->rows, op->inputs, op->outputs, {op->dout, op->outputs},
-                     {op->weight, op->inputs}, op->din, op->inputs * halves_of(op->activation), op->dtype},
+                    {op->dtype,
+                     op->rows,
+                     op->inputs,
+                     op->outputs,
+                     {op->dout, op->outputs},
+                     {op->weight, op->inputs},
+                     op->din,
+                     op->inputs * halves_of(op->activation),
+                     op->dtype},
                     error));
-    return activate(context, op->dtype, op->activation,
-                    {op->rows, op->inputs, op->preactivation, op->recompute_in ? op->in : nullptr, op->din},
-                    error);
+    return activate(
+        context, op->dtype, op->activation,
+        {op->rows, op->inputs, op->preactivation, op->recompute_in ? op->in : nullptr, op->din},
+        error);
 }
 
 } // namespace
 
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                            llmc_error *error) {
+    if (sm90::linear_serves(context, op)) return sm90::linear_forward(context, op, error);
     LLMC_TRY(matmul(context,
-                    {op->dtype, op->rows, op->outputs, op->inputs, {op->in, op->inputs},
-                     {op->weight, op->inputs, true}, op->out, op->outputs,
-                     op->out_is_f32 ? LLMC_F32 : op->dtype, false, op->bias},
+                    {op->dtype,
+                     op->rows,
+                     op->outputs,
+                     op->inputs,
+                     {op->in, op->inputs},
+                     {op->weight, op->inputs, true},
+                     op->out,
+                     op->outputs,
+                     op->out_is_f32 ? LLMC_F32 : op->dtype,
+                     false,
+                     op->bias},
                     error));
-    return activate(context, op->dtype, op->activation,
-                    {op->rows, op->outputs / halves_of(op->activation), op->out, op->activated, nullptr},
-                    error);
+    return activate(
+        context, op->dtype, op->activation,
+        {op->rows, op->outputs / halves_of(op->activation), op->out, op->activated, nullptr},
+        error);
 }
 
 llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
     LLMC_TRY(input_gradient(context, op, error));
     LLMC_TRY(matmul(context,
-                    {op->dtype, op->outputs, op->inputs, op->rows, {op->dout, op->outputs, true},
-                     {op->in, op->inputs}, op->dweight, op->inputs, LLMC_F32, op->accumulate},
+                    {op->dtype,
+                     op->outputs,
+                     op->inputs,
+                     op->rows,
+                     {op->dout, op->outputs, true},
+                     {op->in, op->inputs},
+                     op->dweight,
+                     op->inputs,
+                     LLMC_F32,
+                     op->accumulate},
                     error));
     if (!op->dbias) return LLMC_OK;
     return column_sums(
-        context, {op->dtype, op->dout, op->rows, op->outputs, op->outputs, op->dbias, op->accumulate},
+        context,
+        {op->dtype, op->dout, op->rows, op->outputs, op->outputs, op->dbias, op->accumulate},
         error);
 }
 

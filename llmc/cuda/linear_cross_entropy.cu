@@ -30,8 +30,18 @@ llmc_status for_tiles(const Head &head, Body body) {
 llmc_status pass_over_tile(const Head &head, Chunk chunk, Columns columns, unsigned passes,
                            llmc_error *error) {
     const llmc_head_plan &plan = head.plan;
-    LogitTile tile = {chunk, columns, false, plan.logits_dtype, head.in.dtype, plan.tile, plan.tile,
-                      plan.tile_columns, head.gradient().stride, head.in.bias, nullptr, 0};
+    LogitTile tile = {chunk,
+                      columns,
+                      false,
+                      plan.logits_dtype,
+                      head.in.dtype,
+                      plan.tile,
+                      plan.tile,
+                      plan.tile_columns,
+                      head.gradient().stride,
+                      head.in.bias,
+                      nullptr,
+                      0};
     return pass_over_logits(&head.context, head.rows, tile, passes, error);
 }
 
@@ -53,7 +63,8 @@ llmc_status chunk_loss(const Head &head, Chunk chunk, llmc_error *error) {
         return plan.keeps_tile ? rescale_exponents(head, chunk, error) : LLMC_OK;
     }
     if (plan.keeps_tile && !head.rows.loss.shards) {
-        return compute_tile(head, chunk, all, GATHER_STATISTICS | FINISH_ROWS | WRITE_GRADIENT, error);
+        return compute_tile(head, chunk, all, GATHER_STATISTICS | FINISH_ROWS | WRITE_GRADIENT,
+                            error);
     }
     LLMC_TRY(for_tiles(head, [&](Columns columns) {
         return compute_tile(head, chunk, columns, GATHER_STATISTICS, error);
@@ -63,7 +74,8 @@ llmc_status chunk_loss(const Head &head, Chunk chunk, llmc_error *error) {
 }
 
 llmc_status recompute_gradient(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    if (head.plan.path == LLMC_PATH_EXPONENT) return sm90::recompute_gradient(head, chunk, columns, error);
+    if (head.plan.path == LLMC_PATH_EXPONENT)
+        return sm90::recompute_gradient(head, chunk, columns, error);
     return compute_tile(head, chunk, columns, WRITE_GRADIENT, error);
 }
 
@@ -81,8 +93,8 @@ GradientTargets targets_of(const Head &head, Chunk chunk, Columns columns) {
 }
 
 // From the tile of the logits' gradient. The bias's gradient goes with the weight's.
-llmc_status apply_gradient(const Head &head, Chunk chunk, Columns columns, bool to_x, bool to_weight,
-                           llmc_error *error) {
+llmc_status apply_gradient(const Head &head, Chunk chunk, Columns columns, bool to_x,
+                           bool to_weight, llmc_error *error) {
     GradientTargets targets = targets_of(head, chunk, columns);
     targets.dx &= to_x;
     if (!to_weight) targets.dweight = nullptr;
@@ -90,8 +102,9 @@ llmc_status apply_gradient(const Head &head, Chunk chunk, Columns columns, bool 
     LLMC_TRY(products(head, chunk, columns, targets, error));
     if (!to_weight || !head.in.dbias) return LLMC_OK;
     return column_sums(&head.context,
-                       {head.in.dtype, head.plan.tile, chunk.rows, columns.count, head.gradient().stride,
-                        head.in.dbias + columns.first, targets.add_to_dweight, &head.plan.list.totals->unscale},
+                       {head.in.dtype, head.plan.tile, chunk.rows, columns.count,
+                        head.gradient().stride, head.in.dbias + columns.first,
+                        targets.add_to_dweight, &head.plan.list.totals->unscale},
                        error);
 }
 
@@ -122,23 +135,26 @@ llmc_status sweep_for_dweight(const Head &head, llmc_error *error) {
 
 llmc_status linear_cross_entropy(const llmc_context *context, const llmc_linear_logits *logits,
                                  const llmc_loss *loss, llmc_error *error) {
-    llmc_head_plan plan = llmc_head_plan_of(&context->device->info, logits, loss, context->workspace);
-    Head head = {*context, *logits, plan,
+    llmc_head_plan plan =
+        llmc_head_plan_of(&context->device->info, logits, loss, context->workspace);
+    Head head = {*context,
+                 *logits,
+                 plan,
                  {*loss, plan.list, plan.range, int(logits->vocabulary), false,
                   plan.path == LLMC_PATH_EXPONENT ? plan.exponents : nullptr}};
     head.context.workspace = plan.scratch;
     head.context.workspace_bytes = plan.scratch_bytes;
-    bool second_sweep = plan.dweight_sum == LLMC_DWEIGHT_BY_TILE && plan.rows > plan.chunk_rows;
 
     LLMC_TRY(list_rows(context, head.rows, plan.rows, logits->dtype == LLMC_F16, error));
     if (logits->dx) LLMC_TRY(zero_uncounted_dx(head, error));
     LLMC_TRY(for_chunks(head, [&](Chunk chunk) {
         LLMC_TRY(gather_x(head, chunk, error));
         LLMC_TRY(chunk_loss(head, chunk, error));
-        return chunk_gradients(head, chunk, !second_sweep, error);
+        return chunk_gradients(head, chunk, !plan.second_sweep, error);
     }));
-    if (second_sweep) LLMC_TRY(sweep_for_dweight(head, error));
-    if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE) LLMC_TRY(round_dweight(head, {0, head.rows.columns}, error));
+    if (plan.second_sweep) LLMC_TRY(sweep_for_dweight(head, error));
+    if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE)
+        LLMC_TRY(round_dweight(head, {0, head.rows.columns}, error));
     return reduce_rows(context, head.rows, error);
 }
 

@@ -30,6 +30,11 @@ class Call {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
         }
+        if (op.a_sums) {
+            set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BGRADB);
+            set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.a_sums);
+            set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_32F);
+        }
         lay_out(&first, op.b, op.k, op.n, op.dtype);
         lay_out(&second, op.a, op.m, op.k, op.dtype);
         lay_out(&out, {op.out, op.out_stride}, op.m, op.n, op.out_dtype);
@@ -39,8 +44,10 @@ class Call {
         prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_bytes));
         prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(op.b.data, op.b.stride, op.dtype));
-        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(op.a.data, op.a.stride, op.dtype));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+               alignment_of(op.b.data, op.b.stride, op.dtype));
+        prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+               alignment_of(op.a.data, op.a.stride, op.dtype));
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);
         prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment);
     }
@@ -91,12 +98,14 @@ class Call {
 llmc_status matmul(const llmc_context *context, const Matmul &op, llmc_error *error) {
     if (op.m == 0 || op.n == 0 || (op.k == 0 && op.accumulate)) return LLMC_OK;
     const Device &device = device_of(context);
-    size_t workspace_bytes = size_t(llmc_min(int64_t(context->workspace_bytes), LLMC_MATMUL_WORKSPACE));
+    size_t workspace_bytes =
+        size_t(llmc_min(int64_t(context->workspace_bytes), LLMC_MATMUL_WORKSPACE));
     cublasStatus_t status = Call(op, device.tf32, workspace_bytes)
                                 .run(device.cublas, context->workspace, stream_of(context));
     if (status == CUBLAS_STATUS_SUCCESS) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed on a %lld x %lld x %lld %s product: %s",
-                     (long long)op.m, (long long)op.n, (long long)op.k, llmc_dtype_name(op.dtype),
+    return LLMC_FAIL(error, LLMC_ERROR_DEVICE,
+                     "cuBLASLt failed on a %lld x %lld x %lld %s product: %s", (long long)op.m,
+                     (long long)op.n, (long long)op.k, llmc_dtype_name(op.dtype),
                      cublasLtGetStatusString(status));
 }
 

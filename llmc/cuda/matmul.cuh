@@ -23,6 +23,7 @@ struct Matmul {
     bool accumulate = false;
     const void *bias = nullptr;
     const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1
+    float *a_sums = nullptr;        // optional, [m]: set to the sums of a's rows
 };
 
 // Uses as much of the context's workspace as helps.

@@ -26,23 +26,24 @@ static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t ro
     return space;
 }
 
+// Hopper's attention. The portable kernels use the start of row_terms alone.
 typedef struct llmc_attention_space {
-    float *delta; // [batch, heads, queries]: each row's sum of dout * out
-    // Hopper. [batch, heads, padded queries / 64, 2, 64]: log-sum-exp in base 2, then delta
+    // [batch, heads, blocks of 64 queries, 2, 64]: log-sum-exp in base 2, and the sum of dout * out
     float *row_terms;
-    uint32_t *visible_keys; // Hopper. [batch, padded keys / 32]: a bit for each key not masked
+    uint32_t *visible_keys; // [batch, blocks of 128 keys, 4]: the key mask, as each lane needs it
+    int32_t *query_ends;    // [batch, keys]: the first query that no longer sees the key
+    uint32_t *tiles_taken;  // [2]: a counter for each launch
 } llmc_attention_space;
-
-enum { LLMC_ATTENTION_PADDING = 384 }; // a multiple of every tile's length
 
 static inline llmc_attention_space llmc_attention_space_in(llmc_carver *carver,
                                                            const llmc_attention *attention) {
-    int64_t queries = llmc_round_up(attention->query_length, LLMC_ATTENTION_PADDING);
-    int64_t keys = llmc_round_up(attention->key_length, LLMC_ATTENTION_PADDING);
+    int64_t batch = attention->batch, keys = attention->key_length;
+    int64_t rows = batch * attention->heads * llmc_round_up(attention->query_length, 64);
     llmc_attention_space space;
-    space.delta = space.row_terms =
-        (float *)llmc_carve(carver, attention->batch * attention->heads * queries * 2, 4);
-    space.visible_keys = (uint32_t *)llmc_carve(carver, attention->batch * keys / 32, 4);
+    space.row_terms = (float *)llmc_carve(carver, 2 * rows, sizeof(float));
+    space.visible_keys = (uint32_t *)llmc_carve(carver, batch * llmc_ceil_div(keys, 128), 16);
+    space.query_ends = (int32_t *)llmc_carve(carver, batch * keys, sizeof(int32_t));
+    space.tiles_taken = (uint32_t *)llmc_carve(carver, 2, sizeof(uint32_t));
     return space;
 }
 

@@ -144,7 +144,7 @@ void op_norm_cases(op_suite *suite) {
         {OP_USUAL, 1, 1},     {OP_USUAL, 3, 7},    {OP_SMALL, 9, 13},    {OP_SMALL, 37, 64},
         {OP_USUAL, 130, 100}, {OP_USUAL, 33, 576}, {OP_SMALL, 19, 768},  {OP_USUAL, 1, 896},
         {OP_USUAL, 11, 1027}, {OP_SMALL, 9, 1600}, {OP_USUAL, 17, 2048}, {OP_SMALL, 5, 4096},
-        {OP_USUAL, 3, 5001},  {OP_USUAL, 4, 8192}, {OP_SMALL, 3, 12288}, {OP_USUAL, 2, 20008},
+        {OP_USUAL, 3, 5001},  {OP_USUAL, 4, 8192}, {OP_SMALL, 3, 12288}, {OP_USUAL, 2, 16384},
         {OP_GPU, 9001, 40},   {OP_GPU, 1100, 768}, {OP_GPU, 300, 2048},
     };
     static const norm_spec VARIANTS[] = {

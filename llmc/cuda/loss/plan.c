@@ -58,7 +58,9 @@ static void lay_out(llmc_head_plan *plan, const llmc_linear_logits *logits, cons
     llmc_carver carver = {workspace, 0};
     int64_t rows = plan->chunk_rows, columns = plan->tile_columns;
     bool exponent = plan->path == LLMC_PATH_EXPONENT, whole = columns >= plan->range.widest;
-    plan->keeps_tile = whole && plan->gradients && !loss->reuse_saved && !plan->filtered;
+    plan->second_sweep = plan->dweight_sum == LLMC_DWEIGHT_BY_TILE && plan->rows > rows;
+    plan->keeps_tile =
+        whole && plan->gradients && !loss->reuse_saved && !plan->filtered && !plan->second_sweep;
 
     plan->list = llmc_row_space_in(&carver, loss, rows, plan->range);
     plan->x = llmc_carve(&carver, rows * plan->x_pitch, llmc_dtype_bytes(logits->dtype));

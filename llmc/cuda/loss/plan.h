@@ -63,7 +63,7 @@ typedef struct llmc_head_plan {
     llmc_head_path path;
     llmc_dweight_sum dweight_sum;
     llmc_class_range range;
-    bool gradients, filtered;
+    bool gradients, filtered, second_sweep;
     int64_t rows; // of the list that can be counted
     int64_t chunk_rows, tile_columns;
     bool keeps_tile;         // the tile spans the vocabulary, and passes from loss to gradient

@@ -3,7 +3,9 @@
 // A cluster of two blocks computes tiles of 256 x COLUMNS, and shares B by multicast. In each block
 // one warp feeds a ring of stages by TMA, and two warpgroups multiply 64 rows each. An epilogue has
 //     auto prepare(WarpTile) const;     // before the products, to start its loads early
-//     void finish(float (&d)[COLUMNS / 2], WarpTile, prepared, Outbox &) const;
+//     void finish(float (&d)[COLUMNS / 2], WarpTile, prepared, Consumer &) const;
+// and writes through the consumer's outbox. It may also read a matrix shaped like its output, which
+// follows the tile's operands through the ring in SIDE_STAGES stages.
 #pragma once
 
 #include <cstdlib>
@@ -33,6 +35,11 @@ struct GemmInputs {
     // A tile with none gets no epilogue either.
     const uint32_t *live;
     int live_words;
+    // Above 0, B is two matrices, the second from this row on, and a tile takes half from each.
+    int second_half;
+    // A side stage has two boxes for each warpgroup, `side_gap` columns apart.
+    CUtensorMap side;
+    int side_gap;
 };
 
 // A warp's 16 rows of a tile.
@@ -43,10 +50,10 @@ struct WarpTile {
     __device__ int own_column() const { return column + lane_index() % 4 * 2; }
 };
 
-template <Major A_, Major B_, int COLUMNS_, typename Epilogue>
+template <Major A_, Major B_, int COLUMNS_, typename Epilogue, int SIDE_STAGES_ = 0>
 struct Gemm {
     static constexpr Major A = A_, B = B_;
-    static constexpr int COLUMNS = COLUMNS_;
+    static constexpr int COLUMNS = COLUMNS_, SIDE_STAGES = SIDE_STAGES_;
     GemmInputs in;
     Epilogue out;
 
@@ -54,14 +61,18 @@ struct Gemm {
     llmc_status set_inputs(const llmc_context *context, Operand a, Operand b, Extent m, int64_t n,
                            Extent k, llmc_error *error) {
         auto map = [&](CUtensorMap *made, Major major, Operand operand, int64_t outer) {
-            int64_t columns = major == Major::K ? k.most : outer, rows = major == Major::K ? outer : k.most;
+            int64_t columns = major == Major::K ? k.most : outer,
+                    rows = major == Major::K ? outer : k.most;
             return make_tensor_map(context, made, LLMC_BF16, operand.data, columns,
                                    {{rows, operand.stride, 64}}, error);
         };
         // Where B is too large for L2, a band of A stays there instead while B streams by.
         constexpr int64_t CACHED_BYTES = 16 << 20, MOST_BAND = 64;
-        int64_t row_bytes = 2 * int64_t(k.most), band = llmc_max(8, CACHED_BYTES / (TILE_ROWS * row_bytes));
-        in = {{}, {}, m, k, int(n), n * row_bytes <= CACHED_BYTES || n <= 4096 ? 1 : int(llmc_min(band, MOST_BAND)), 2, nullptr, 0};
+        int64_t row_bytes = 2 * int64_t(k.most),
+                band = llmc_max(8, CACHED_BYTES / (TILE_ROWS * row_bytes));
+        in = {};
+        in.m = m, in.k = k, in.n = int(n);
+        in.band = n * row_bytes <= CACHED_BYTES || n <= 4096 ? 1 : int(llmc_min(band, MOST_BAND));
         if (getenv("X_SKEW")) in.skew = atoi(getenv("X_SKEW"));
         if (getenv("X_BAND") && in.band > 1) in.band = atoi(getenv("X_BAND"));
         LLMC_TRY(map(&in.a, A, a, m.most));
@@ -113,10 +124,24 @@ struct Producer : Worker {
         for (int box = 0; box < 2; box++) {
             int share = 2 * block + box;
             int m = place.row * TILE_ROWS + 64 * share, n = place.column * G::COLUMNS + 64 * share;
+            if (product.in.second_half)
+                n = place.column * G::COLUMNS / 2 + 64 * box + block * product.in.second_half;
             tma_load(stage() + box * BOX_BYTES, product.in.a, G::A == Major::K ? depth : m,
                      G::A == Major::K ? m : depth, ring.full());
             tma_load_to_pair(stage() + (2 + share) * BOX_BYTES, product.in.b,
-                             G::B == Major::K ? depth : n, G::B == Major::K ? n : depth, ring.full());
+                             G::B == Major::K ? depth : n, G::B == Major::K ? n : depth,
+                             ring.full());
+        }
+        ring.advance();
+    }
+
+    __device__ void load_side(const GemmInputs &in, int tile_row, int column) {
+        ring.wait_until_empty();
+        ring.full().arrive_expecting(4 * BOX_BYTES);
+#pragma unroll
+        for (int box = 0; box < 4; box++) {
+            tma_load(stage() + box * BOX_BYTES, in.side, column + box / 2 * in.side_gap,
+                     tile_row * TILE_ROWS + 64 * (2 * block + box % 2), ring.full());
         }
         ring.advance();
     }
@@ -131,6 +156,11 @@ struct Producer : Worker {
                 }
                 if (live >> step % 32 & 1) load(product, place, step * TILE_DEPTH);
             }
+            if constexpr (G::SIDE_STAGES > 0) {
+                for (int column = 0; column < G::COLUMNS; column += G::COLUMNS / G::SIDE_STAGES) {
+                    load_side(product.in, place.row, place.column * G::COLUMNS + column);
+                }
+            }
         });
     }
 };
@@ -141,6 +171,20 @@ struct Consumer : Worker {
 
     __device__ void release(Barrier empty) const {
         if (lane_index() < 2) empty.arrive_in(lane_index());
+    }
+
+    // This warp's rows of the next side stage's two boxes.
+    __device__ void take_side(Fragment (&boxes)[2][4]) {
+        ring.wait_until_full();
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            boxes[i / 4][i % 4] =
+                load_fragment(stage() + i / 4 * 2 * BOX_BYTES + warp * Outbox::BOX_BYTES, i % 4);
+        }
+        fence_shared();
+        __syncwarp();
+        release(ring.empty());
+        ring.advance();
     }
 
     __device__ static int live_steps(const GemmInputs &in, int tile_row, int steps) {
@@ -186,14 +230,23 @@ struct Consumer : Worker {
             auto prepared = product.out.prepare(tile);
             float d[G::COLUMNS / 2];
             multiply_tile<G>(d, steps, product.in.skew);
-            product.out.finish(d, tile, prepared, outbox);
+            product.out.finish(d, tile, prepared, *this);
         });
     }
 };
 
-template <typename... Products>
+struct NoProduct {};
+
+template <typename Role, typename First, typename Second>
+__device__ void run_both(Role &role, const First &first, const Second &second) {
+    role.run(first);
+    if constexpr (!std::is_same_v<Second, NoProduct>) role.run(second);
+}
+
+template <typename First, typename Second>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
-    kernel(const int32_t *only_if, const __grid_constant__ Products... products) {
+    kernel(const int32_t *only_if, const __grid_constant__ First first,
+           const __grid_constant__ Second second) {
     extern __shared__ __align__(1024) char memory[];
     if (only_if && !*only_if) return;
     uint32_t shared = shared_address(memory);
@@ -206,14 +259,14 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
         shrink_registers<40>();
         if (warp == CONSUMER_WARPS && elect_one()) {
             Producer producer = {worker};
-            (producer.run(products), ...);
+            run_both(producer, first, second);
         }
         __syncwarp();
         cluster_sync(); // neither block may leave while the other still signals its barriers
     } else {
         grow_registers<232>();
         Consumer consumer = {worker, warp, {shared + OUTBOXES_AT + warp * Outbox::BYTES}};
-        (consumer.run(products), ...);
+        run_both(consumer, first, second);
         consumer.outbox.drain();
         cluster_sync();
     }
@@ -221,13 +274,13 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
 
 } // namespace gemm
 
-// Runs products that do not depend on each other, the one with the longest k first. With
+// Runs one product, or two that do not depend on each other, the one with the longest k first. With
 // `only_if`, a flag on the device, nothing happens unless it is set.
-template <typename... Products>
+template <typename First, typename Second = gemm::NoProduct>
 llmc_status launch_gemms(const llmc_context *context, llmc_error *error, const char *name,
-                         const int32_t *only_if, const Products &...products) {
+                         const int32_t *only_if, const First &first, const Second &second = {}) {
     Grid grid = {unsigned(processors_of(context) / 2 * 2), gemm::THREADS, gemm::SHARED_BYTES};
-    return launch(context, error, name, gemm::kernel<Products...>, grid, only_if, products...);
+    return launch(context, error, name, gemm::kernel<First, Second>, grid, only_if, first, second);
 }
 
 } // namespace llmc::sm90

@@ -15,9 +15,11 @@ inline Extent counted_rows(const Head &head, Chunk chunk) {
 
 // Sets the inputs of the logits' product, x * weight^T.
 template <typename G>
-llmc_status set_logit_inputs(G &product, const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    return product.set_inputs(&head.context, head.x(), head.weight(columns), counted_rows(head, chunk),
-                              columns.count, {int(head.in.width)}, error);
+llmc_status set_logit_inputs(G &product, const Head &head, Chunk chunk, Columns columns,
+                             llmc_error *error) {
+    return product.set_inputs(&head.context, head.x(), head.weight(columns),
+                              counted_rows(head, chunk), columns.count, {int(head.in.width)},
+                              error);
 }
 
 // The filter's bits for the dx product and for the dweight product; see llmc_filter_words.
@@ -28,7 +30,8 @@ struct LiveBlocks {
 
 inline LiveBlocks live_blocks_of(const llmc_head_plan &plan) {
     if (!plan.filtered) return {};
-    return {plan.live_blocks, plan.live_blocks + llmc_filter_size(plan.chunk_rows, plan.tile_columns),
+    return {plan.live_blocks,
+            plan.live_blocks + llmc_filter_size(plan.chunk_rows, plan.tile_columns),
             int(llmc_filter_words(plan.tile_columns)), int(llmc_filter_words(plan.chunk_rows))};
 }
 
@@ -40,7 +43,8 @@ struct StoreSums {
     __device__ int prepare(WarpTile) const { return 0; }
 
     template <int COUNT>
-    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, Outbox &outbox) const {
+    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, gemm::Consumer &consumer) const {
+        Outbox &outbox = consumer.outbox;
 #pragma unroll
         for (int i = 0; i < COUNT; i += 16) {
             outbox.fill(d + i);

@@ -30,7 +30,7 @@ struct Exponent {
     llmc_exponent_row *exponents;
     Chunk chunk;
     int first_class, columns;
-    float per_temperature, cap;
+    float per_temperature, cap, per_cap;
     bool second_try;
     float *block_sums; // [blocks, sums_stride]
     int64_t sums_stride;
@@ -49,47 +49,49 @@ struct Exponent {
         for (int half = 0; half < 2; half++) {
             int listed = chunk.first + tile.own_row(half);
             bool counted = tile.own_row(half) < chunk.rows && listed < list.totals->counted;
-            own.at[half] = counted ? exponents[listed] : llmc_exponent_row{INFINITY, INFINITY, 0, 0};
+            own.at[half] =
+                counted ? exponents[listed] : llmc_exponent_row{INFINITY, INFINITY, 0, 0};
             own.label[half] = counted ? list.label[listed] : -1;
         }
         return own;
     }
 
-    // What u is, as a multiple of an accumulator after `hide`.
+    // u = u_scale() * squashed(z)
     __device__ float u_scale() const { return CAPPED ? cap * per_temperature : per_temperature; }
+    __device__ float squashed(float z) const { return CAPPED ? quick_tanh(z * per_cap) : z; }
 
-    // Takes the labels and the columns past the end out of the sums. Few tiles have either.
-    __device__ void hide(float (&d)[COLUMNS / 2], WarpTile tile, const int (&label)[2]) const {
-        if (CAPPED) {
+    // Takes the labels, and the columns past the end, out of 64 columns. Few have either.
+    __device__ void hide(float (&z)[32], WarpTile tile, const int (&label)[2], int first) const {
+        bool has_label = unsigned(label[0] - first) < 64 || unsigned(label[1] - first) < 64;
+        if (!__any_sync(ALL_LANES, has_label) && tile.column + first + 64 <= columns) return;
+        int own = tile.own_column() - tile.column + first, end = columns - tile.column - own;
 #pragma unroll
-            for (float &z : d) z = quick_tanh(z * (1 / cap));
-        }
-        bool has_label = unsigned(label[0]) < COLUMNS || unsigned(label[1]) < COLUMNS;
-        if (!__any_sync(ALL_LANES, has_label) && tile.column + COLUMNS <= columns) return;
-        int own = tile.own_column() - tile.column, end = columns - tile.own_column();
-#pragma unroll
-        for (int i = 0; i < COLUMNS / 2; i++) {
+        for (int i = 0; i < 32; i++) {
             int column = i / 4 * 8 + i % 2;
-            if (column == label[i / 2 % 2] - own || column >= end) d[i] = -INFINITY;
+            if (column == label[i / 2 % 2] - own || column >= end) z[i] = -INFINITY;
         }
     }
 
     __device__ void keep_block(WarpTile tile, int column) const {
         int run = column / TILE_DEPTH, row_run = tile.row / TILE_DEPTH;
         atomicOr(&live.dx[tile.row / TILE_ROWS * live.dx_words + run / 32], 1u << run % 32);
-        atomicOr(&live.dweight[column / TILE_ROWS * live.dweight_words + row_run / 32], 1u << row_run % 32);
+        atomicOr(&live.dweight[column / TILE_ROWS * live.dweight_words + row_run / 32],
+                 1u << row_run % 32);
     }
 
     // Writes the labels' entries among a box's 64 columns, and says whether this lane had any.
-    __device__ static bool patch_labels(uint32_t box, const OwnRows &own, const int (&label)[2], int first) {
+    __device__ static bool patch_labels(uint32_t box, const OwnRows &own, const int (&label)[2],
+                                        int first) {
         __syncwarp();
         bool found = false;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             unsigned column = label[half] - first;
             if (column >= 64 || lane_index() % 4 != 0) continue;
-            uint32_t address = box + swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
-            asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(__bfloat16_as_ushort(bf16(own.at[half].label)))
+            uint32_t address =
+                box + swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(address),
+                         "h"(__bfloat16_as_ushort(bf16(own.at[half].label)))
                          : "memory");
             found = true;
         }
@@ -100,21 +102,26 @@ struct Exponent {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float sum = warp_sum<4>(sums[half]);
-            if (lane_index() % 4 == 0) block_sums[tile.column / COLUMNS * sums_stride + tile.own_row(half)] = sum;
+            if (lane_index() % 4 == 0)
+                block_sums[tile.column / COLUMNS * sums_stride + tile.own_row(half)] = sum;
             if (sum > OVERFLOWING_SUM && !second_try) {
                 float largest = -INFINITY;
 #pragma unroll
-                for (int j = 0; j < COLUMNS / 8; j++) {
-                    largest = fmaxf(largest, fmaxf(d[4 * j + 2 * half], d[4 * j + 2 * half + 1]));
+                for (int i = 0; i < COLUMNS / 4; i++) {
+                    bool inside = tile.own_column() + i / 2 * 8 + i % 2 < columns;
+                    if (inside) largest = fmaxf(largest, d[i / 2 * 4 + 2 * half + i % 2]);
                 }
-                raise_to(&exponents[chunk.first + tile.own_row(half)].safe_offset, largest * u_scale());
+                raise_to(&exponents[chunk.first + tile.own_row(half)].safe_offset,
+                         squashed(largest) * u_scale());
                 list.totals->overflowed = 1;
             }
             __syncwarp();
         }
     }
 
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const OwnRows &own, Outbox &outbox) const {
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const OwnRows &own,
+                           gemm::Consumer &consumer) const {
+        Outbox &outbox = consumer.outbox;
         float factor = u_scale() * LOG2_E, shift[2], sums[2] = {};
         int label[2]; // within the tile
 #pragma unroll
@@ -122,14 +129,16 @@ struct Exponent {
             shift[half] = -LOG2_E * (second_try ? own.at[half].safe_offset : own.at[half].offset);
             label[half] = own.label[half] - first_class - tile.column;
         }
-        hide(d, tile, label);
 
 #pragma unroll
         for (int first = 0; first < COLUMNS; first += 64) {
             float terms[32], largest = 0;
 #pragma unroll
+            for (int i = 0; i < 32; i++) terms[i] = squashed(d[first / 2 + i]);
+            hide(terms, tile, label, first);
+#pragma unroll
             for (int i = 0; i < 32; i++) {
-                float z = d[first / 2 + i];
+                float z = terms[i];
                 terms[i] = fast_exp2(fmaf(z, factor, shift[i / 2 % 2]));
                 sums[i / 2 % 2] += terms[i];
                 largest = fmaxf(largest, terms[i]);
@@ -137,15 +146,17 @@ struct Exponent {
                 if (OUTPUT == Output::GRADIENT) terms[i] *= own.at[i / 2 % 2].scale;
             }
             if (OUTPUT == Output::SUMS) continue;
-            uint32_t box = outbox.fill({fragment_of<bf16>(terms), fragment_of<bf16>(terms + 8),
-                                        fragment_of<bf16>(terms + 16), fragment_of<bf16>(terms + 24)});
+            uint32_t box =
+                outbox.fill({fragment_of<bf16>(terms), fragment_of<bf16>(terms + 8),
+                             fragment_of<bf16>(terms + 16), fragment_of<bf16>(terms + 24)});
             if (OUTPUT == Output::GRADIENT) {
                 bool matters = patch_labels(box, own, label, first) || largest >= filter_eps;
                 if (live.dx && __any_sync(ALL_LANES, matters) && lane_index() == 0) {
                     keep_block(tile, tile.column + first);
                 }
             }
-            outbox.send([&](uint32_t from) { tma_store(map, tile.column + first, tile.row, from); });
+            outbox.send(
+                [&](uint32_t from) { tma_store(map, tile.column + first, tile.row, from); });
         }
         if (OUTPUT != Output::GRADIENT) write_sums(d, tile, sums);
     }
@@ -157,9 +168,20 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
     const llmc_loss &loss = head.rows.loss;
     Gemm<Major::K, Major::K, COLUMNS, Exponent<OUTPUT, CAPPED>> product;
     LLMC_TRY(set_logit_inputs(product, head, chunk, columns, error));
-    product.out = {{}, plan.list, plan.exponents, chunk, int(plan.range.first) + columns.first,
-                   columns.count, 1 / loss.temperature, loss.softcap, false, plan.block_sums,
-                   plan.chunk_rows, live_blocks_of(plan), head.in.filter_eps};
+    product.out = {{},
+                   plan.list,
+                   plan.exponents,
+                   chunk,
+                   int(plan.range.first) + columns.first,
+                   columns.count,
+                   1 / loss.temperature,
+                   loss.softcap,
+                   CAPPED ? 1 / loss.softcap : 0,
+                   false,
+                   plan.block_sums,
+                   plan.chunk_rows,
+                   live_blocks_of(plan),
+                   head.in.filter_eps};
     if (OUTPUT != Output::SUMS) {
         LLMC_TRY(make_outbox_map(&head.context, &product.out.map, LLMC_BF16, plan.tile, chunk.rows,
                                  columns.count, plan.tile_columns, error));
@@ -189,7 +211,8 @@ llmc_status recompute_gradient(const Head &head, Chunk chunk, Columns columns, l
     if (plan.filtered) {
         int64_t words = llmc_filter_size(plan.chunk_rows, plan.tile_columns) +
                         llmc_filter_size(plan.tile_columns, plan.chunk_rows);
-        LLMC_TRY(check(cudaMemsetAsync(plan.live_blocks, 0, words * sizeof(uint32_t), stream_of(&head.context)),
+        LLMC_TRY(check(cudaMemsetAsync(plan.live_blocks, 0, words * sizeof(uint32_t),
+                                       stream_of(&head.context)),
                        "clearing the gradient filter", error));
     }
     return run<Output::GRADIENT>(head, chunk, columns, error);

@@ -20,8 +20,8 @@ struct StoreDx {
     __device__ int prepare(WarpTile) const { return 0; }
 
     template <int COUNT>
-    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, Outbox &outbox) const {
-        if (!dx) return sums.finish(d, tile, 0, outbox);
+    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, gemm::Consumer &consumer) const {
+        if (!dx) return sums.finish(d, tile, 0, consumer);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int listed = chunk.first + tile.own_row(half);
@@ -35,7 +35,8 @@ struct StoreDx {
                 if (is_f32) {
                     static_cast<float2 *>(dx)[first / 2 + 4 * j] = pair;
                 } else {
-                    static_cast<uint32_t *>(dx)[first / 2 + 4 * j] = pack_pair<bf16>(pair.x, pair.y);
+                    static_cast<uint32_t *>(dx)[first / 2 + 4 * j] =
+                        pack_pair<bf16>(pair.x, pair.y);
                 }
             }
         }
@@ -48,11 +49,13 @@ llmc_status set_sums(const Head &head, StoreSums &sums, float *data, int64_t row
                      bool add, llmc_error *error) {
     sums.add = add || head.plan.filtered;
     if (sums.add && !add) {
-        LLMC_TRY(check(cudaMemset2DAsync(data, stride * sizeof(float), 0, head.in.width * sizeof(float),
-                                         rows, stream_of(&head.context)),
-                       "clearing the head's sums", error));
+        LLMC_TRY(
+            check(cudaMemset2DAsync(data, stride * sizeof(float), 0, head.in.width * sizeof(float),
+                                    rows, stream_of(&head.context)),
+                  "clearing the head's sums", error));
     }
-    return make_outbox_map(&head.context, &sums.map, LLMC_F32, data, rows, head.in.width, stride, error);
+    return make_outbox_map(&head.context, &sums.map, LLMC_F32, data, rows, head.in.width, stride,
+                           error);
 }
 
 template <int COLUMNS>
@@ -70,15 +73,22 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, const GradientTa
                                counted_rows(head, chunk), in.width, {columns.count}, error));
         dx.in.live = live.dx;
         dx.in.live_words = live.dx_words;
-        dx.out = {{}, plan.dx ? nullptr : in.dx, in.dx_dtype == LLMC_F32, int(in.width), in.dx_stride,
-                  chunk, plan.list, plan.keeps_tile ? head.rows.exponents : nullptr};
+        dx.out = {{},
+                  plan.dx ? nullptr : in.dx,
+                  in.dx_dtype == LLMC_F32,
+                  int(in.width),
+                  in.dx_stride,
+                  chunk,
+                  plan.list,
+                  plan.keeps_tile ? head.rows.exponents : nullptr};
         if (plan.dx) {
-            LLMC_TRY(set_sums(head, dx.out.sums, plan.dx, chunk.rows, plan.x_pitch, targets.add_to_dx, error));
+            LLMC_TRY(set_sums(head, dx.out.sums, plan.dx, chunk.rows, plan.x_pitch,
+                              targets.add_to_dx, error));
         }
     }
     if (targets.dweight) {
-        LLMC_TRY(dweight.set_inputs(&head.context, head.gradient(), head.x(), {columns.count}, in.width,
-                                    counted_rows(head, chunk), error));
+        LLMC_TRY(dweight.set_inputs(&head.context, head.gradient(), head.x(), {columns.count},
+                                    in.width, counted_rows(head, chunk), error));
         dweight.in.live = live.dweight;
         dweight.in.live_words = live.dweight_words;
         LLMC_TRY(set_sums(head, dweight.out, targets.dweight, columns.count, targets.dweight_stride,

@@ -38,6 +38,12 @@ struct Outbox {
         return box;
     }
 
+    __device__ void store(const CUtensorMap &map, int column, int row,
+                          const Fragment (&columns)[4]) {
+        fill(columns);
+        send([&](uint32_t box) { tma_store(map, column, row, box); });
+    }
+
     // Opens a box and fills it with 32 columns of fp32, from 16 accumulators.
     __device__ void fill(const float *d) {
         uint32_t box = open() + lane_index() % 2 * 8;
@@ -60,7 +66,8 @@ struct Outbox {
 inline llmc_status make_outbox_map(const llmc_context *context, CUtensorMap *map, llmc_dtype dtype,
                                    void *data, int64_t rows, int64_t columns, int64_t stride,
                                    llmc_error *error) {
-    return make_tensor_map(context, map, dtype, data, columns, {{rows, stride, Outbox::ROWS}}, error);
+    return make_tensor_map(context, map, dtype, data, columns, {{rows, stride, Outbox::ROWS}},
+                           error);
 }
 
 } // namespace llmc::sm90

@@ -1,0 +1,153 @@
+// dv = P^T * dout and dk = scale * dS^T * q. A tile of keys stays put while the queries of every
+// head in its group stream past, so the sums need no atomics. Scores are transposed here: a row is
+// a key, and a column a query.
+#include "llmc/cuda/sm90/attention_pipeline.cuh"
+
+namespace llmc::sm90 {
+namespace {
+
+enum { K, V };
+enum { QUERIES, DOUTS };
+
+template <typename Tiles>
+struct KeyPipeline : Pipeline<Tiles, 2> {
+    using Base = Pipeline<Tiles, 2>;
+    using Base::BLOCK, Base::in;
+    static_assert(BLOCK == GROUP_ROWS);
+
+    __device__ int heads_in_group() const { return int(in.op.heads) / int(in.op.kv_heads); }
+
+    __device__ void produce(llmc_tile_turn turn) {
+        int batch = turn.head / int(in.op.kv_heads), kv_head = turn.head % int(in.op.kv_heads);
+        int first_key = turn.rank * Tiles::ROWS;
+        llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
+        llmc_span queries = llmc_queries_seeing(&sequence, first_key, Tiles::ROWS);
+        bool hidden = true;
+        for (int key = first_key; key < min(sequence.keys, first_key + Tiles::ROWS);
+             key += GROUP_ROWS) {
+            hidden &= in.template hides_all<GROUP_ROWS>(batch, key);
+        }
+        Work work = {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK,
+                     hidden ? 0 : queries.end};
+        this->send_work(work);
+
+        for (int head = kv_head * heads_in_group(), stop = head + heads_in_group(); head < stop;
+             head++) {
+            for (int query = work.begin; query < work.end; query += BLOCK) {
+                this->send_block(QUERIES, batch, head, query, in.row_terms(batch, head, query));
+                this->send_block(DOUTS, batch, head, query);
+            }
+        }
+    }
+
+    __device__ int first_query_seeing(int key) const {
+        return key - int(in.op.key_length - in.op.query_length);
+    }
+
+    __device__ llmc_span queries_seeing(const Work &work, int half) const {
+        int key = this->own_row(work, half);
+        if (key >= int(in.op.key_length)) return {0, 0};
+        bool masked = in.op.key_mask || in.op.document_starts;
+        return {first_query_seeing(key),
+                masked ? in.space.query_ends[work.batch * in.op.key_length + key]
+                       : int(in.op.query_length)};
+    }
+};
+
+template <typename Tiles>
+struct KeyGradients : KeyPipeline<Tiles> {
+    using Base = KeyPipeline<Tiles>;
+    using Base::BLOCK, Base::HEAD, Base::in, Base::streams;
+    using Resident = typename Base::Resident;
+
+    __device__ void add_block(int query, const llmc_span (&spans)[2], Resident &k, Resident &v,
+                              float (&dk)[HEAD / 2], float (&dv)[HEAD / 2]) {
+        float p[BLOCK / 2], dp[BLOCK / 2];
+        this->take_turn();
+        this->issue_scores(p, k, QUERIES);
+        this->issue_scores(dp, v, DOUTS);
+        this->pass_turn();
+        const float2 *log_sums =
+            reinterpret_cast<const float2 *>(this->memory + this->terms_offset()) +
+            lane_index() % 4;
+        const float2 *deltas = log_sums + BLOCK / 2;
+
+        wait_for_products<1>();
+        pin(p);
+        mask_scores(p, spans, query);
+#pragma unroll
+        for (int i = 0; i < BLOCK / 2; i++) {
+            float2 log_sum = log_sums[i / 4 * 4];
+            p[i] = fast_exp2(fmaf(p[i], in.scale_log2, i % 2 ? -log_sum.y : -log_sum.x));
+        }
+        Fragment weights[BLOCK / 16], ds[BLOCK / 16];
+        this->pack(weights, p);
+        this->issue_sums(dv, weights, DOUTS);
+
+        wait_for_products<1>();
+        pin(dp);
+#pragma unroll
+        for (int i = 0; i < BLOCK / 2; i++) {
+            float2 delta = deltas[i / 4 * 4];
+            p[i] *= dp[i] - (i % 2 ? delta.y : delta.x);
+        }
+        this->pack(ds, p);
+        this->issue_sums(dk, ds, QUERIES);
+        k.renew(in.zero);
+        v.renew(in.zero);
+        this->hold_order(QUERIES);
+        wait_for_products<0>();
+        pin(dk);
+        pin(dv);
+        pin(weights);
+        this->release(streams[QUERIES]);
+        this->release(streams[DOUTS]);
+    }
+
+    __device__ void consume(const Work &work) {
+        llmc_span spans[2] = {this->queries_seeing(work, 0), this->queries_seeing(work, 1)};
+        Resident k(*this, K), v(*this, V);
+        this->resident_copied();
+
+        float dk[HEAD / 2] = {}, dv[HEAD / 2] = {};
+        int group_begin =
+            Tiles::TURNS ? 0
+                         : this->first_query_seeing(work.first_row + this->group() * GROUP_ROWS);
+        for (int head = this->heads_in_group(); head > 0; head--) {
+            int query = work.begin;
+            for (; query < work.end && query + BLOCK <= group_begin; query += BLOCK)
+                this->skip_block();
+            for (; query < work.end; query += BLOCK) add_block(query, spans, k, v, dk, dv);
+        }
+        this->resident_used();
+        this->write_result(0, work, dk, in.op.scale, in.op.scale);
+        this->write_result(1, work, dv, 1, 1);
+    }
+};
+
+template <typename Tiles>
+llmc_status run(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
+    return launch_attention<KeyGradients<Tiles>>(
+        context, op, "attention's dk and dv", {{op->k, true}, {op->v, true}},
+        {{op->q, false}, {op->dout, false}}, {{op->dk, true}, {op->dv, true}}, error);
+}
+
+template <typename T>
+llmc_status run_type(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
+    if (op->head_size == 64) return run<Tiling<T, 64, 2, 64, 6, 2, true>>(context, op, error);
+    return run<Tiling<T, 128, 2, 64, 4, 1, false>>(context, op, error);
+}
+
+} // namespace
+
+llmc_status attention_dkdv(const llmc_context *context, const llmc_attention *op,
+                           llmc_error *error) {
+    switch (variant("X_DKDV") * 1000 + op->head_size) {
+    case 1064: return run<Tiling<bf16, 64, 2, 64, 6, 2, true, true>>(context, op, error);
+    case 2064: return run<Tiling<bf16, 64, 2, 64, 6, 2, false>>(context, op, error);
+    case 1128: return run<Tiling<bf16, 128, 2, 64, 4, 1, false, true>>(context, op, error);
+    }
+    return (op->dtype == LLMC_BF16 ? run_type<bf16> : run_type<f16>)(context, op, error);
+}
+
+} // namespace llmc::sm90

@@ -1,0 +1,68 @@
+// Tiles of queries, past which keys and values stream: what the out and dq kernels share.
+#pragma once
+
+#include "llmc/cuda/sm90/attention_pipeline.cuh"
+
+namespace llmc::sm90 {
+
+enum { KEYS, VALUES };
+
+template <typename Tiles, int RESIDENTS>
+struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
+    using Base = Pipeline<Tiles, RESIDENTS>;
+    using Base::BLOCK, Base::in;
+
+    // The first block from `key` on that the key mask does not hide whole.
+    __device__ int next_block(const Work &work, int key) const {
+        while (in.op.key_mask && key < work.end && in.template hides_all<BLOCK>(work.batch, key))
+            key += BLOCK;
+        return key;
+    }
+
+    // Tiles are counted back from the last query, so that the one that sticks out is the lightest.
+    __device__ void produce(llmc_tile_turn turn) {
+        int heads = int(in.op.heads), batch = turn.head / heads, head = turn.head % heads;
+        llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
+        int stop =
+            (sequence.queries + GROUP_ROWS - 1) / GROUP_ROWS * GROUP_ROWS - turn.rank * Tiles::ROWS;
+        int first = max(0, stop - Tiles::ROWS);
+        llmc_span keys = llmc_keys_seen(&sequence, first, stop - first);
+        Work work = {batch, head, stop - Tiles::ROWS, keys.begin / BLOCK * BLOCK, keys.end};
+        work.begin = next_block(work, work.begin);
+        this->send_work(work);
+
+        int kv_head = head / (heads / int(in.op.kv_heads));
+        for (int key = work.begin; key < work.end; key = next_block(work, key + BLOCK)) {
+            this->send_block(KEYS, batch, kv_head, key);
+            this->send_block(VALUES, batch, kv_head, key);
+        }
+    }
+
+    // Where this warpgroup's own keys end; the blocks from there to work.end are for later ones.
+    __device__ int group_end(const Work &work) const {
+        int stop = work.first_row + (this->group() + 1) * GROUP_ROWS;
+        if (Tiles::TURNS) return work.end;
+        return stop > 0 ? min(work.end, stop + int(in.op.key_length - in.op.query_length)) : 0;
+    }
+
+    __device__ void skip_from(const Work &work, int key) {
+        for (; key < work.end; key = next_block(work, key + BLOCK)) this->skip_block();
+    }
+
+    __device__ bool is_query(int row) const { return row >= 0 && row < int(in.op.query_length); }
+
+    __device__ llmc_span keys_seen(const Work &work, int half) const {
+        llmc_sequence sequence = llmc_sequence_of(&in.op, work.batch);
+        int row = this->own_row(work, half);
+        return is_query(row) ? llmc_keys_seen(&sequence, row, 1) : llmc_span{0, 0};
+    }
+
+    // The key mask's bits for this lane's columns of a block.
+    __device__ uint32_t allowed_keys(const Work &work, int key) const {
+        if (!in.op.key_mask) return ~0u;
+        uint32_t word = __ldg(in.key_words(work.batch, key) + lane_index() % 4);
+        return BLOCK == 128 ? word : word >> key % 128 / 4 | 0xffff0000u;
+    }
+};
+
+} // namespace llmc::sm90
