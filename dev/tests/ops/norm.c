@@ -83,8 +83,8 @@ static void check_backward(op_suite *suite, norm_case *c) {
     op_tensor *dout = op_input(suite, "dout", dtype, rows, width, 1);
     op_tensor *dresidual =
         spec->dresidual ? op_input(suite, "dresidual", dtype, rows, width, 1) : NULL;
-    op_tensor *dx = spec->dx == DX_OVER_DOUT ? dout : spec->dx == DX_APART ? NULL : dresidual;
-    if (!dx) dx = op_output(suite, "dx", dtype, rows, width);
+    op_tensor *dx = dresidual && spec->dx == DX_OVER_DRESIDUAL ? dresidual : dout;
+    if (spec->dx == DX_APART) dx = op_output(suite, "dx", dtype, rows, width);
     dx->name = "dx";
     op_tensor *dweight = op_gradient(suite, "dweight", width, 1, spec->accumulate);
     op_tensor *dbias = spec->bias ? op_gradient(suite, "dbias", width, 1, spec->accumulate) : NULL;
@@ -161,12 +161,7 @@ void op_norm_cases(op_suite *suite) {
         {.deviation = 0.003, .branch = true, .dresidual = true, .accumulate = true},
         {.mean = 0.001, .deviation = 0.003, .centered = true, .bias = true},
         // A variance found as a difference of squares is lost here.
-        {.mean = 60,
-         .deviation = 1,
-         .centered = true,
-         .branch = true,
-         .dresidual = true,
-         .dx = DX_OVER_DOUT},
+        {.mean = 60, .deviation = 1, .centered = true, .dresidual = true, .dx = DX_OVER_DOUT},
         {.deviation = 1,
          .bias = true,
          .branch = true,
