@@ -92,6 +92,27 @@ typedef struct llmc_linear_backward {
     bool accumulate;
 } llmc_linear_backward;
 
+// A linear layer on bf16 tensors whose products are taken in FP8; widths are multiples of 16. An
+// activation is folded into the cast of the product that follows it, in either direction.
+typedef struct llmc_fp8_linear {
+    int64_t rows, inputs, outputs;
+    const void *in; // with `before`, the preactivation of the layer's input
+    llmc_activation before;
+    // Optional, as large as the input in bf16, for 64 rows or more: forward leaves the cast input
+    // here, and backward then does not read `in`.
+    void *kept;
+    const void *weight;
+    const void *bias; // optional
+    void *out;
+
+    llmc_activation after; // backward reads `out`, and `dout` is the gradient of after(out)
+    const void *dout;
+    void *din; // [rows, inputs]
+    float *dweight;
+    float *dbias; // optional
+    bool accumulate;
+} llmc_fp8_linear;
+
 // Rotary positions on the q and k heads of packed [rows, (heads + 2 * kv_heads) * head_size],
 // after an optional RMSNorm of each head. Element i pairs with i + head_size / 2.
 typedef struct llmc_rope {
@@ -167,6 +188,7 @@ typedef struct llmc_layer_shape {
 // Workspace sizes. They are plain C in every build, so that memory is planned without a GPU.
 typedef struct llmc_sizing {
     size_t (*layers)(const llmc_device_info *, const llmc_layer_shape *);
+    size_t (*fp8_linear)(const llmc_fp8_linear *); // NULL where there is no FP8
     size_t (*attention)(const llmc_device_info *, const llmc_attention *);
     size_t (*cross_entropy)(const llmc_device_info *, const llmc_stored_logits *,
                             const llmc_loss *);
@@ -210,6 +232,8 @@ typedef struct llmc_backend {
     llmc_status (*linear_forward)(const llmc_context *, const llmc_linear_forward *, llmc_error *);
     llmc_status (*linear_backward)(const llmc_context *, const llmc_linear_backward *,
                                    llmc_error *);
+    llmc_status (*fp8_forward)(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
+    llmc_status (*fp8_backward)(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
     llmc_status (*rope_forward)(const llmc_context *, const llmc_rope *, llmc_error *);
     llmc_status (*rope_backward)(const llmc_context *, const llmc_rope *, llmc_error *);
 

@@ -29,4 +29,11 @@ static size_t linear_cross_entropy(const llmc_device_info *info, const llmc_line
     return llmc_head_plan_of(info, logits, loss, NULL).bytes;
 }
 
-const llmc_sizing llmc_cuda_sizing = {layers, attention, cross_entropy, linear_cross_entropy};
+static size_t fp8_linear(const llmc_fp8_linear *op) {
+    llmc_carver carver = {0};
+    llmc_fp8_space_in(&carver, op);
+    return carver.used;
+}
+
+const llmc_sizing llmc_cuda_sizing = {layers, fp8_linear, attention, cross_entropy,
+                                      linear_cross_entropy};

@@ -26,6 +26,33 @@ static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t ro
     return space;
 }
 
+enum { LLMC_CAST_TILE = 128, LLMC_CAST_BLOCKS = 512, LLMC_MOST_CASTS = 3 };
+
+// An FP8 linear layer's operands. Transposed activations have their rows padded to 16.
+typedef struct llmc_fp8_space {
+    void *matmul; // first, so that the context's workspace serves cuBLASLt as it is
+    uint8_t *in, *weight, *dout, *dout_transposed;
+    float *scales;    // [casts, 4]: what undoes each cast's scaling, 16 bytes apart for cuBLASLt
+    float *peaks;     // [casts, LLMC_CAST_BLOCKS + 1]: each block's largest magnitude; the guess
+    float *bias_sums; // [tiles of rows, outputs]
+} llmc_fp8_space;
+
+static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_fp8_linear *op) {
+    int64_t rows = llmc_round_up(op->rows, 16);
+    llmc_fp8_space space;
+    space.matmul = llmc_carve(carver, LLMC_MATMUL_WORKSPACE, 1);
+    space.in = (uint8_t *)llmc_carve(carver, rows * op->inputs, 1);
+    space.weight = (uint8_t *)llmc_carve(carver, op->outputs * op->inputs, 1);
+    space.dout = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
+    space.dout_transposed = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
+    space.scales = (float *)llmc_carve(carver, LLMC_MOST_CASTS * 4, sizeof(float));
+    space.peaks =
+        (float *)llmc_carve(carver, LLMC_MOST_CASTS * (LLMC_CAST_BLOCKS + 1), sizeof(float));
+    space.bias_sums = (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_CAST_TILE) * op->outputs,
+                                          sizeof(float));
+    return space;
+}
+
 // Hopper's attention. The portable kernels use the start of row_terms alone.
 typedef struct llmc_attention_space {
     // [batch, heads, blocks of 64 queries, 2, 64]: log-sum-exp in base 2, and the sum of dout * out

@@ -1,9 +1,16 @@
 // The backward pass. `dresidual` carries the residual stream's gradient down through the blocks.
 #include "llmc/model/layers.h"
 
-static llmc_linear_backward linear_of(const llmc_model *model, llmc_tensor_role role, int64_t layer,
-                                      const void *dout, void *in, void *din) {
-    return (llmc_linear_backward){
+// The MLP's last matmul carries its gradient on through the activation.
+static llmc_status linear(llmc_model *model, llmc_tensor_role role, int64_t layer, const void *dout,
+                          void *in, void *din, llmc_error *error) {
+    if (model->pass.fp8) {
+        llmc_fp8_linear op = llmc_fp8_linear_of(model, role, layer, in, NULL);
+        op.dout = dout;
+        op.din = din;
+        return model->backend->fp8_backward(&model->layers, &op, error);
+    }
+    llmc_linear_backward op = {
         .dtype = model->dtype,
         .rows = model->pass.rows,
         .inputs = model->layout.of[role].columns,
@@ -16,6 +23,12 @@ static llmc_linear_backward linear_of(const llmc_model *model, llmc_tensor_role 
         .dbias = llmc_gradient(model, llmc_bias_role(role), layer),
         .accumulate = model->micro_batches > 0,
     };
+    if (role == LLMC_TENSOR_MLP_DOWN_WEIGHT) {
+        op.activation = llmc_activation_of(model);
+        op.preactivation = model->blocks[layer].up;
+        op.recompute_in = model->options.recompute == 1 || model->options.recompute == 2;
+    }
+    return model->backend->linear_backward(&model->layers, &op, error);
 }
 
 // From `dwide` back through a branch's first matmul and its norm, into the residual stream.
@@ -24,31 +37,23 @@ static llmc_status branch_entry_backward(llmc_model *model, llmc_tensor_role rol
     const llmc_backend *backend = model->backend;
     if (model->options.recompute == 2)
         LLMC_TRY(backend->norm_forward(&model->layers, &norm, error));
-    llmc_linear_backward op = linear_of(model, role, layer, model->dwide, norm.out, model->dnarrow);
-    LLMC_TRY(backend->linear_backward(&model->layers, &op, error));
+    LLMC_TRY(linear(model, role, layer, model->dwide, norm.out, model->dnarrow, error));
     norm.dout = model->dnarrow;
     norm.dresidual = norm.dx = model->dresidual;
     return backend->norm_backward(&model->layers, &norm, error);
 }
 
 static llmc_status mlp_backward(llmc_model *model, int64_t layer, llmc_error *error) {
-    const llmc_block *block = &model->blocks[layer];
-    llmc_linear_backward down = linear_of(model, LLMC_TENSOR_MLP_DOWN_WEIGHT, layer,
-                                          model->dresidual, block->activated, model->dwide);
-    down.activation = llmc_activation_of(model);
-    down.preactivation = block->up;
-    down.recompute_in = model->options.recompute == 1 || model->options.recompute == 2;
-    LLMC_TRY(model->backend->linear_backward(&model->layers, &down, error));
+    LLMC_TRY(linear(model, LLMC_TENSOR_MLP_DOWN_WEIGHT, layer, model->dresidual,
+                    model->blocks[layer].activated, model->dwide, error));
     return branch_entry_backward(model, LLMC_TENSOR_MLP_UP_WEIGHT, layer,
                                  llmc_mlp_norm_of(model, layer), error);
 }
 
 static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_error *error) {
     const llmc_config *config = &model->config;
-    llmc_linear_backward out =
-        linear_of(model, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, layer, model->dresidual,
-                  model->blocks[layer].attention, model->dnarrow);
-    LLMC_TRY(model->backend->linear_backward(&model->layers, &out, error));
+    LLMC_TRY(linear(model, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, layer, model->dresidual,
+                    model->blocks[layer].attention, model->dnarrow, error));
 
     int64_t q_width = llmc_q_width(config), qkv_width = llmc_qkv_width(config);
     llmc_attention attention = llmc_attention_of(model, layer);

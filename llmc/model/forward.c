@@ -4,6 +4,10 @@
 
 static llmc_status linear(llmc_model *model, llmc_tensor_role role, int64_t layer, const void *in,
                           void *out, void *activated, llmc_error *error) {
+    if (model->pass.fp8) {
+        llmc_fp8_linear op = llmc_fp8_linear_of(model, role, layer, in, out);
+        return model->backend->fp8_forward(&model->layers, &op, error);
+    }
     llmc_linear_forward op = {
         .dtype = model->dtype,
         .rows = model->pass.rows,

@@ -58,6 +58,32 @@ llmc_norm llmc_mlp_norm_of(const llmc_model *model, int64_t layer) {
                    block->mlp_statistics);
 }
 
+llmc_fp8_linear llmc_fp8_linear_of(const llmc_model *model, llmc_tensor_role role, int64_t layer,
+                                   const void *in, void *out) {
+    llmc_fp8_linear op = {
+        .rows = model->pass.rows,
+        .inputs = model->layout.of[role].columns,
+        .outputs = model->layout.of[role].rows,
+        .in = in,
+        .weight = llmc_weight(model, role, layer),
+        .bias = llmc_weight(model, llmc_bias_role(role), layer),
+        .out = out,
+        .dweight = llmc_gradient(model, role, layer),
+        .dbias = llmc_gradient(model, llmc_bias_role(role), layer),
+        .accumulate = model->micro_batches > 0,
+    };
+    const llmc_block *block = &model->blocks[layer];
+    if (role == LLMC_TENSOR_MLP_UP_WEIGHT) {
+        op.out = block->up;
+        op.after = llmc_activation_of(model);
+    } else if (role == LLMC_TENSOR_MLP_DOWN_WEIGHT) {
+        op.in = block->up;
+        op.before = llmc_activation_of(model);
+        op.kept = model->options.recompute == 0 ? block->activated : NULL;
+    }
+    return op;
+}
+
 llmc_rope llmc_rope_of(const llmc_model *model, int64_t layer) {
     const llmc_config *config = &model->config;
     return (llmc_rope){

@@ -11,6 +11,10 @@ llmc_norm llmc_mlp_norm_of(const llmc_model *model, int64_t layer);
 llmc_rope llmc_rope_of(const llmc_model *model, int64_t layer);
 llmc_attention llmc_attention_of(const llmc_model *model, int64_t layer);
 
+// With the MLP's activation between its two matmuls.
+llmc_fp8_linear llmc_fp8_linear_of(const llmc_model *model, llmc_tensor_role role, int64_t layer,
+                                   const void *in, void *out);
+
 // The heads that start at `column` of a buffer with `row_width` elements for each token.
 llmc_heads llmc_heads_in(const llmc_model *model, void *buffer, int64_t column, int64_t row_width);
 

@@ -31,7 +31,7 @@ typedef struct llmc_pass {
     int64_t sequences, length, rows;
     int64_t counted; // targets that are not ignored
     bool has_documents;
-    bool decoding;
+    bool decoding, fp8;
     int64_t first_position;
 } llmc_pass;
 

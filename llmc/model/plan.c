@@ -10,6 +10,10 @@ enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 32, 
 // No buffer's size can overflow below this.
 #define MOST_ACTIVATIONS 0x1p52
 
+static const llmc_tensor_role BLOCK_MATRICES[] = {
+    LLMC_TENSOR_QKV_WEIGHT, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, LLMC_TENSOR_MLP_UP_WEIGHT,
+    LLMC_TENSOR_MLP_DOWN_WEIGHT};
+
 typedef struct block_buffer {
     size_t field;
     int64_t row_bytes;
@@ -118,8 +122,14 @@ static size_t layer_workspace(const llmc_model *model, const llmc_device_info *t
     };
     llmc_attention attention = llmc_attention_of(model, 0);
     attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
-    return (size_t)llmc_max((int64_t)sizing->layers(target, &shape),
-                            (int64_t)sizing->attention(target, &attention));
+    int64_t bytes = llmc_max((int64_t)sizing->layers(target, &shape),
+                             (int64_t)sizing->attention(target, &attention));
+    for (size_t i = 0;
+         model->options.precision == LLMC_PRECISION_FP8 && i < LLMC_COUNT(BLOCK_MATRICES); i++) {
+        llmc_fp8_linear linear = llmc_fp8_linear_of(model, BLOCK_MATRICES[i], 0, NULL, NULL);
+        bytes = llmc_max(bytes, (int64_t)sizing->fp8_linear(&linear));
+    }
+    return (size_t)bytes;
 }
 
 static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *target,
@@ -132,7 +142,8 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
     plan->memory.head_workspace =
         add(plan, &model->head.workspace, (int64_t)model->head.workspace_bytes, HEAD);
     model->layers.workspace_bytes = layer_workspace(model, target);
-    keep(plan, &model->layers.workspace, (int64_t)model->layers.workspace_bytes);
+    add(plan, &model->layers.workspace, (int64_t)model->layers.workspace_bytes,
+        FORWARD | BACKWARD | DECODING);
 
     if (!model->options.inference_only) {
         int64_t narrow = llmc_max(config->width, llmc_q_width(config));
@@ -149,6 +160,22 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
     return LLMC_OK;
 }
 
+static llmc_status check_fp8(const llmc_config *config, const llmc_device_info *target,
+                             llmc_error *error) {
+    int capability = target->compute_capability; // 0 when only the kind of device is known
+    if (capability > 0 && capability < 89) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "FP8 needs compute capability 8.9 or more, and %s has %d.%d", target->name,
+                         capability / 10, capability % 10);
+    }
+    if ((config->width | config->mlp_width | llmc_q_width(config) | llmc_qkv_width(config)) % 16) {
+        return LLMC_FAIL(
+            error, LLMC_ERROR_UNSUPPORTED,
+            "FP8 needs the model's, the attention's and the MLP's widths to be multiples of 16");
+    }
+    return LLMC_OK;
+}
+
 static llmc_status complete_options(llmc_model *model, const llmc_device_info *target,
                                     llmc_error *error) {
     llmc_model_options *options = &model->options;
@@ -158,12 +185,13 @@ static llmc_status complete_options(llmc_model *model, const llmc_device_info *t
     if (!options->batch) options->batch = 1;
     if (!options->length) options->length = config->max_length;
 
-    LLMC_REQUIRE(options->precision == LLMC_PRECISION_FP32 ||
-                     options->precision == LLMC_PRECISION_BF16,
+    LLMC_REQUIRE(options->precision >= LLMC_PRECISION_FP32 &&
+                     options->precision <= LLMC_PRECISION_FP8,
                  error, "unknown precision %d", (int)options->precision);
     if (!gpu && options->precision != LLMC_PRECISION_FP32) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "the CPU computes models in fp32 only");
     }
+    if (options->precision == LLMC_PRECISION_FP8) LLMC_TRY(check_fp8(config, target, error));
     LLMC_REQUIRE(options->length > 0 && options->length <= config->max_length, error,
                  "the sequence length is %lld, but this model takes 1 to %lld tokens",
                  (long long)options->length, (long long)config->max_length);

@@ -2,6 +2,8 @@
 #include "llmc/base/random.h"
 #include "llmc/model/model.h"
 
+enum { FEWEST_FP8_ROWS = 64 };
+
 static double *total_at(const llmc_model *model, int total) {
     return (double *)model->totals + total;
 }
@@ -29,6 +31,8 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
     LLMC_REQUIRE(step_tokens == 0 || step_tokens >= model->pass.counted, error,
                  "step_tokens is %lld, but this batch alone counts %lld", (long long)step_tokens,
                  (long long)model->pass.counted);
+    model->pass.fp8 =
+        model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= FEWEST_FP8_ROWS;
     LLMC_TRY(llmc_model_forward(model, error));
     LLMC_TRY(llmc_head_train(model, step_tokens, error));
     llmc_sum loss = {1, model->losses, .accumulate = model->micro_batches > 0,
