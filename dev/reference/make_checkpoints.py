@@ -31,7 +31,7 @@ def main() -> None:
         save_in_bf16(model, folder)
         (folder / "generation_config.json").unlink()
         batch = random_batch(model.config.vocab_size, 2, LENGTH)
-        settings = Settings(buckets=251, learning_rate=1e-3)
+        settings = Settings(buckets=251, learning_rate=1e-3, epsilon=1e-4)
         write_reference(folder / "reference.safetensors", model, batch, settings)
 
 
