@@ -11,7 +11,7 @@ static const struct {
     double fp32, bf16;
 } LIMITS[TRACE_KINDS] = {
     [TRACE_ACTIVATION] = {5e-5, 4e-2}, [TRACE_OUTPUT] = {5e-5, 4e-2}, [TRACE_LOSS] = {1e-4, 5e-2},
-    [TRACE_GRADIENT] = {5e-4, 8e-2},   [TRACE_NORM] = {2e-4, 5e-2},   [TRACE_UPDATE] = {2e-3, 3e-1},
+    [TRACE_GRADIENT] = {5e-4, 8e-2},   [TRACE_NORM] = {2e-4, 5e-2},   [TRACE_UPDATE] = {2e-3, 2e-1},
 };
 
 typedef struct verdict {

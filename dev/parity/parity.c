@@ -23,27 +23,28 @@ typedef struct settings {
 
 static const llmc_option FLAGS[] = {
     {NULL, "--only", LLMC_CHOICE(settings, part, "all|references|options|operations|cpu"), "all",
-     "one part: reference states; recomputation, heads and micro-batches; each operation against "
-     "float64; MODEL, or GPT-2 124M, against the CPU"},
+     "one part alone"},
     {NULL, "--precision", LLMC_CHOICE(settings, precision, "all|fp32|bf16"), "all",
      "of the models; bf16 needs a GPU"},
     {NULL, "--kernels", LLMC_CHOICE(settings, kernels, "all|best|portable"), "all",
      "on Hopper, its own kernels or the portable ones"},
     {NULL, "--verbose", LLMC_SWITCH(settings, verbose), NULL, "a row for every layer and step"},
     {"-r", "--recompute", LLMC_INTEGER(settings, recompute, 0, 3), "0",
-     "as in training; above 0, activations are not kept to be compared"},
+     "above 0, activations are not compared"},
     {"-w", "--master-weights", LLMC_BOOLEAN(settings, master_weights), "1", "as in training"},
     {"-ge", "--gelu-fusion", LLMC_INTEGER(settings, gelu_fusion, 0, 2), "0", "llm.c's; no effect"},
     {0},
 };
 
 static const llmc_syntax SYNTAX = {
-    .summary =
-        "Checks activations, losses, gradients and optimizer steps against reference states:\n"
-        "the small ones in dev/reference/checkpoints/, and llm.c's gpt2_124M.bin with\n"
-        "gpt2_124M_debug_state.bin if they are in the current folder. REFERENCE is what\n"
-        "dev/reference/make_reference.py wrote (by default MODEL/reference.safetensors), or\n"
-        "an llm.c debug state. On a GPU, all parts run; on the CPU, the first two.",
+    .summary = "Checks activations, losses, gradients and optimizer steps. The parts:\n"
+               "  references  the small checkpoints in dev/reference/, and llm.c's gpt2_124M.bin\n"
+               "              if it is in the current folder with gpt2_124M_debug_state.bin\n"
+               "  options     recomputation, heads and micro-batches against each other\n"
+               "  operations  each operation against float64 and the CPU (by default, on a GPU)\n"
+               "  cpu         GPT-2 124M, or MODEL, against the CPU (likewise)\n"
+               "Given a MODEL, it checks that against REFERENCE: an llm.c debug state, or a file\n"
+               "from dev/reference/make_reference.py, by default MODEL/reference.safetensors.",
     .groups = {{"Flags", FLAGS, 0}},
     .most_operands = 2,
 };

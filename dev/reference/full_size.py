@@ -13,36 +13,40 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import models
 import torch
-from programs import ROOT
 from torch import Tensor
+
+import samples
+from programs import ROOT
 from traces import Model, Settings, write_reference
 
 SEQUENCES, LENGTH = 2, 256
 SLICE, SLICE_LAYERS, SLICE_VOCABULARY = "gpt2-slice", 2, 2048
 
-LLAMA = models.llama3_rope(32.0, 8192) | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
+LLAMA = samples.llama3_rope(32.0, 8192) | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
 TIED = {"tie_word_embeddings": True}
 RANDOM_MODELS = {
-    "llama3.2-1b": ("llama", models.shape(128256, 16, 2048, (32, 8), 8192, **LLAMA, **TIED)),
-    "qwen2.5-0.5b": ("qwen2", models.shape(151936, 24, 896, (14, 2), 4864, rope_theta=1e6, **TIED)),
+    "llama3.2-1b": ("llama", samples.shape(128256, 16, 2048, (32, 8), 8192, **LLAMA, **TIED)),
+    "qwen2.5-0.5b": (
+        "qwen2",
+        samples.shape(151936, 24, 896, (14, 2), 4864, rope_theta=1e6, **TIED),
+    ),
     "gpt2-124m": ("gpt2", {}),
 }
 
 
 def make_slice(folder: Path) -> None:
     """GPT-2's first layers, with the tokens of a real text and the commonest others: 32 MB."""
-    model, tokens = models.load("openai-community/gpt2"), models.read_tokens()
+    model, tokens = samples.load("openai-community/gpt2"), samples.read_tokens()
     others = [token for token in range(SLICE_VOCABULARY) if token not in tokens]
     kept = torch.cat([tokens.unique(), torch.tensor(others)])[:SLICE_VOCABULARY].sort().values
     sizes = {"n_layer": SLICE_LAYERS, "vocab_size": SLICE_VOCABULARY, "n_positions": LENGTH}
-    part, weights = models.random_model("gpt2", sizes), model.state_dict()
+    part, weights = samples.random_model("gpt2", sizes), model.state_dict()
     for name in ("transformer.wte.weight", "lm_head.weight"):
         weights[name] = weights[name][kept]
     weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"][:LENGTH]
     part.load_state_dict({name: weights[name] for name in part.state_dict()})
-    models.save_in_bf16(part, folder)
+    samples.save_in_bf16(part, folder)
     (folder / "tokens.txt").write_text(
         " ".join(map(str, torch.searchsorted(kept, tokens).tolist()))
     )
@@ -50,14 +54,16 @@ def make_slice(folder: Path) -> None:
 
 def prepare(name: str, arguments: argparse.Namespace) -> tuple[Model, Tensor]:
     if name == SLICE:
-        tokens = models.read_tokens(arguments.slice / "tokens.txt")
-        return models.load(arguments.slice).to(arguments.device), models.batch_of(tokens, 1, LENGTH)
+        tokens = samples.read_tokens(arguments.slice / "tokens.txt")
+        return samples.load(arguments.slice).to(arguments.device), samples.batch_of(
+            tokens, 1, LENGTH
+        )
     family, config = RANDOM_MODELS[name]
     if arguments.layers:
         config = config | {"num_hidden_layers": arguments.layers}
     with torch.device(arguments.device):
-        model = models.random_model(family, config, lively=False)
-    return model, models.random_batch(model.config.vocab_size, SEQUENCES, LENGTH)
+        model = samples.random_model(family, config, lively=False)
+    return model, samples.random_batch(model.config.vocab_size, SEQUENCES, LENGTH)
 
 
 def check(program: str, folder: Path, flags: list[str]) -> bool:
@@ -88,7 +94,7 @@ def main() -> int:
         for name in arguments.models:
             folder = Path(scratch) / name
             model, batch = prepare(name, arguments)
-            models.save_in_bf16(model, folder)
+            samples.save_in_bf16(model, folder)
             write_reference(folder / "reference.safetensors", model, batch, Settings(steps=0), True)
             del model
             torch.cuda.empty_cache()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from models import llama3_rope, random_batch, random_model, save_in_bf16, shape
+from samples import llama3_rope, random_batch, random_model, save_in_bf16, shape
 from traces import Settings, write_reference
 
 LENGTH = 136  # past one tile of 128, and no multiple of 16

@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 import torch
-from models import batch_of, load, random_batch
-from traces import Settings, write_reference
 from transformers import AutoTokenizer
+
+from samples import batch_of, load, random_batch
+from traces import Settings, write_reference
 
 
 def main() -> None:

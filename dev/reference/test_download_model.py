@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
-from models import random_model, shape
+
 from programs import run
+from samples import random_model, shape
 
 NAME, COMMIT, SCRIPT = "someone/tiny", "0123456789" * 4, "data/download_model.sh"
 

@@ -5,11 +5,12 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from legacy_files import write_debug_state
-from models import batch_of, load, read_tokens
-from programs import ROOT, run
-from traces import Settings, write_reference
 from transformers import AutoTokenizer
+
+from legacy_files import write_debug_state
+from programs import ROOT, run
+from samples import batch_of, load, read_tokens
+from traces import Settings, write_reference
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,12 +6,13 @@ import warnings
 
 import pytest
 import torch
-from legacy_files import write_debug_state, write_model
-from models import llama3_rope, load, random_batch, random_model, shape
-from programs import ROOT, run
 from safetensors.torch import load_file, save_file
-from traces import Settings, write_reference
 from transformers import AutoModelForCausalLM
+
+from legacy_files import write_debug_state, write_model
+from programs import ROOT, run
+from samples import llama3_rope, load, random_batch, random_model, shape
+from traces import Settings, write_reference
 
 GPT2 = {"vocab_size": 257, "n_positions": 48, "n_layer": 3, "n_embd": 36, "n_head": 3}
 TIED = {"tie_word_embeddings": True}

@@ -28,7 +28,7 @@ exports_still_match_the_references() {
 
 llm_c_files_round_trip() {
     train -e gpt2.json -x 2 -o run
-    llmc convert run/step_00000002 first.bin
+    llmc convert run first.bin
     llmc convert first.bin folder
     cmp run/step_00000002/model.safetensors folder/model.safetensors
     llmc convert folder second.bin

@@ -6,6 +6,7 @@
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/commands.h"
+#include "llmc/cli/inputs.h"
 #include "llmc/cli/options.h"
 #include "llmc/io/model_source.h"
 
@@ -20,16 +21,15 @@ static const llmc_option OPTIONS[] = {
     {NULL, "--dtype", LLMC_CHOICE(settings, dtype, "same|fp32|bf16"), "same",
      "the type of the weights written; fp16 goes into a .bin as fp32"},
     {NULL, "--tokenizer", LLMC_TEXT(settings, tokenizer, "PATH"), NULL,
-     "a tokenizer, or its folder, to put in the new folder in place of the source's"},
+     "a tokenizer, or its folder, in place of the source's"},
     {0},
 };
 
 static const llmc_syntax SYNTAX = {
     .usage = "llmc convert [FLAGS] SOURCE DESTINATION",
-    .summary =
-        "Rewrites a model. SOURCE is a Hugging Face folder, a hub name in the local cache or\n"
-        "an llm.c model file. A DESTINATION that ends in .bin is an llm.c model file, and any\n"
-        "other a Hugging Face folder. Nothing is overwritten.",
+    .summary = "Rewrites a model. SOURCE is a Hugging Face folder, a hub name in the local cache,\n"
+               "a run folder or an llm.c model file. A DESTINATION that ends in .bin is an llm.c\n"
+               "model file, and any other a Hugging Face folder. Nothing is overwritten.",
     .groups = {{"Flags", OPTIONS, 0}},
     .fewest_operands = 2,
     .most_operands = 2,
@@ -96,12 +96,13 @@ int llmc_convert_command(int argc, char **argv) {
     llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
     if (arguments.finished) return arguments.exit_status;
     llmc_error error;
-    llmc_model_source source;
+    llmc_inputs inputs = {0};
     llmc_companions companions = {0};
-    llmc_status status = llmc_source_open(&source, arguments.operands[0], &error);
-    if (status == LLMC_OK)
-        status = convert(&s, &source, &companions, arguments.operands[1], &error);
+    llmc_status status = llmc_open_model(&inputs.checkpoint, arguments.operands[0], &error);
+    if (status == LLMC_OK) {
+        status = convert(&s, &inputs.checkpoint.source, &companions, arguments.operands[1], &error);
+    }
     llmc_companions_free(&companions);
-    llmc_source_close(&source);
+    llmc_close_inputs(&inputs);
     return llmc_exit_status(status, &error);
 }

@@ -211,8 +211,7 @@ static const char *inexpressible_part(const llmc_export *model) {
 llmc_status llmc_write_legacy_model(const char *path, const llmc_export *model, llmc_error *error) {
     const char *part = inexpressible_part(model);
     if (part) {
-        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "%s: an llm.c model file cannot hold %s",
-                         path, part);
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "an llm.c model file cannot hold %s", part);
     }
     sink out = {.dtype = model->dtype};
     LLMC_TRY(llmc_file_create(&out.file, path, error));

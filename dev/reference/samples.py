@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from traces import IGNORED, Model
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
+
+from traces import IGNORED, Model
+
+SHAKESPEARE = Path(__file__).with_name("shakespeare_tokens.txt")
 
 logging.disable_progress_bar()
 
@@ -90,6 +93,6 @@ def random_batch(vocabulary: int, sequences: int, length: int) -> Tensor:
     return batch
 
 
-def read_tokens(path: Path = Path(__file__).with_name("shakespeare_tokens.txt")) -> Tensor:
+def read_tokens(path: Path = SHAKESPEARE) -> Tensor:
     lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
     return torch.tensor([int(word) for line in lines for word in line.split()])
