@@ -102,6 +102,8 @@ def pytorch_step(shape: argparse.Namespace, tokens: list[int]) -> Step:
         embd_pdrop=0.0,
         attn_pdrop=0.0,
         use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     build: Callable[..., torch.nn.Module] = transformers.AutoModelForCausalLM.from_config
     model = build(config, attn_implementation="sdpa").train()
