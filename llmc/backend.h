@@ -203,6 +203,12 @@ static inline const llmc_sizing *llmc_sizing_for(const llmc_device_info *info) {
     return info->kind == LLMC_DEVICE_CUDA ? &llmc_cuda_sizing : &llmc_cpu_sizing;
 }
 
+// A moment in a stream's work. Zeroed, it is new; it may be set again and again.
+typedef struct llmc_mark {
+    void *event;    // a GPU's
+    double seconds; // a CPU's
+} llmc_mark;
+
 typedef struct llmc_backend {
     void (*close)(llmc_device *);
     llmc_status (*free_bytes)(llmc_device *, uint64_t *bytes, llmc_error *);
@@ -245,6 +251,16 @@ typedef struct llmc_backend {
                                  const llmc_loss *, llmc_error *);
     llmc_status (*linear_cross_entropy)(const llmc_context *, const llmc_linear_logits *,
                                         const llmc_loss *, llmc_error *);
+
+    // For profiles. Setting a mark does not wait; measuring waits for the stream to reach `to`.
+    llmc_status (*set_mark)(const llmc_context *, llmc_mark *, llmc_error *);
+    llmc_status (*seconds_between)(const llmc_context *, const llmc_mark *from, const llmc_mark *to,
+                                   double *seconds, llmc_error *);
+    // These four are optional.
+    void (*free_mark)(llmc_device *, llmc_mark *);
+    void (*begin_range)(const char *name); // of the calling thread, for the vendor's profiler
+    void (*end_range)(void);
+    double (*bytes_per_second)(llmc_device *); // the memory's rating; 0 if it is not known
 } llmc_backend;
 
 // A back end's own device struct starts with this one.

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "llmc/cpu/cpu.h"
@@ -87,6 +88,21 @@ static llmc_status check(llmc_device *device, llmc_error *error) {
     return LLMC_OK;
 }
 
+static llmc_status set_mark(const llmc_context *context, llmc_mark *mark, llmc_error *error) {
+    (void)context, (void)error;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    mark->seconds = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return LLMC_OK;
+}
+
+static llmc_status seconds_between(const llmc_context *context, const llmc_mark *from,
+                                   const llmc_mark *to, double *seconds, llmc_error *error) {
+    (void)context, (void)error;
+    *seconds = to->seconds - from->seconds;
+    return LLMC_OK;
+}
+
 static void close_device(llmc_device *device) { free(device); }
 
 static const llmc_backend backend = {
@@ -120,6 +136,8 @@ static const llmc_backend backend = {
     .softmax_backward = llmc_cpu_softmax_backward,
     .cross_entropy = llmc_cpu_cross_entropy,
     .linear_cross_entropy = llmc_cpu_linear_cross_entropy,
+    .set_mark = set_mark,
+    .seconds_between = seconds_between,
 };
 
 const llmc_sizing llmc_cpu_sizing = {

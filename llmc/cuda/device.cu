@@ -5,6 +5,7 @@
 #include "llmc/cuda/memory.cuh"
 #include "llmc/cuda/operations.cuh"
 #include "llmc/cuda/softmax.cuh"
+#include "llmc/cuda/timers.cuh"
 
 namespace llmc {
 
@@ -84,6 +85,12 @@ constexpr llmc_backend make_backend() {
     table.softmax_backward = on_device<softmax_backward>;
     table.cross_entropy = on_device<cross_entropy>;
     table.linear_cross_entropy = on_device<linear_cross_entropy>;
+    table.set_mark = on_device<set_mark>;
+    table.seconds_between = on_device<seconds_between>;
+    table.free_mark = free_mark;
+    table.begin_range = begin_range;
+    table.end_range = end_range;
+    table.bytes_per_second = bytes_per_second;
     return table;
 }
 
