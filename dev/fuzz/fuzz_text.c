@@ -36,7 +36,8 @@ static void check_cuts(const llmc_tokenizer *tokenizer, const uint8_t *data, siz
         cut = llmc_find_cut(tokenizer, at, at, end);
         llmc_encode_piece(tokenizer, &encoder, at, cut, at > text.bytes, &pieces);
     }
-    FUZZ_REQUIRE(whole.size == pieces.size && memcmp(whole.bytes, pieces.bytes, whole.size) == 0);
+    FUZZ_REQUIRE(whole.bytes && pieces.bytes && whole.size == pieces.size);
+    FUZZ_REQUIRE(memcmp(whole.bytes, pieces.bytes, whole.size) == 0);
     llmc_encoder_free(&encoder);
     llmc_buffer_free(&text);
     llmc_buffer_free(&whole);
