@@ -78,6 +78,9 @@ static llmc_status plan_run(llmc_train_job *job, llmc_error *error) {
 static llmc_status build_model(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
     const llmc_model_source *source = &inputs->checkpoint.source;
+    if (job->flags.profile) {
+        LLMC_TRY(llmc_profile_attach(inputs->device, &job->training.profile, error));
+    }
     LLMC_TRY(llmc_model_create(inputs->device, &job->budget.config, &job->budget.options,
                                &inputs->model, error));
     job->training.stepper.model = inputs->model;
@@ -101,6 +104,7 @@ static llmc_status train(llmc_train_job *job, llmc_error *error) {
     }
     LLMC_TRY(llmc_train(training, error));
     llmc_job_print_summary(job);
+    if (training->profile) LLMC_TRY(llmc_job_print_profile(job, error));
     if (stop_signal) {
         llmc_note("stopped by a signal, with step %" PRId64 " saved: -y 1 goes on from there",
                   training->state.step);
@@ -119,6 +123,9 @@ static void close_job(llmc_train_job *job) {
     llmc_corpus_close(job->train_corpus);
     llmc_corpus_close(job->validation_corpus);
     llmc_companions_free(&job->companions);
+    llmc_model_destroy(job->inputs.model); // it holds the profile's table
+    job->inputs.model = NULL;
+    llmc_profile_detach(training->profile);
     llmc_close_inputs(&job->inputs);
     llmc_file_close(&job->lock);
 }

@@ -84,6 +84,7 @@ static const llmc_option REPORTS[] = {
      "steps between step lines; the logs get all"},
     {"-lg", "--log-gpu-every", COUNT(memory_every, -1), "-1", "steps between lines on memory use"},
     {NULL, "--peak-tflops", AMOUNT(peak_tflops), "0", "for MFU; 0: by the GPU's name"},
+    {NULL, "--profile", SWITCH(profile), NULL, "end with a step's time by operation"},
     {0},
 };
 

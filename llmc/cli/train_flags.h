@@ -27,6 +27,7 @@ typedef struct llmc_train_flags {
     bool hellaswag;
     int64_t print_every, memory_every;
     double peak_tflops;
+    bool profile;
 
     int64_t recompute, head_workspace;
     int head;

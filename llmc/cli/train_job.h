@@ -48,5 +48,8 @@ void llmc_job_print_settings(const llmc_train_job *job);
 // All but wants_stop.
 llmc_observer llmc_job_observer(llmc_train_job *job);
 void llmc_job_print_summary(llmc_train_job *job);
+llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error);
+// Of dense bf16 matmuls; 0 if it is not known.
+double llmc_job_peak_tflops(const llmc_train_job *job);
 
 #endif

@@ -18,7 +18,7 @@ static int64_t step_tokens(const llmc_train_job *job) {
     return job->budget.micro_batches * job->budget.options.batch * job->budget.options.length;
 }
 
-static double peak_tflops(const llmc_train_job *job) {
+double llmc_job_peak_tflops(const llmc_train_job *job) {
     double given = job->flags.peak_tflops;
     return given > 0 ? given : llmc_peak_tflops(job->budget.device.name);
 }
@@ -63,8 +63,8 @@ void llmc_job_print_settings(const llmc_train_job *job) {
         flags->weight_decay, flags->gradient_clip);
     row("seed", "%" PRId64, flags->seed);
     row("run folder", "%s", flags->folder ? flags->folder : "none: nothing is saved");
-    if (peak_tflops(job) > 0) {
-        row("peak for MFU", "%g TFLOPS", peak_tflops(job));
+    if (llmc_job_peak_tflops(job) > 0) {
+        row("peak for MFU", "%g TFLOPS", llmc_job_peak_tflops(job));
     } else {
         row("peak for MFU", "unknown, so MFU reads 0: see --peak-tflops");
     }
@@ -92,7 +92,7 @@ static double flops_per_token(const llmc_budget *budget) {
 }
 
 static void print_step(const llmc_train_job *job, const llmc_step_record *record) {
-    double tokens = (double)step_tokens(job), peak = peak_tflops(job) * 1e12;
+    double tokens = (double)step_tokens(job), peak = llmc_job_peak_tflops(job) * 1e12;
     double used = peak > 0 ? flops_per_token(&job->budget) * tokens / record->seconds / peak : 0;
     printf("step %4" PRId64 "/%" PRId64 " | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | "
            "%.2f ms | %.1f%% bf16 MFU | %.0f tok/s\n",

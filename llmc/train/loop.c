@@ -91,7 +91,9 @@ static llmc_status evaluate_if_due(llmc_training *run, llmc_error *error) {
 
 static llmc_status step(llmc_training *run, llmc_error *error) {
     llmc_step_record record;
+    llmc_profile_begin_step(run->profile);
     LLMC_TRY(llmc_take_step(&run->stepper, &run->state, &record, error));
+    LLMC_TRY(llmc_profile_end_step(run->profile, record.seconds, error));
     run->observer.stepped(run->observer.user, &record);
     LLMC_TRY(llmc_log_step(&run->log, &record, error));
     int64_t in_a_row = run->state.non_finite_steps;

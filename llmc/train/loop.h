@@ -4,6 +4,7 @@
 #define LLMC_TRAIN_LOOP_H
 
 #include "llmc/data/hellaswag.h"
+#include "llmc/profile/profile.h"
 #include "llmc/train/saver.h"
 #include "llmc/train/step.h"
 
@@ -28,6 +29,7 @@ typedef struct llmc_training {
     llmc_stepper stepper; // its schedule gives the run's length
     llmc_trainer_state state;
     llmc_log log;
+    llmc_profile *profile; // optional
 
     llmc_saver *saver;  // optional
     int64_t save_every; // 0: at the end alone
