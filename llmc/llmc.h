@@ -82,6 +82,37 @@ LLMC_API llmc_status llmc_tensor_describe(const llmc_config *config, int64_t ten
                                           llmc_tensor_info *info, llmc_error *error);
 
 // ---------------------------------------------------------------------------------------------
+// Many processes
+
+// Processes that train one model, each on a device and on batches of its own. GPUs talk through
+// NCCL, and CPUs through whatever they met by. See llmc_model_options.group.
+typedef struct llmc_group llmc_group;
+
+typedef enum llmc_meeting {
+    LLMC_MEET_BY_MPI = 0,    // on MPI_COMM_WORLD; MPI is started unless the caller has done so
+    LLMC_MEET_BY_TCP = 1,    // rank 0 listens on `place`, "HOST" or "HOST:PORT", and nowhere else
+    LLMC_MEET_IN_FOLDER = 2, // `place` is a folder that all ranks see, and no other group uses
+} llmc_meeting;
+
+typedef struct llmc_group_options {
+    size_t size;
+    int32_t rank, ranks;
+    llmc_meeting meeting;
+    const char *place;
+    double timeout_seconds; // the longest wait for other ranks; 0: 600
+    // Optional. A wait in MPI or NCCL cannot be broken off, so when it lasts too long or a link
+    // fails, this is called on another thread. It should end the process.
+    void (*lost)(void *user, const char *message);
+    void *user;
+} llmc_group_options;
+
+// Both wait for all ranks. The device outlives the group, and the group its models.
+LLMC_API llmc_status llmc_group_open(llmc_device *device, const llmc_group_options *options,
+                                     llmc_group **group, llmc_error *error);
+// Accepts NULL.
+LLMC_API void llmc_group_close(llmc_group *group);
+
+// ---------------------------------------------------------------------------------------------
 // Memory
 
 typedef enum llmc_precision {
@@ -108,6 +139,14 @@ typedef struct llmc_model_options {
     bool inference_only;           // no gradients, moments or master weights
     int64_t decode_length;         // tokens in llmc_model_decode's cache; 0: no decoding
     void *stream;                  // as in llmc_context
+
+    // With a group, all ranks make the same calls on their models in the same order, with the same
+    // arguments but for the batches. A step's loss and gradient are sums over the ranks, and
+    // `step_tokens` counts all their targets. A score is of the rank's own batch.
+    llmc_group *group;
+    int32_t ranks;            // for llmc_plan_memory with no group; 0: 1
+    bool shard_optimizer;     // each rank holds a part of the moments and the master weights
+    bool vocabulary_parallel; // each rank holds some rows of the head, and of a tied embedding
 } llmc_model_options;
 
 // Bytes of one arena. The parts sum to `total`.
@@ -118,6 +157,8 @@ typedef struct llmc_memory_plan {
     uint64_t scratch;     // shared in turn by the head, the backward pass and the decoding cache
     uint64_t total;
     uint64_t head_workspace; // the head's part of `scratch`
+    // What one rank of many sends, if collectives go round a ring.
+    uint64_t sent_per_step, sent_per_micro_batch;
 } llmc_memory_plan;
 
 // What llmc_model_create would allocate on a device like `target`, which need not be present:
@@ -167,6 +208,9 @@ typedef struct llmc_batch {
     // Optional, likewise: the index in its sequence at which each token's document starts.
     // Documents do not attend to each other, and each starts at position 0.
     const int32_t *document_starts;
+    // In a group, marks a step's last micro-batch, so that gradients are summed over the ranks
+    // during its backward pass and not after it.
+    bool ends_step;
 } llmc_batch;
 
 typedef struct llmc_score {
