@@ -74,6 +74,8 @@ static void reserve_snapshot(llmc_saver *saver, llmc_notice *notice) {
     if (host_has_room(bytes) &&
         device->backend->allocate_host(device, bytes, &memory, NULL) == LLMC_OK) {
         saver->snapshot = memory;
+        // Unpinned pages exist only once touched, which would slow the first save.
+        if (device->info.kind == LLMC_DEVICE_CPU) memset(memory, 0, bytes);
     } else {
         notice("the host has no room for a copy of the model, so training waits for each save");
     }

@@ -51,7 +51,7 @@ killed_runs_end_as_an_unbroken_one() {
     equal "$(find run -name 'DONE_*' | wc -l)" 2
     echo "measured: $kills kills, $during_writes of them during a write, in $compared runs," \
         "resumed from $(sort -u resumptions | wc -l) different steps"
-    holds "$during_writes >= int($KILLS / 5)"
+    holds "$during_writes >= int($KILLS / 10)"
 }
 
 # figure LABEL LINE: the MiB on that one of the lines with the label
