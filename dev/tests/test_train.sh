@@ -146,7 +146,7 @@ wrong_calls_name_the_flag() {
     refused 2 '-t is 65, and this model takes at most 64' train -t 65
     refused 2 '-n needs -o' train -n 5
     refused 2 '-y 1 needs -o' train -y 1
-    refused 2 'fp8 is not supported yet' train --precision fp8
+    refused 2 'fp8 needs a GPU' train --precision fp8
     refused 2 'bf16 needs a GPU' train --precision bf16
     refused 2 'several processes' train -pn 2
     OMPI_COMM_WORLD_SIZE=8 refused 2 'several processes' train
@@ -205,6 +205,8 @@ the_plan_needs_no_gpu_and_no_data() {
     holds "$(planned head_workspace_bytes --vocab-size 256000) <= 2 ^ 30"
     holds "$(planned head_workspace_bytes --head-workspace 300) <= 300 * 2 ^ 20"
     holds "$(planned total_bytes -r 3) < $(planned total_bytes -r 2)"
+    equal "$(planned whole_logits_bytes --precision fp8)" "$(planned whole_logits_bytes)"
+    says <(llmc plan -e d12 --precision fp8 --json) '"precision": "fp8"'
     llmc plan -e d12 --device cpu >out
     says out fp32
     CUDA_VISIBLE_DEVICES='' "$root/scripts/memory_savings.sh" >out

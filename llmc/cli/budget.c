@@ -140,7 +140,7 @@ llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error) {
 // ---- Printing
 
 static llmc_dtype dtype_of(const llmc_budget *budget) {
-    return budget->options.precision == LLMC_PRECISION_BF16 ? LLMC_BF16 : LLMC_F32;
+    return budget->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
 }
 
 static void print_parts(const llmc_budget *budget, bool as_json) {
@@ -174,7 +174,7 @@ void llmc_print_budget(const llmc_budget *budget) {
     printf("memory plan for %" PRId64 " parameters on %s: %s, -b %" PRId64 " -t %" PRId64
            " -r %d --head %s\n",
            llmc_parameter_count(&budget->config), budget->device.name,
-           llmc_dtype_name(dtype_of(budget)), options->batch, options->length,
+           llmc_precision_name(options->precision), options->batch, options->length,
            (int)options->recompute, HEAD_NAMES[options->head]);
     print_parts(budget, false);
 }
@@ -185,8 +185,8 @@ void llmc_print_budget_json(const llmc_budget *budget) {
            "\"batch_size\": %" PRId64 ", \"sequence_length\": %" PRId64 ", \"vocab_size\": %" PRId64
            ", \"parameters\": %" PRId64,
            budget->device.kind == LLMC_DEVICE_CUDA ? "cuda" : "cpu",
-           llmc_dtype_name(dtype_of(budget)), HEAD_NAMES[options->head], (int)options->recompute,
-           options->batch, options->length, budget->config.vocabulary,
+           llmc_precision_name(options->precision), HEAD_NAMES[options->head],
+           (int)options->recompute, options->batch, options->length, budget->config.vocabulary,
            llmc_parameter_count(&budget->config));
     print_parts(budget, true);
     puts("}");

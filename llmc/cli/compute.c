@@ -17,7 +17,7 @@ const llmc_option llmc_compute_options[] = {
     {NULL, "--device", LLMC_CHOICE(llmc_compute_flags, device, "auto|cpu|cuda"), NULL,
      "auto, the default of bin/llmc, takes a GPU if there is one"},
     {NULL, "--precision", LLMC_CHOICE(llmc_compute_flags, precision, "auto|fp32|bf16|fp8"),
-     DEFAULT_PRECISION, "auto is bf16 on a GPU and fp32 on a CPU; fp8 is refused"},
+     DEFAULT_PRECISION, "auto is bf16 on a GPU and fp32 on a CPU"},
     {"-f", "--tf32", LLMC_BOOLEAN(llmc_compute_flags, tf32), "1",
      "let a GPU's fp32 matmuls use TF32"},
     {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
@@ -45,18 +45,23 @@ llmc_status llmc_open_device(const llmc_compute_flags *flags, llmc_device **devi
     return llmc_device_describe(*device, info, error);
 }
 
+const char *llmc_precision_name(llmc_precision precision) {
+    static const char *const NAMES[] = {"auto", "fp32", "bf16", "fp8"};
+    return NAMES[precision];
+}
+
 llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc_device_info *info,
                                      llmc_model_options *options, llmc_error *error) {
     bool is_gpu = info->kind == LLMC_DEVICE_CUDA;
-    LLMC_REQUIRE(flags->precision <= LLMC_PRECISION_BF16, error,
-                 "--precision fp8 is not supported yet: use bf16 or fp32");
-    LLMC_REQUIRE(is_gpu || flags->precision != LLMC_PRECISION_BF16, error,
-                 "--precision bf16 needs a GPU: the CPU computes in fp32");
-    bool is_bf16 = is_gpu && flags->precision != LLMC_PRECISION_FP32;
-    *options =
-        (llmc_model_options){.size = sizeof *options,
-                             .precision = is_bf16 ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32,
-                             .softcap = (float)flags->softcap};
+    llmc_precision precision = (llmc_precision)flags->precision;
+    if (precision == LLMC_PRECISION_DEFAULT) {
+        precision = is_gpu ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32;
+    }
+    LLMC_REQUIRE(is_gpu || precision == LLMC_PRECISION_FP32, error,
+                 "--precision %s needs a GPU: the CPU computes in fp32",
+                 llmc_precision_name(precision));
+    *options = (llmc_model_options){
+        .size = sizeof *options, .precision = precision, .softcap = (float)flags->softcap};
     return LLMC_OK;
 }
 

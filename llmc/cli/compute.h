@@ -9,7 +9,7 @@ enum { LLMC_USE_ANY_DEVICE = 0, LLMC_USE_CPU, LLMC_USE_CUDA };
 
 typedef struct llmc_compute_flags {
     int device;    // LLMC_USE_*
-    int precision; // an llmc_precision, or one past them for fp8
+    int precision; // an llmc_precision
     bool tf32, portable;
     double softcap;
 } llmc_compute_flags;
@@ -19,6 +19,7 @@ extern const llmc_option llmc_compute_options[];
 // Opens the device and describes it.
 llmc_status llmc_open_device(const llmc_compute_flags *flags, llmc_device **device,
                              llmc_device_info *info, llmc_error *error);
+const char *llmc_precision_name(llmc_precision precision);
 // Starts `options` with the precision that the flags mean on that device, and the softcap.
 llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc_device_info *info,
                                      llmc_model_options *options, llmc_error *error);

@@ -116,9 +116,10 @@ static const llmc_option PLANNING[] = {
     {0},
 };
 
-// They go before the user's own flags, which therefore win.
-static const char *const DEMO_FLAGS[] = {"--batch-size=8",
-                                         "--sequence-length=64",
+// They go before the user's own flags, which therefore win. The sample is as long as a sequence,
+// since positions past that are never trained.
+static const char *const DEMO_FLAGS[] = {"--batch-size=4",
+                                         "--sequence-length=128",
                                          "--recompute=0",
                                          "--steps=1000",
                                          "--learning-rate=4e-3",
@@ -127,7 +128,7 @@ static const char *const DEMO_FLAGS[] = {"--batch-size=8",
                                          "--val-every=200",
                                          "--val-batches=8",
                                          "--sample-every=1000",
-                                         "--sample-length=256",
+                                         "--sample-length=129",
                                          "--print-every=50"};
 
 static llmc_syntax syntax_for(llmc_train_use use) {
