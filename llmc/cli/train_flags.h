@@ -6,7 +6,8 @@
 #include "llmc/train/run_folder.h"
 #include "llmc/train/schedule.h"
 
-// The help texts in train_flags.c say what each means.
+// Grouped as in --help, whose texts in train_flags.c say what each means.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 typedef struct llmc_train_flags {
     const char *model, *tokenizer; // these four are NULL when not given
     const char *train_data, *validation_data;
