@@ -16,7 +16,7 @@ llmc_status trace_allocate_batch(trace *t, int64_t sequences, int64_t length, ll
     int32_t *tokens = t->owned_tokens = calloc((size_t)(2 * sequences * length), sizeof *tokens);
     if (!tokens) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
     t->task.batch = (llmc_batch){sizeof(llmc_batch),          sequences, length, tokens,
-                                 tokens + sequences * length, NULL};
+                                 tokens + sequences * length, NULL,      false};
     return LLMC_OK;
 }
 

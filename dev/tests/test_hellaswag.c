@@ -39,7 +39,7 @@ static bool add_example(llmc_model *model, uint16_t index) {
     for (uint16_t ending = 0; ending < 4; ending++) {
         uint16_t count = 1 + (index + 3 * ending) % 9;
         add_tokens(count, ids + context);
-        llmc_batch batch = {sizeof batch, 1, context + count - 1, ids, targets, NULL};
+        llmc_batch batch = {sizeof batch, 1, context + count - 1, ids, .targets = targets};
         for (int i = 0; i < batch.length; i++) {
             targets[i] = i + 1 < context ? LLMC_IGNORE_INDEX : ids[i + 1];
         }
