@@ -1,7 +1,5 @@
 """GPT-2 124M and SmolLM2-135M from the hub. A model that cannot be downloaded is skipped."""
 
-import shutil
-
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -21,13 +19,6 @@ def downloaded(name):
         return snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-
-
-@pytest.fixture
-def roomy_path(tmp_path):
-    """pytest would keep these files, a gigabyte a run."""
-    yield tmp_path
-    shutil.rmtree(tmp_path)
 
 
 def test_gpt2_gives_the_ten_losses_of_llm_c(roomy_path):

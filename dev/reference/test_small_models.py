@@ -6,10 +6,11 @@ import warnings
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from legacy_files import write_debug_state, write_model
+from legacy_files import write_debug_state, write_header, write_model, write_values
 from programs import ROOT, run
 from samples import llama3_rope, load, random_batch, random_model, shape
 from traces import Settings, write_reference
@@ -145,3 +146,17 @@ def test_llm_c_files_convert_both_ways(vocabulary, dtype, tmp_path, caplog):
     run("bin/llmc", "convert", "theirs.bin", "export", cwd=tmp_path)
     assert_same_tensors(tmp_path / "source", tmp_path / "export")
     assert load_without_warning(tmp_path / "export", caplog).dtype == dtype
+
+
+def test_a_tensor_over_2_gib_converts(roomy_path):
+    vocabulary, width = 2**22 + 128, 128
+    rest = 3 * width + 12 * width**2 + 13 * width
+    last_row, others = torch.arange(float(width)), torch.arange(float(rest))
+    with (roomy_path / "wide.bin").open("wb") as file:
+        write_header(file, 20240326, 3, 1, vocabulary, 1, 2, width, vocabulary)
+        file.seek(1024 + 4 * width * (vocabulary - 1))
+        write_values(file, torch.cat([last_row, others]))
+    run("bin/llmc", "convert", "wide.bin", "export", cwd=roomy_path)
+    with safe_open(roomy_path / "export" / "model.safetensors", "pt") as export:
+        assert torch.equal(export.get_slice("transformer.wte.weight")[vocabulary - 1], last_row)
+        assert torch.equal(export.get_tensor("transformer.ln_f.bias"), others[-width:])
