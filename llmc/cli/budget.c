@@ -143,7 +143,8 @@ static llmc_dtype dtype_of(const llmc_budget *budget) {
     return budget->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
 }
 
-static void print_parts(const llmc_budget *budget, bool as_json) {
+// Printed, or with `json`, added there.
+static void list_parts(const llmc_budget *budget, llmc_buffer *json) {
     const llmc_memory_plan *plan = &budget->plan;
     uint64_t logits = (uint64_t)(budget->options.batch * budget->options.length) *
                       (uint64_t)budget->config.vocabulary * llmc_dtype_bytes(dtype_of(budget));
@@ -161,8 +162,8 @@ static void print_parts(const llmc_budget *budget, bool as_json) {
                  {"whole_logits", "whole logits would be", logits},
                  {"total_with_full_head", "total with --head full", budget->full_head_plan.total}};
     for (size_t i = 0; i < LLMC_COUNT(parts); i++) {
-        if (as_json) {
-            printf(", \"%s_bytes\": %" PRIu64, parts[i].key, parts[i].bytes);
+        if (json) {
+            llmc_buffer_printf(json, ", \"%s_bytes\": %" PRIu64, parts[i].key, parts[i].bytes);
         } else {
             printf("  %-24s%10.1f MiB\n", parts[i].label, in_mib(parts[i].bytes));
         }
@@ -176,18 +177,20 @@ void llmc_print_budget(const llmc_budget *budget) {
            llmc_parameter_count(&budget->config), budget->device.name,
            llmc_precision_name(options->precision), options->batch, options->length,
            (int)options->recompute, HEAD_NAMES[options->head]);
-    print_parts(budget, false);
+    list_parts(budget, NULL);
 }
 
-void llmc_print_budget_json(const llmc_budget *budget) {
+void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget) {
     const llmc_model_options *options = &budget->options;
-    printf("{\"device\": \"%s\", \"precision\": \"%s\", \"head\": \"%s\", \"recompute\": %d, "
-           "\"batch_size\": %" PRId64 ", \"sequence_length\": %" PRId64 ", \"vocab_size\": %" PRId64
-           ", \"parameters\": %" PRId64,
-           budget->device.kind == LLMC_DEVICE_CUDA ? "cuda" : "cpu",
-           llmc_precision_name(options->precision), HEAD_NAMES[options->head],
-           (int)options->recompute, options->batch, options->length, budget->config.vocabulary,
-           llmc_parameter_count(&budget->config));
-    print_parts(budget, true);
-    puts("}");
+    llmc_buffer_printf(
+        json,
+        "{\"device\": \"%s\", \"precision\": \"%s\", \"head\": \"%s\", \"recompute\": %d, "
+        "\"batch_size\": %" PRId64 ", \"sequence_length\": %" PRId64 ", \"vocab_size\": %" PRId64
+        ", \"parameters\": %" PRId64,
+        budget->device.kind == LLMC_DEVICE_CUDA ? "cuda" : "cpu",
+        llmc_precision_name(options->precision), HEAD_NAMES[options->head], (int)options->recompute,
+        options->batch, options->length, budget->config.vocabulary,
+        llmc_parameter_count(&budget->config));
+    list_parts(budget, json);
+    llmc_buffer_printf(json, "}");
 }

@@ -23,6 +23,6 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
 llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error);
 
 void llmc_print_budget(const llmc_budget *budget);
-void llmc_print_budget_json(const llmc_budget *budget);
+void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget);
 
 #endif

@@ -15,6 +15,7 @@ int llmc_eval_command(int argc, char **argv);
 int llmc_generate_command(int argc, char **argv);
 int llmc_tokenize_command(int argc, char **argv);
 int llmc_convert_command(int argc, char **argv);
+int llmc_report_command(int argc, char **argv);
 
 // llmc_train_command with another default for --device.
 int llmc_train_on(llmc_device_kind device, int argc, char **argv);

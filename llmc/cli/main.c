@@ -17,6 +17,7 @@ static const struct command {
     {"generate", llmc_generate_command, "continue a prompt"},
     {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
     {"convert", llmc_convert_command, "rewrite a model as a Hugging Face folder or an llm.c file"},
+    {"report", llmc_report_command, "show a run as one HTML page"},
     {0},
 };
 

@@ -39,15 +39,20 @@ void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes
             redraws && !is_last ? "" : "\n");
 }
 
+static void put(const llmc_token_printer *printer, const char *bytes, size_t size) {
+    fwrite(bytes, 1, size, stdout);
+    if (printer->copy) llmc_buffer_append(printer->copy, bytes, size);
+}
+
 static void print_text(const llmc_token_printer *printer, size_t size) {
     const char *text = printer->decoder.text, *end = text + size;
     while (text < end) {
         size_t length = llmc_utf8_length(text, (size_t)(end - text));
         bool is_control = length == 1 && iscntrl(*text) && !isspace(*text);
         if (length == 0) {
-            fputs("\xef\xbf\xbd", stdout);
+            put(printer, "\xef\xbf\xbd", 3);
         } else if (!is_control || !printer->hides_controls) {
-            fwrite(text, 1, length, stdout);
+            put(printer, text, length);
         }
         text += length ? length : 1;
     }
@@ -57,7 +62,9 @@ bool llmc_print_token(llmc_token_printer *printer, int32_t token) {
     if (printer->tokenizer) {
         print_text(printer, llmc_tokenizer_decode(printer->tokenizer, &printer->decoder, token));
     } else {
-        printf("%s%" PRId32, printer->has_printed ? " " : "", token);
+        char id[16];
+        put(printer, id,
+            (size_t)snprintf(id, sizeof id, "%s%" PRId32, printer->has_printed ? " " : "", token));
     }
     printer->has_printed = true;
     return fflush(stdout) == 0;

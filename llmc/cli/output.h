@@ -2,6 +2,7 @@
 #ifndef LLMC_CLI_OUTPUT_H
 #define LLMC_CLI_OUTPUT_H
 
+#include "llmc/base/buffer.h"
 #include "llmc/text/tokenizer.h"
 
 // A line on standard error.
@@ -16,6 +17,7 @@ void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes
 typedef struct llmc_token_printer {
     const llmc_tokenizer *tokenizer; // NULL: ids, with spaces between
     bool hides_controls;             // leaves out control characters other than white space
+    llmc_buffer *copy;               // optional: gets all that is printed but the last line's end
     bool has_printed;
     llmc_decoder decoder;
 } llmc_token_printer;

@@ -1,4 +1,6 @@
 // llmc plan: the memory of a run, with no GPU and no data.
+#include <stdio.h>
+
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/budget.h"
@@ -22,13 +24,26 @@ static llmc_status describe_target(const llmc_compute_flags *flags, llmc_device_
     return status;
 }
 
+static llmc_status print_json(const llmc_budget *budget, llmc_error *error) {
+    llmc_buffer json = {0};
+    llmc_write_budget_json(&json, budget);
+    llmc_status status = llmc_buffer_status(&json, error);
+    if (status == LLMC_OK) puts(json.bytes);
+    llmc_buffer_free(&json);
+    return status;
+}
+
 static llmc_status plan(const llmc_train_flags *flags, llmc_checkpoint *model, llmc_error *error) {
     llmc_device_info target;
     llmc_budget budget;
     LLMC_TRY(describe_target(&flags->compute, &target, error));
     LLMC_TRY(llmc_open_model_to_train(flags, model, error));
     LLMC_TRY(llmc_make_budget(flags, &model->source.config, &target, &budget, error));
-    (flags->json ? llmc_print_budget_json : llmc_print_budget)(&budget);
+    if (flags->json) {
+        LLMC_TRY(print_json(&budget, error));
+    } else {
+        llmc_print_budget(&budget);
+    }
     if (llmc_check_fit(&budget, error) != LLMC_OK) llmc_print_notice(error->message);
     return LLMC_OK;
 }

@@ -102,7 +102,9 @@ static llmc_status train(llmc_train_job *job, llmc_error *error) {
         catch_signals();
         LLMC_TRY(llmc_job_start_saving(job, error));
     }
-    LLMC_TRY(llmc_train(training, error));
+    llmc_status status = llmc_train(training, error);
+    llmc_progress_clear(&job->progress);
+    LLMC_TRY(status);
     llmc_job_print_summary(job);
     if (training->profile) LLMC_TRY(llmc_job_print_profile(job, error));
     if (stop_signal) {

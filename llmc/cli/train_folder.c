@@ -181,6 +181,7 @@ llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
             llmc_run_check_room(flags->folder, llmc_checkpoint_bytes(&job->budget.config), error));
     }
     LLMC_TRY(llmc_log_open(&training->log, flags->folder, training->state.step, error));
+    LLMC_TRY(llmc_job_write_settings(job, error));
     llmc_saver_options options = {.folder = flags->folder,
                                   .retention = flags->retention,
                                   .device = job->inputs.device,

@@ -1,10 +1,11 @@
 // All that `llmc train` holds. train.c sets it up, with train_data.c and train_folder.c, and
-// train_report.c prints.
+// train_settings.c, train_report.c and train_profile.c print.
 #ifndef LLMC_CLI_TRAIN_JOB_H
 #define LLMC_CLI_TRAIN_JOB_H
 
 #include "llmc/cli/budget.h"
 #include "llmc/cli/inputs.h"
+#include "llmc/cli/progress.h"
 #include "llmc/train/loop.h"
 
 enum { LLMC_REMEMBERED_STEPS = 1024 };
@@ -32,6 +33,7 @@ typedef struct llmc_train_job {
 
     llmc_training training;
     llmc_step_times times;
+    llmc_progress progress;
 } llmc_train_job;
 
 // Locks -o, and opens its newest checkpoint if the run resumes.
@@ -45,10 +47,12 @@ llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error);
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error);
 
 void llmc_job_print_settings(const llmc_train_job *job);
+llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error);
 // All but wants_stop.
 llmc_observer llmc_job_observer(llmc_train_job *job);
 void llmc_job_print_summary(llmc_train_job *job);
 llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error);
+int64_t llmc_job_step_tokens(const llmc_train_job *job);
 // Of dense bf16 matmuls; 0 if it is not known.
 double llmc_job_peak_tflops(const llmc_train_job *job);
 

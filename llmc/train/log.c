@@ -1,6 +1,7 @@
 #include "llmc/train/log.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,14 +9,14 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/io/json.h"
+#include "llmc/train/events.h"
 
-#define MAIN_FILE "main.log"
-#define METRICS_FILE "metrics.jsonl"
 #define MAIN_START "s:"
 #define METRICS_START "{\"step\": "
 #define TRAIN_EVENT ", \"event\": \"train\""
 
-enum { LONGEST_LINE = 1 << 16 };
+// Escaped, a byte may take six.
+enum { LONGEST_SAMPLE = LLMC_LONGEST_LOG_LINE / 8 };
 
 // ---- Going back
 
@@ -31,7 +32,7 @@ static int64_t steps_before(const char *line) {
 // Finds the end of the last whole line before the first from `step` on.
 static llmc_status measure_kept(const llmc_file *file, int64_t step, uint64_t *kept,
                                 llmc_error *error) {
-    char piece[LONGEST_LINE];
+    char piece[LLMC_LONGEST_LOG_LINE];
     for (*kept = 0;;) {
         size_t size = (size_t)llmc_min(sizeof piece, (int64_t)(file->size - *kept));
         LLMC_TRY(llmc_file_read(file, *kept, piece, size, error));
@@ -70,23 +71,29 @@ static bool has_bytes(const char *folder, const char *name) {
 }
 
 bool llmc_log_exists(const char *folder) {
-    return has_bytes(folder, MAIN_FILE) || has_bytes(folder, METRICS_FILE);
+    return has_bytes(folder, LLMC_MAIN_LOG) || has_bytes(folder, LLMC_METRICS_LOG);
 }
 
 llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error) {
-    LLMC_TRY(open_from(&log->main, folder, MAIN_FILE, step, error));
-    return open_from(&log->metrics, folder, METRICS_FILE, step, error);
+    LLMC_TRY(open_from(&log->main, folder, LLMC_MAIN_LOG, step, error));
+    LLMC_TRY(open_from(&log->metrics, folder, LLMC_METRICS_LOG, step, error));
+    LLMC_TRY(open_from(&log->samples, folder, LLMC_SAMPLES_LOG, step, error));
+    return llmc_events_open(&log->events, folder, step, error);
 }
 
 llmc_status llmc_log_sync(llmc_log *log, llmc_error *error) {
     if (!log->main.is_open) return LLMC_OK;
     LLMC_TRY(llmc_file_sync(&log->main, error));
-    return llmc_file_sync(&log->metrics, error);
+    LLMC_TRY(llmc_file_sync(&log->metrics, error));
+    LLMC_TRY(llmc_file_sync(&log->samples, error));
+    return llmc_file_sync(&log->events, error);
 }
 
 void llmc_log_close(llmc_log *log) {
     llmc_file_close(&log->main);
     llmc_file_close(&log->metrics);
+    llmc_file_close(&log->samples);
+    llmc_file_close(&log->events);
 }
 
 // ---- Writing
@@ -101,7 +108,7 @@ static llmc_status put(llmc_file *file, const llmc_buffer *line, llmc_error *err
     return file->is_open ? llmc_file_write(file, line->bytes, line->size, error) : LLMC_OK;
 }
 
-// Ends, writes and frees a line for each log.
+// Ends, writes and frees a line for main.log and one for metrics.jsonl.
 static llmc_status put_both(llmc_log *log, llmc_buffer *line, llmc_buffer *row, llmc_error *error) {
     llmc_buffer_printf(line, "\n");
     llmc_buffer_printf(row, "}\n");
@@ -127,7 +134,13 @@ llmc_status llmc_log_step(llmc_log *log, const llmc_step_record *record, llmc_er
     if (record->skipped)
         llmc_buffer_printf(&row, ", \"skipped\": \"%s\"", REASONS[record->skipped]);
     add_number(&row, "seconds", record->seconds);
-    return put_both(log, &line, &row, error);
+    LLMC_TRY(put_both(log, &line, &row, error));
+    const llmc_scalar scalars[] = {{LLMC_TRAIN_TAG "loss", record->loss},
+                                   {LLMC_TRAIN_TAG "gradient_norm", record->gradient_norm},
+                                   {LLMC_TRAIN_TAG "learning_rate", record->learning_rate},
+                                   {LLMC_TRAIN_TAG "tokens", (double)record->tokens},
+                                   {LLMC_TRAIN_TAG "seconds", record->seconds}};
+    return llmc_events_write(&log->events, record->step, scalars, LLMC_COUNT(scalars), error);
 }
 
 static llmc_status log_evaluation(llmc_log *log, int64_t step, const char *label, const char *event,
@@ -136,7 +149,10 @@ static llmc_status log_evaluation(llmc_log *log, int64_t step, const char *label
     llmc_buffer_printf(&line, MAIN_START "%" PRId64 " %s:%.4f", step, label, value);
     llmc_buffer_printf(&row, METRICS_START "%" PRId64 ", \"event\": \"%s\"", step, event);
     add_number(&row, key, value);
-    return put_both(log, &line, &row, error);
+    LLMC_TRY(put_both(log, &line, &row, error));
+    char tag[32];
+    snprintf(tag, sizeof tag, "%s/%s", event, key);
+    return llmc_events_write(&log->events, step, &(llmc_scalar){tag, value}, 1, error);
 }
 
 llmc_status llmc_log_validation(llmc_log *log, int64_t step, double loss, llmc_error *error) {
@@ -145,4 +161,15 @@ llmc_status llmc_log_validation(llmc_log *log, int64_t step, double loss, llmc_e
 
 llmc_status llmc_log_hellaswag(llmc_log *log, int64_t step, double accuracy, llmc_error *error) {
     return log_evaluation(log, step, "eval", "hellaswag", "accuracy", accuracy, error);
+}
+
+llmc_status llmc_log_sample(llmc_log *log, int64_t step, const char *text, size_t size,
+                            llmc_error *error) {
+    llmc_buffer row = {0};
+    llmc_buffer_printf(&row, METRICS_START "%" PRId64 ", \"text\": ", step);
+    llmc_json_write_string(&row, size ? text : "", (size_t)llmc_min((int64_t)size, LONGEST_SAMPLE));
+    llmc_buffer_printf(&row, "}\n");
+    llmc_status status = put(&log->samples, &row, error);
+    llmc_buffer_free(&row);
+    return status;
 }

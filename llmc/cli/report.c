@@ -1,0 +1,71 @@
+// llmc report: a run's logs as one HTML page.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "llmc/base/error.h"
+#include "llmc/base/file.h"
+#include "llmc/cli/commands.h"
+#include "llmc/cli/options.h"
+#include "llmc/report/page.h"
+
+typedef struct settings {
+    const char *out;
+} settings;
+
+static const llmc_option OPTIONS[] = {
+    {"-o", "--out", LLMC_TEXT(settings, out, "PAGE.html"), NULL,
+     "in place of report.html beside the logs; -: standard output"},
+    {0},
+};
+
+static const llmc_syntax SYNTAX = {
+    .usage = "llmc report [FLAGS] RUN_FOLDER",
+    .summary = "Writes a page with a run's curves, memory, samples and settings, and prints its\n"
+               "path. The run may be in progress, or llm.c's. A log file may stand for the folder.",
+    .groups = {{"Flags", OPTIONS, 0}},
+    .fewest_operands = 1,
+    .most_operands = 1,
+};
+
+static llmc_status deliver(const llmc_buffer *page, const char *out, const char *folder,
+                           llmc_error *error) {
+    char beside[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_buffer_status(page, error));
+    if (out && strcmp(out, "-") == 0) {
+        fwrite(page->bytes, 1, page->size, stdout);
+        return LLMC_OK;
+    }
+    LLMC_TRY(llmc_path_join(beside, folder, "report.html", error));
+    LLMC_TRY(llmc_replace_file(out ? out : beside, page->bytes, page->size, error));
+    puts(out ? out : beside);
+    return LLMC_OK;
+}
+
+static llmc_status report(const char *run, const char *out, llmc_history *history,
+                          llmc_buffer *page, llmc_error *error) {
+    // So that a slip cannot replace a log or a checkpoint's file.
+    LLMC_REQUIRE(!out || strcmp(out, "-") == 0 || llmc_ends_with(out, ".html"), error,
+                 "--out is \"%s\": give a name that ends in .html, or - for standard output", out);
+    LLMC_TRY(llmc_history_read(history, run, error));
+    char parent[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_parent(parent, run, error));
+    const char *folder = llmc_is_folder(run) ? run : parent;
+    char *whole_path = realpath(folder, NULL);
+    llmc_write_page(page, history, llmc_path_name(whole_path ? whole_path : folder));
+    free(whole_path);
+    return deliver(page, out, folder, error);
+}
+
+int llmc_report_command(int argc, char **argv) {
+    settings s = {0};
+    llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
+    if (arguments.finished) return arguments.exit_status;
+    llmc_history history = {0};
+    llmc_buffer page = {0};
+    llmc_error error;
+    llmc_status status = report(arguments.operands[0], s.out, &history, &page, &error);
+    llmc_history_free(&history);
+    llmc_buffer_free(&page);
+    return llmc_exit_status(status, &error);
+}
