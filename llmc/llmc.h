@@ -1,4 +1,4 @@
-// llmc's models: build one, train it on your own batches, score it and decode from it.
+// llmc's models: build or load one, train it on your own batches, score it, sample it and save it.
 // The conventions of ops.h hold here, except that every pointer is the host's.
 #ifndef LLMC_LLMC_H
 #define LLMC_LLMC_H
@@ -10,6 +10,9 @@ extern "C" {
 #endif
 
 #define LLMC_VERSION "0.1.0"
+
+// The LLMC_VERSION of the library that is linked.
+LLMC_API const char *llmc_version(void);
 
 // ---------------------------------------------------------------------------------------------
 // Shapes
@@ -265,6 +268,110 @@ LLMC_API llmc_status llmc_model_wait(llmc_model *model, llmc_error *error);
 // logits, [vocabulary], for the next. Evaluating, training or writing weights empties the cache.
 LLMC_API llmc_status llmc_model_decode(llmc_model *model, const int32_t *tokens, int64_t count,
                                        int64_t position, float *logits, llmc_error *error);
+
+typedef struct llmc_generation {
+    size_t size;
+    const int32_t *prompt;
+    int64_t prompt_length; // at least 1
+    int64_t most_tokens;   // the model's decode_length is at least prompt_length + most_tokens - 1
+    // Applied in this order.
+    double temperature; // divides the logits; 0: always the first likeliest token
+    int64_t top_k;      // keep this many of the likeliest; 0: all
+    double top_p;       // keep the fewest of those that hold this share of them; 0: all
+    uint64_t seed;
+    // Takes each token as it is chosen, and returns false to stop, as at llmc_bundle_is_end.
+    bool (*emit)(void *user, int32_t token);
+    void *user;
+} llmc_generation;
+
+// Continues a prompt. Logits that are not finite give LLMC_ERROR_NUMERIC.
+LLMC_API llmc_status llmc_generate(llmc_model *model, const llmc_generation *generation,
+                                   llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Text
+
+typedef struct llmc_tokenizer llmc_tokenizer; // never changes, so threads may share it
+
+// `path` is a tokenizer.json, llm.c's tokenizer file (which only decodes), a folder with either,
+// or the name of a model in the Hugging Face cache.
+LLMC_API llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer,
+                                         llmc_error *error);
+// Accepts NULL.
+LLMC_API void llmc_tokenizer_destroy(llmc_tokenizer *tokenizer);
+
+// Sets `*count` to the number of ids in `length` bytes of text, and writes as many as `capacity`
+// allows. It adds no BOS or EOS. With a capacity of 0, `ids` may be NULL.
+LLMC_API llmc_status llmc_tokenize(const llmc_tokenizer *tokenizer, const char *text, size_t length,
+                                   int32_t *ids, int64_t capacity, int64_t *count,
+                                   llmc_error *error);
+// The other way, as snprintf: `*length` is the whole text's, and what fits is written with a NUL.
+// More ids only add to the text, though its last character may lack bytes until then. An id that
+// the tokenizer lacks gives no text.
+LLMC_API llmc_status llmc_detokenize(const llmc_tokenizer *tokenizer, const int32_t *ids,
+                                     int64_t count, char *text, size_t capacity, size_t *length,
+                                     llmc_error *error);
+
+// ---------------------------------------------------------------------------------------------
+// Loading and saving
+
+// A model's files, open: its shape, and its weights and tokenizer where it has them.
+typedef struct llmc_bundle llmc_bundle; // one thread at a time
+
+typedef struct llmc_bundle_options {
+    size_t size;
+    const char *tokenizer; // as for llmc_tokenizer_load, in place of the model's own
+    // Optional. Told of each damaged checkpoint that is passed over in a run folder.
+    void (*notice)(const char *message);
+} llmc_bundle_options;
+
+// `name` is whatever the command line's --model takes: a Hugging Face folder or a name in its
+// cache, a run folder, an llm.c file, a config.json, a preset, a descriptor such as "d12", or
+// "demo". A shape of 257 tokens with no tokenizer gets one for bytes. `options` may be NULL.
+LLMC_API llmc_status llmc_bundle_open(const char *name, const llmc_bundle_options *options,
+                                      llmc_bundle **bundle, llmc_error *error);
+// Accepts NULL. Models that were loaded from it live on.
+LLMC_API void llmc_bundle_close(llmc_bundle *bundle);
+
+typedef struct llmc_bundle_info {
+    size_t size;
+    const llmc_config *config;       // completed; it lives as long as the bundle
+    const llmc_tokenizer *tokenizer; // likewise; NULL if there is none
+    int32_t prompt_token;            // goes before a prompt; -1 where nothing does
+    int32_t start_token; // goes before each document, and starts a sample with no prompt
+    int32_t end_token;   // follows a reply; -1 if it is not known
+    bool has_weights;
+} llmc_bundle_info;
+
+// Fills `info`.
+LLMC_API llmc_status llmc_bundle_describe(const llmc_bundle *bundle, llmc_bundle_info *info,
+                                          llmc_error *error);
+// Whether generation stops at `token`: the end of a document or of a chat turn.
+LLMC_API bool llmc_bundle_is_end(const llmc_bundle *bundle, int32_t token);
+
+// Sets the weights of a model that was made with the bundle's config. A bundle with no weights is
+// an error: see llmc_model_randomize.
+LLMC_API llmc_status llmc_model_load(llmc_model *model, const llmc_bundle *bundle,
+                                     llmc_error *error);
+
+// How far a run is. Each count is at least 0 and below 10^15.
+typedef struct llmc_run_position {
+    size_t size;
+    int64_t step;          // steps done, so the next llmc_update.step is one more
+    int64_t tokens;        // in those steps
+    int64_t next_sequence; // your place in your data
+} llmc_run_position;
+
+// Adds a checkpoint to a run folder, in the trainer's format, and makes the folder if need be. The
+// step must be later than those already there. With a bundle, its tokenizer is saved too. A
+// failure leaves the earlier checkpoints whole.
+LLMC_API llmc_status llmc_model_save(llmc_model *model, const llmc_bundle *bundle,
+                                     const char *folder, const llmc_run_position *position,
+                                     llmc_error *error);
+// Loads the weights and the moments of the folder's newest sound checkpoint, and sets damaged
+// later ones aside. With no folder or no checkpoint, it zeroes `position` and leaves the model.
+LLMC_API llmc_status llmc_model_resume(llmc_model *model, const char *folder,
+                                       llmc_run_position *position, llmc_error *error);
 
 #ifdef __cplusplus
 }

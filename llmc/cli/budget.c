@@ -6,6 +6,7 @@
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/inputs.h"
+#include "llmc/cli/output.h"
 
 // What a GPU's libraries allocate after the plan is made, as they load their kernels.
 #define GPU_MARGIN (256 * LLMC_MIB)
@@ -19,7 +20,7 @@ llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpo
     LLMC_REQUIRE(name, error,
                  "-e is needed, since gpt2_124M_bf16.bin is absent: try -e d12, -e demo for a "
                  "small byte-level model, or a Hugging Face folder");
-    LLMC_TRY(llmc_open_model(checkpoint, name, error));
+    LLMC_TRY(llmc_open_model(checkpoint, name, llmc_print_notice, error));
     llmc_model_source *source = &checkpoint->source;
     if (!flags->vocabulary || flags->vocabulary == source->config.vocabulary) return LLMC_OK;
     LLMC_REQUIRE(!source->has_weights, error,

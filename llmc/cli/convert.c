@@ -5,9 +5,10 @@
 
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
+#include "llmc/bundle/bundle.h"
 #include "llmc/cli/commands.h"
-#include "llmc/cli/inputs.h"
 #include "llmc/cli/options.h"
+#include "llmc/cli/output.h"
 #include "llmc/io/model_source.h"
 
 enum { KEEP_DTYPE, TO_FP32, TO_BF16 };
@@ -96,13 +97,13 @@ int llmc_convert_command(int argc, char **argv) {
     llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
     if (arguments.finished) return arguments.exit_status;
     llmc_error error;
-    llmc_inputs inputs = {0};
-    llmc_companions companions = {0};
-    llmc_status status = llmc_open_model(&inputs.checkpoint, arguments.operands[0], &error);
+    llmc_bundle bundle = {0};
+    llmc_status status =
+        llmc_open_model(&bundle.checkpoint, arguments.operands[0], llmc_print_notice, &error);
     if (status == LLMC_OK) {
-        status = convert(&s, &inputs.checkpoint.source, &companions, arguments.operands[1], &error);
+        status = convert(&s, &bundle.checkpoint.source, &bundle.companions, arguments.operands[1],
+                         &error);
     }
-    llmc_companions_free(&companions);
-    llmc_close_inputs(&inputs);
+    llmc_bundle_clear(&bundle);
     return llmc_exit_status(status, &error);
 }

@@ -67,8 +67,8 @@ static llmc_status evaluate(const settings *s, evaluation *job, llmc_error *erro
     llmc_model_options options;
     LLMC_REQUIRE(s->data, error, "--data is needed");
     LLMC_TRY(llmc_open_trained(inputs, &s->use, &options, error));
-    LLMC_TRY(
-        llmc_choose_length(&inputs->checkpoint.source.config, s->length, &options.length, error));
+    LLMC_TRY(llmc_choose_length(&inputs->bundle.checkpoint.source.config, s->length,
+                                &options.length, error));
     LLMC_TRY(llmc_open_data(inputs, s->data, &job->corpus, error));
     llmc_stream_options order = {
         .order = LLMC_ORDER_WHOLE, .length = options.length, .document_mask = s->document_mask};

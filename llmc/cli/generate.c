@@ -1,6 +1,4 @@
 // llmc generate: continues a prompt, and prints each token as it comes.
-#include "llmc/generate/generate.h"
-
 #include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -19,8 +17,8 @@ enum { LONGEST_PASS = 1024 };
 typedef struct settings {
     llmc_use_flags use;
     const char *prompt;
-    int64_t most_tokens, seed;
-    llmc_sampling sampling;
+    int64_t most_tokens, top_k, seed;
+    double temperature, top_p;
     bool ids;
 } settings;
 
@@ -29,11 +27,11 @@ static const llmc_option OPTIONS[] = {
      "the text to continue; without it, a document starts"},
     {NULL, "--max-tokens", LLMC_INTEGER(settings, most_tokens, 0, INT32_MAX), "128",
      "the most tokens to add"},
-    {NULL, "--temperature", LLMC_NUMBER(settings, sampling.temperature, 0, DBL_MAX), "1",
+    {NULL, "--temperature", LLMC_NUMBER(settings, temperature, 0, DBL_MAX), "1",
      "divides the logits; 0: always take the likeliest token"},
-    {NULL, "--top-k", LLMC_INTEGER(settings, sampling.top_k, 0, INT32_MAX), "0",
+    {NULL, "--top-k", LLMC_INTEGER(settings, top_k, 0, INT32_MAX), "0",
      "draw from the N likeliest tokens; 0: all"},
-    {NULL, "--top-p", LLMC_NUMBER(settings, sampling.top_p, 0, 1), "1",
+    {NULL, "--top-p", LLMC_NUMBER(settings, top_p, 0, 1), "1",
      "draw from the fewest tokens whose probability reaches X"},
     {NULL, "--seed", LLMC_INTEGER(settings, seed, 0, LLMC_LARGEST_COUNT - 1), "42", "of the draws"},
     {NULL, "--ids", LLMC_SWITCH(settings, ids), NULL, "print the new tokens' ids instead of text"},
@@ -54,29 +52,21 @@ typedef struct writing {
     llmc_token_printer printer;
 } writing;
 
-static bool is_end(const llmc_inputs *inputs, int32_t token) {
-    const llmc_special_tokens *tokens = &inputs->checkpoint.source.tokens;
-    for (int i = 0; i < tokens->eos_count; i++) {
-        if (token == tokens->eos[i]) return true;
-    }
-    return inputs->tokenizer && llmc_tokenizer_is_end(inputs->tokenizer, token);
-}
-
 static bool emit(void *user, int32_t token) {
     writing *job = user;
-    bool ends = is_end(&job->inputs, token);
+    bool ends = llmc_bundle_is_end(&job->inputs.bundle, token);
     if (ends && job->printer.tokenizer) return false;
     return llmc_print_token(&job->printer, token) && !ends;
 }
 
 static llmc_status encode_prompt(writing *job, const char *text, llmc_error *error) {
-    const llmc_tokenizer *tokenizer = job->inputs.tokenizer;
+    const llmc_tokenizer *tokenizer = job->inputs.bundle.tokenizer;
     const llmc_tokenizer_info *info = tokenizer ? llmc_tokenizer_describe(tokenizer) : NULL;
     bool has_text = text && *text;
     LLMC_REQUIRE(!has_text || (info && info->can_encode), error,
                  "--prompt needs a tokenizer.json, and %s has none: give --tokenizer",
-                 job->inputs.checkpoint.source.path);
-    int32_t first = has_text ? info->bos : llmc_start_token(&job->inputs);
+                 job->inputs.bundle.checkpoint.source.path);
+    int32_t first = has_text ? info->bos : llmc_start_token(&job->inputs.bundle);
     if (first >= 0 && !llmc_ids_append(&job->prompt, &first, 1)) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
     }
@@ -88,7 +78,7 @@ static llmc_status encode_prompt(writing *job, const char *text, llmc_error *err
 // The decoder reads the prompt either way, since a token's text can depend on what it follows.
 static void start_printing(writing *job, bool ids) {
     llmc_token_printer *printer = &job->printer;
-    printer->tokenizer = ids ? NULL : job->inputs.tokenizer;
+    printer->tokenizer = ids ? NULL : job->inputs.bundle.tokenizer;
     printer->hides_controls = isatty(STDOUT_FILENO);
     for (int64_t i = job->typed_from; printer->tokenizer && i < job->prompt.count; i++) {
         if (printer->hides_controls) {
@@ -105,9 +95,11 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_open_trained(inputs, &s->use, &options, error));
     LLMC_TRY(llmc_open_default_tokenizer(inputs, error));
     LLMC_TRY(encode_prompt(job, s->prompt, error));
-    if (!inputs->tokenizer && !s->ids) llmc_note("with no --tokenizer, the output is token ids");
+    if (!inputs->bundle.tokenizer && !s->ids)
+        llmc_note("with no --tokenizer, the output is token ids");
 
-    int64_t context = inputs->checkpoint.source.config.max_length, length = job->prompt.count;
+    int64_t context = inputs->bundle.checkpoint.source.config.max_length,
+            length = job->prompt.count;
     LLMC_REQUIRE(length <= context, error,
                  "--prompt has %" PRId64 " tokens, and this model takes at most %" PRId64, length,
                  context);
@@ -118,8 +110,16 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_load_trained(inputs, &options, error));
 
     start_printing(job, s->ids);
-    llmc_generation generation = {job->prompt.ids,   length, most, s->sampling,
-                                  (uint64_t)s->seed, emit,   job};
+    llmc_generation generation = {.size = sizeof generation,
+                                  .prompt = job->prompt.ids,
+                                  .prompt_length = length,
+                                  .most_tokens = most,
+                                  .temperature = s->temperature,
+                                  .top_k = s->top_p == 0 ? 1 : s->top_k,
+                                  .top_p = s->top_p,
+                                  .seed = (uint64_t)s->seed,
+                                  .emit = emit,
+                                  .user = job};
     llmc_status status = llmc_generate(inputs->model, &generation, error);
     llmc_finish_tokens(&job->printer);
     return status;

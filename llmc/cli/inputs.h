@@ -2,17 +2,13 @@
 #ifndef LLMC_CLI_INPUTS_H
 #define LLMC_CLI_INPUTS_H
 
+#include "llmc/bundle/bundle.h"
 #include "llmc/cli/compute.h"
 #include "llmc/data/corpus.h"
-#include "llmc/train/checkpoint.h"
-
-#define LLMC_DEMO_MODEL "demo"
 
 // Zeroed, nothing is open. It must not move while it is open.
 typedef struct llmc_inputs {
-    llmc_checkpoint checkpoint;           // of a model that is not being resumed, the source alone
-    llmc_tokenizer *tokenizer;            // optional
-    char tokenizer_path[LLMC_PATH_BYTES]; // empty for none, and for the built-in one
+    llmc_bundle bundle;
     llmc_device *device;
     llmc_device_info device_info;
     llmc_model *model;
@@ -20,21 +16,15 @@ typedef struct llmc_inputs {
 
 void llmc_close_inputs(llmc_inputs *inputs);
 
-// `name` is whatever llmc_source_open takes, a run folder, or LLMC_DEMO_MODEL.
-llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_error *error);
 // The length that -t asks for; 0 asks for the default.
 llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t *length,
                                llmc_error *error);
 
-// `name` is a path or a hub name. NULL stands for the model's own tokenizer, if it has one.
-llmc_status llmc_open_tokenizer(llmc_inputs *inputs, const char *name, llmc_error *error);
 // For a GPT-2 that has no tokenizer, takes llm.c's file from the current folder, if it is there.
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error);
 // Text for a model with no tokenizer is read as bytes, and the model then has that tokenizer.
 llmc_status llmc_open_data(llmc_inputs *inputs, const char *pattern, llmc_corpus **corpus,
                            llmc_error *error);
-// The token that a sample with no prompt follows.
-int32_t llmc_start_token(const llmc_inputs *inputs);
 
 // The flags of the commands that use a trained model.
 typedef struct llmc_use_flags {

@@ -61,10 +61,10 @@ static void describe_training(llmc_train_job *job) {
 static llmc_status plan_run(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     llmc_inputs *inputs = &job->inputs;
-    const llmc_model_source *source = &inputs->checkpoint.source;
+    const llmc_model_source *source = &inputs->bundle.checkpoint.source;
     LLMC_TRY(llmc_open_device(&flags->compute, &inputs->device, &inputs->device_info, error));
     if (flags->folder) LLMC_TRY(llmc_job_enter_folder(job, error));
-    if (!job->resumes) LLMC_TRY(llmc_open_model_to_train(flags, &inputs->checkpoint, error));
+    if (!job->resumes) LLMC_TRY(llmc_open_model_to_train(flags, &inputs->bundle.checkpoint, error));
     LLMC_TRY(llmc_make_budget(flags, &source->config, &inputs->device_info, &job->budget, error));
     LLMC_TRY(llmc_check_fit(&job->budget, error));
     if (source->notice[0]) llmc_print_notice(source->notice);
@@ -77,7 +77,7 @@ static llmc_status plan_run(llmc_train_job *job, llmc_error *error) {
 
 static llmc_status build_model(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
-    const llmc_model_source *source = &inputs->checkpoint.source;
+    const llmc_model_source *source = &inputs->bundle.checkpoint.source;
     if (job->flags.profile) {
         LLMC_TRY(llmc_profile_attach(inputs->device, &job->training.profile, error));
     }
@@ -85,7 +85,7 @@ static llmc_status build_model(llmc_train_job *job, llmc_error *error) {
                                &inputs->model, error));
     job->training.stepper.model = inputs->model;
     if (job->resumes) return llmc_job_resume(job, error);
-    if (source->has_weights) return llmc_source_load(source, inputs->model, error);
+    if (source->has_weights) return llmc_model_load(inputs->model, &inputs->bundle, error);
     return llmc_model_randomize(inputs->model, (uint64_t)job->flags.seed, error);
 }
 
@@ -97,7 +97,7 @@ static llmc_status train(llmc_train_job *job, llmc_error *error) {
     llmc_job_print_settings(job);
     LLMC_TRY(build_model(job, error));
     // An open file would keep its space on the disk after its checkpoint was pruned.
-    llmc_checkpoint_close(&job->inputs.checkpoint);
+    llmc_checkpoint_close(&job->inputs.bundle.checkpoint);
     if (job->flags.folder) {
         catch_signals();
         LLMC_TRY(llmc_job_start_saving(job, error));
@@ -124,7 +124,6 @@ static void close_job(llmc_train_job *job) {
     llmc_hellaswag_destroy(job->hellaswag);
     llmc_corpus_close(job->train_corpus);
     llmc_corpus_close(job->validation_corpus);
-    llmc_companions_free(&job->companions);
     llmc_model_destroy(job->inputs.model); // it holds the profile's table
     job->inputs.model = NULL;
     llmc_profile_detach(training->profile);

@@ -11,9 +11,10 @@ static llmc_status open_demo_text(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
     llmc_note("no -e or -i, and llm.c's default files are absent: a small model learns llmc's own "
               "docs and sources");
-    if (!inputs->tokenizer) LLMC_TRY(llmc_tokenizer_create_bytes(&inputs->tokenizer, error));
+    if (!inputs->bundle.tokenizer)
+        LLMC_TRY(llmc_tokenizer_create_bytes(&inputs->bundle.tokenizer, error));
     llmc_corpus_options options = {.vocabulary = job->budget.config.vocabulary,
-                                   .tokenizer = inputs->tokenizer};
+                                   .tokenizer = inputs->bundle.tokenizer};
     return llmc_corpus_from_text("the demo's text", (const char *)llmc_demo_text,
                                  llmc_demo_text_bytes, &options, &job->train_corpus, error);
 }
@@ -103,7 +104,7 @@ static llmc_status open_hellaswag(llmc_train_job *job, llmc_error *error) {
 }
 
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error) {
-    LLMC_TRY(llmc_open_tokenizer(&job->inputs, job->flags.tokenizer, error));
+    LLMC_TRY(llmc_bundle_open_tokenizer(&job->inputs.bundle, job->flags.tokenizer, error));
     LLMC_TRY(job->flags.is_demo ? open_demo_text(job, error) : open_named_corpora(job, error));
     LLMC_TRY(llmc_open_default_tokenizer(&job->inputs, error));
     if (!job->validation_corpus && !job->flags.overfit) {

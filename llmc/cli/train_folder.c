@@ -50,7 +50,7 @@ static llmc_status compare_shapes(const llmc_config *saved, const llmc_config *a
 // The checkpoint is the model, so -e may be left out, or name files that are gone.
 static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
-    const llmc_config *saved = &job->inputs.checkpoint.source.config;
+    const llmc_config *saved = &job->inputs.bundle.checkpoint.source.config;
     llmc_checkpoint named = {0};
     llmc_error ignored;
     bool is_named = (flags->model || flags->is_demo) &&
@@ -76,8 +76,8 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
         if (llmc_log_exists(folder)) llmc_note("%s has no checkpoint: it starts again", folder);
         return LLMC_OK;
     }
-    LLMC_TRY(
-        llmc_run_open(folder, INT64_MAX, false, &job->inputs.checkpoint, llmc_print_notice, error));
+    LLMC_TRY(llmc_run_open(folder, INT64_MAX, false, &job->inputs.bundle.checkpoint,
+                           llmc_print_notice, error));
     return check_model_flags(job, error);
 }
 
@@ -115,7 +115,7 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
 }
 
 llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
-    llmc_checkpoint *checkpoint = &job->inputs.checkpoint;
+    llmc_checkpoint *checkpoint = &job->inputs.bundle.checkpoint;
     const llmc_trainer_state *saved = &checkpoint->state;
     llmc_training *training = &job->training;
     LLMC_TRY(
@@ -136,41 +136,10 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
 
 // ---- Saving
 
-// A model keeps its own special tokens, unless it is about to learn another tokenizer's.
-static llmc_special_tokens special_tokens(const llmc_train_job *job) {
-    const llmc_model_source *source = &job->inputs.checkpoint.source;
-    if (source->has_weights || !job->inputs.tokenizer) return source->tokens;
-    const llmc_tokenizer_info *info = llmc_tokenizer_describe(job->inputs.tokenizer);
-    int64_t vocabulary = source->config.vocabulary;
-    return (llmc_special_tokens){.bos = info->delimiter < vocabulary ? info->delimiter : -1,
-                                 .eos = {info->eos},
-                                 .eos_count = info->eos >= 0 && info->eos < vocabulary};
-}
-
-static llmc_status gather_companions(llmc_train_job *job, llmc_error *error) {
-    const llmc_inputs *inputs = &job->inputs;
-    const llmc_model_source *source = &inputs->checkpoint.source;
-    if (inputs->tokenizer_path[0]) {
-        return llmc_companions_load(&job->companions, inputs->tokenizer_path, error);
-    }
-    if (source->kind == LLMC_SOURCE_FOLDER) {
-        LLMC_TRY(llmc_companions_load(&job->companions, source->path, error));
-    }
-    if (!inputs->tokenizer) return LLMC_OK;
-    const llmc_tokenizer_info *info = llmc_tokenizer_describe(inputs->tokenizer);
-    for (const llmc_named_bytes *file = info->files; file < info->files + info->file_count;
-         file++) {
-        LLMC_TRY(
-            llmc_companions_set(&job->companions, file->name, file->bytes, file->length, error));
-    }
-    return LLMC_OK;
-}
-
 llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     llmc_training *training = &job->training;
-    job->tokens = special_tokens(job);
-    LLMC_TRY(gather_companions(job, error));
+    LLMC_TRY(llmc_bundle_gather(&job->inputs.bundle, error));
     LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &training->state.fingerprint, error));
 
     LLMC_TRY(llmc_run_rewind(flags->folder, training->saved_step, llmc_print_notice, error));
@@ -186,8 +155,8 @@ llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
                                   .retention = flags->retention,
                                   .device = job->inputs.device,
                                   .model = job->inputs.model,
-                                  .tokens = &job->tokens,
-                                  .companions = &job->companions,
+                                  .tokens = &job->inputs.bundle.tokens,
+                                  .companions = &job->inputs.bundle.companions,
                                   .log = &training->log};
     return llmc_saver_create(&options, llmc_print_notice, &training->saver, error);
 }

@@ -27,9 +27,7 @@ typedef struct llmc_train_job {
     llmc_hellaswag *hellaswag;
 
     llmc_file lock;
-    bool resumes; // inputs.checkpoint is from the run's own folder
-    llmc_special_tokens tokens;
-    llmc_companions companions;
+    bool resumes; // inputs.bundle.checkpoint is from the run's own folder
 
     llmc_training training;
     llmc_step_times times;

@@ -9,7 +9,6 @@
 #include "llmc/base/random.h"
 #include "llmc/cli/output.h"
 #include "llmc/cli/train_job.h"
-#include "llmc/generate/generate.h"
 
 #define RATE_DECAY 0.95
 
@@ -125,13 +124,14 @@ static bool print_sampled(void *user, int32_t token) {
 static llmc_status sample(void *user, llmc_model *model, int64_t step, llmc_error *error) {
     llmc_train_job *job = user;
     llmc_buffer text = {0};
-    int32_t start = llmc_start_token(&job->inputs);
-    sample_output output = {{job->inputs.tokenizer, .hides_controls = true, .copy = &text},
+    int32_t start = llmc_start_token(&job->inputs.bundle);
+    sample_output output = {{job->inputs.bundle.tokenizer, .hides_controls = true, .copy = &text},
                             &job->training.observer};
-    llmc_generation generation = {.prompt = &start,
+    llmc_generation generation = {.size = sizeof generation,
+                                  .prompt = &start,
                                   .prompt_length = 1,
                                   .most_tokens = job->budget.options.decode_length,
-                                  .sampling = {.temperature = 1, .top_p = 1},
+                                  .temperature = 1,
                                   .seed = llmc_random((uint64_t)job->flags.seed, (uint64_t)step),
                                   .emit = print_sampled,
                                   .user = &output};

@@ -35,14 +35,15 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     const llmc_train_flags *flags = &job->flags;
     const llmc_config *config = &job->budget.config;
     const llmc_schedule *schedule = &job->training.stepper.schedule;
-    const llmc_model_source *source = &job->inputs.checkpoint.source;
+    const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
     row(json, "model", "%s%s", source->path, source->has_weights ? "" : ", from scratch");
     row(json, "shape",
         "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
         llmc_family_name(config->family), config->layers, config->width, config->heads,
         config->vocabulary);
     row(json, "tokenizer", "%s",
-        job->inputs.tokenizer ? llmc_tokenizer_describe(job->inputs.tokenizer)->name : "none");
+        job->inputs.bundle.tokenizer ? llmc_tokenizer_describe(job->inputs.bundle.tokenizer)->name
+                                     : "none");
     corpus_row(json, "training data", job->train_corpus);
     if (job->validation_corpus) corpus_row(json, "validation data", job->validation_corpus);
     row(json, "steps", "%" PRId64 " of %" PRId64 " tokens, in %" PRId64 " x %" PRId64 " x %" PRId64,

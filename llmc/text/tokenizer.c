@@ -241,6 +241,7 @@ bool llmc_folder_has_tokenizer(const char *folder) {
 }
 
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
+    LLMC_REQUIRE(path && tokenizer, error, "path or tokenizer is NULL");
     *tokenizer = NULL;
     char cached[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
     if (access(path, F_OK) != 0 && llmc_is_hub_name(path) && !llmc_ends_with(path, ".json") &&

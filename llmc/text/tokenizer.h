@@ -1,23 +1,15 @@
-// Text to token ids and back. A tokenizer never changes once made, so threads may share it.
+// Text to token ids and back: what the library needs beyond llmc.h.
 #ifndef LLMC_TEXT_TOKENIZER_H
 #define LLMC_TEXT_TOKENIZER_H
 
-#include "llmc/ops.h"
+#include "llmc/llmc.h"
 
-typedef struct llmc_tokenizer llmc_tokenizer;
-
-// `path` is a tokenizer.json, llm.c's tokenizer file (which only decodes), a folder with either,
-// or the name of a model in the hub cache.
-llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error);
 // Whether a folder holds a file that llmc_tokenizer_load would read.
 bool llmc_folder_has_tokenizer(const char *folder);
 
 // The built-in tokenizer: id n is byte n, and id 256 is <|endoftext|>.
 enum { LLMC_BYTE_VOCABULARY = 257 };
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error);
-
-// Accepts NULL.
-void llmc_tokenizer_destroy(llmc_tokenizer *tokenizer);
 
 typedef struct llmc_named_bytes {
     const char *name;

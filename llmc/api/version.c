@@ -1,0 +1,3 @@
+#include "llmc/llmc.h"
+
+const char *llmc_version(void) { return LLMC_VERSION; }
