@@ -31,13 +31,13 @@ each_call_of_a_save_may_fail() {
     fail_each sync -x 5 -n 4 -nk 1
     holds "$failures >= 24"
     fail_each rename -x 5 -n 2 -nk 1
-    equal "$failures" 3
+    equal "$failures" 4
     fail_each append -x 5
-    equal "$failures" 6
+    equal "$failures" 10
 }
 
 a_failed_write_on_the_thread_stops_the_run() {
-    refused 1 'step 2 was not saved' with_fault write 3 train -x 100000000 -n 2 -o run
+    refused 1 'step 2 was not saved' with_fault write 4 train -x 100000000 -n 2 -o run
     equal "$(saved_steps run)" ''
 }
 
@@ -61,7 +61,7 @@ an_unwritable_folder_is_refused_at_the_start() {
 
 training_goes_on_during_a_write() {
     train -x 8 -n 5 -o whole
-    FAULT_STEP=8 with_fault hold 1 train -x 8 -n 5 -o run
+    FAULT_STEP=8 with_fault hold 2 train -x 8 -n 5 -o run # the first rename is run.json's
     says err 'fault injected'
     says out 'checkpoint stall: '
     train -x 5 -o five

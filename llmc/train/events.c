@@ -192,7 +192,7 @@ llmc_status llmc_events_open(llmc_file *file, const char *folder, int64_t step, 
     LLMC_TRY(llmc_list_folder(folder, rewind_file, &to, error));
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_format(path, error, "%s/" PREFIX "%010" PRId64 SUFFIX, folder, to.stamp));
-    LLMC_TRY(llmc_file_create(file, path, error));
+    LLMC_TRY(llmc_file_open_to_append(file, path, error));
     llmc_buffer record = start_event();
     put_bytes(&record, EVENT_FILE_VERSION, FILE_VERSION, strlen(FILE_VERSION));
     return put_event(file, &record, error);
