@@ -1,4 +1,4 @@
-# make run | test | train_gpt2cu test_gpt2cu train_gpt2 test_gpt2 | all | clean
+# make run | test | train_gpt2cu test_gpt2cu train_gpt2 test_gpt2 | all | install | dist | clean
 # Variables are listed in docs/building.md.
 
 BUILD ?= build
@@ -45,8 +45,13 @@ $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)
 
-$(BUILD)/libllmc.so: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
-	$(CC) -shared $(LDFLAGS) $(filter %.o,$^) $(CUDA_LIBS) $(HOST_LIBS) -o $@
+# The number rises only with a release that breaks programs built against the one before.
+SONAME := libllmc.so.0
+
+$(BUILD)/libllmc.so: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags make/exports.map
+	$(CC) -shared -Wl,-soname,$(SONAME) -Wl,--version-script=make/exports.map $(LDFLAGS) \
+	    $(filter %.o,$^) $(CUDA_LIBS) $(HOST_LIBS) -o $@
+	@ln -sf $(@F) $(@D)/$(SONAME)
 
 # ---- Programs
 

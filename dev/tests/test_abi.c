@@ -51,6 +51,10 @@ static bool structs_keep_their_layout(void) {
         LAYOUT(llmc_score, 24, counted_tokens, 16),
         LAYOUT(llmc_step_summary, 24, gradient_norm, 16),
         LAYOUT(llmc_update, 56, seed, 48),
+        LAYOUT(llmc_generation, 80, user, 72),
+        LAYOUT(llmc_bundle_options, 24, notice, 16),
+        LAYOUT(llmc_bundle_info, 40, has_weights, 36),
+        LAYOUT(llmc_run_position, 32, next_sequence, 24),
     };
     return all_hold(PINS, LLMC_COUNT(PINS));
 }

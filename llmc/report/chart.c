@@ -5,10 +5,11 @@
 #include "llmc/base/common.h"
 #include "llmc/report/format.h"
 
-enum { MOST_BUCKETS = 400, MOST_DOTS = 60, READOUTS = 50, LONG_RUN = 2000, SIDE = 1000 };
+enum { MOST_BUCKETS = 400, MOST_DOTS = 30, READOUTS = 50, LONG_RUN = 2000, SIDE = 1000 };
 
 #define SETTLING_SHARE 0.02
 #define LOGARITHMIC_RATIO 40
+#define ROUNDING 1e-4 // a value this far past the end of a scale is on it
 
 // ---- Thinning
 
@@ -76,7 +77,7 @@ static scale value_scale(const llmc_chart *chart, const trace *curve, const trac
         y.tick = round_tick(span > 1e-40 ? span / 5 : 1);
     }
     y.low = floor(y.low / y.tick) * y.tick;
-    y.high = fmax(ceil(y.high / y.tick) * y.tick, y.low + y.tick);
+    y.high = fmax(ceil(y.high / y.tick - ROUNDING) * y.tick, y.low + y.tick);
     return y;
 }
 
@@ -131,7 +132,7 @@ static void draw_trace(const plot *p, const trace *thinned, const char *kind) {
 
 static void draw_dots(const plot *p, const trace *thinned, const char *kind) {
     for (const bucket *at = thinned->at; at < thinned->at + thinned->count; at++) {
-        if (place(&p->y, at->mean) > 1) continue;
+        if (place(&p->y, at->mean) > 1 + ROUNDING) continue;
         llmc_buffer_printf(p->page, "<b class=\"%s dot\" style=\"left:%.2f%%;bottom:%.2f%%\"></b>",
                            kind, 100 * place(&p->x, at->step), 100 * place(&p->y, at->mean));
     }
@@ -161,8 +162,8 @@ static void write_caption(const plot *p, const llmc_chart *chart, const trace *m
             chart->curve_name, chart->marked_name);
     }
     if (p->y.logarithmic) llmc_buffer_printf(p->page, "<span>log scale</span>");
-    if (place(&p->y, main_trace->at[0].most) > 1) {
-        llmc_buffer_printf(p->page, "<span>from %s</span>",
+    if (place(&p->y, main_trace->at[0].most) > 1 + ROUNDING) {
+        llmc_buffer_printf(p->page, "<span>starts at %s</span>",
                            llmc_brief(main_trace->at[0].most, 4).text);
     }
     llmc_buffer_printf(p->page, "</figcaption>");

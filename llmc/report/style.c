@@ -41,7 +41,7 @@ const char llmc_page_style[] =
     ".x{top:100%;padding-top:5px;transform:translateX(-50%)}"
     ".line{fill:none;stroke:var(--color);stroke-width:1.6;stroke-linejoin:round;"
     "vector-effect:non-scaling-stroke}"
-    ".band{fill:var(--color);opacity:.2}"
+    ".band{fill:var(--color);stroke:var(--color);opacity:.22;vector-effect:non-scaling-stroke}"
     ".dot{width:7px;height:7px;margin:-3.5px;border-radius:50%;background:var(--color)}"
     // Under the pointer, a column (s) shows its rule (u) and its figures (em)
     ".plot s,.plot u{top:0;bottom:0}"

@@ -1,0 +1,199 @@
+// What a program does through llmc.h alone: load, tokenize, train, generate, save and resume.
+#include <math.h>
+#include <pthread.h>
+
+#include "dev/tests/check.h"
+#include "dev/tests/scratch.h"
+#include "llmc/llmc.h"
+
+enum { LENGTH = 16, SAMPLE = 8 };
+
+static const char TEXT[] = "na\xc3\xafve cats sat on mats, and then they sat on hats";
+
+typedef struct learner {
+    llmc_bundle *bundle;
+    llmc_bundle_info info;
+    llmc_device *device;
+    llmc_model *model;
+    llmc_run_position at;
+    int32_t ids[sizeof TEXT], sample[SAMPLE];
+    int sampled;
+    double loss;
+} learner;
+
+static bool start(learner *l, const char *name) {
+    llmc_error error;
+    int64_t count;
+    *l = (learner){.info.size = sizeof l->info, .at.size = sizeof l->at};
+    llmc_model_options options = {
+        .size = sizeof options, .length = LENGTH, .decode_length = LENGTH};
+    CHECK_OK(llmc_bundle_open(name, NULL, &l->bundle, &error));
+    CHECK_OK(llmc_bundle_describe(l->bundle, &l->info, &error));
+    CHECK_OK(
+        llmc_tokenize(l->info.tokenizer, TEXT, strlen(TEXT), l->ids, sizeof TEXT, &count, &error));
+    CHECK_OK(llmc_cpu_open(NULL, &l->device, &error));
+    CHECK_OK(llmc_model_create(l->device, l->info.config, &options, &l->model, &error));
+    CHECK_OK(l->info.has_weights ? llmc_model_load(l->model, l->bundle, &error)
+                                 : llmc_model_randomize(l->model, 7, &error));
+    return true;
+}
+
+static void finish(learner *l) {
+    llmc_model_destroy(l->model);
+    llmc_device_close(l->device);
+    llmc_bundle_close(l->bundle);
+}
+
+static bool keep(void *user, int32_t token) {
+    learner *l = user;
+    l->sample[l->sampled++] = token;
+    return true;
+}
+
+static llmc_generation generation_for(learner *l) {
+    return (llmc_generation){sizeof(llmc_generation), l->ids, 2, SAMPLE, .emit = keep, .user = l};
+}
+
+// Trains up to a step, then scores and samples.
+static bool learn(learner *l, int64_t steps) {
+    llmc_error error;
+    llmc_batch batch = {sizeof batch, 1, LENGTH, l->ids, .targets = l->ids + 1};
+    while (l->at.step < steps) {
+        llmc_update update = {sizeof update, ++l->at.step, .learning_rate = 3e-3f};
+        CHECK_OK(llmc_model_accumulate(l->model, &batch, 0, &error));
+        CHECK_OK(llmc_model_update(l->model, &update, &error));
+        l->at.tokens += LENGTH;
+        l->at.next_sequence += 3;
+    }
+    llmc_score score = {.size = sizeof score};
+    llmc_generation generation = generation_for(l);
+    CHECK_OK(llmc_model_evaluate(l->model, &batch, &score, NULL, &error));
+    l->loss = score.loss_sum / LENGTH;
+    l->sampled = 0;
+    CHECK_OK(llmc_generate(l->model, &generation, &error));
+    return true;
+}
+
+static bool agree(const learner *a, const learner *b) {
+    return a->loss == b->loss && memcmp(a->sample, b->sample, sizeof a->sample) == 0;
+}
+
+static bool text_makes_a_round_trip_in_buffers_of_any_size(void) {
+    llmc_error error;
+    learner l;
+    CHECK(start(&l, "demo"));
+    const llmc_tokenizer *bytes = l.info.tokenizer;
+    int32_t two[3] = {0, 0, -1};
+    int64_t count;
+    CHECK_OK(llmc_tokenize(bytes, TEXT, strlen(TEXT), two, 2, &count, &error));
+    CHECK(count == sizeof TEXT - 1 && two[0] == 'n' && two[1] == 'a' && two[2] == -1);
+    char text[sizeof TEXT];
+    size_t length;
+    CHECK_OK(llmc_detokenize(bytes, l.ids, count, text, sizeof text, &length, &error));
+    CHECK(length == strlen(TEXT) && strcmp(text, TEXT) == 0);
+    CHECK_OK(llmc_detokenize(bytes, l.ids, count, text, 2, &length, &error));
+    CHECK(length == strlen(TEXT) && strcmp(text, "n") == 0);
+    CHECK_OK(llmc_detokenize(bytes, l.ids, 3, NULL, 0, &length, &error)); // half a character
+    CHECK(length == 3);
+    CHECK_OK(llmc_tokenize(bytes, NULL, 0, NULL, 0, &count, &error));
+    CHECK(count == 0 && l.info.start_token == 256 && l.info.end_token == 256);
+    CHECK(llmc_bundle_is_end(l.bundle, 256) && !llmc_bundle_is_end(l.bundle, 'a'));
+    finish(&l);
+    return true;
+}
+
+static bool a_resumed_loop_takes_the_same_steps(void) {
+    llmc_error error;
+    learner whole, first, second, loaded;
+    const char *folder = "resumed/run";
+    CHECK(start(&whole, "demo") && learn(&whole, 30));
+    CHECK(whole.loss < 0.5 && memcmp(whole.sample, whole.ids + 2, sizeof whole.sample) == 0);
+
+    CHECK(start(&first, "demo"));
+    first.at.step = 99;
+    CHECK_OK(llmc_model_resume(first.model, folder, &first.at, &error));
+    CHECK(first.at.step == 0 && learn(&first, 10));
+    CHECK_OK(llmc_model_save(first.model, first.bundle, folder, &first.at, &error));
+    CHECK_FAILS(llmc_model_save(first.model, first.bundle, folder, &first.at, &error),
+                LLMC_ERROR_FILE, "already holds step 10");
+
+    CHECK(start(&second, "demo"));
+    CHECK_OK(llmc_model_resume(second.model, folder, &second.at, &error));
+    CHECK(second.at.step == 10 && second.at.tokens == 10 * LENGTH && second.at.next_sequence == 30);
+    CHECK(learn(&second, 30) && agree(&second, &whole));
+    CHECK_OK(llmc_model_save(second.model, second.bundle, folder, &second.at, &error));
+    CHECK(start(&loaded, folder) && loaded.info.has_weights);
+    CHECK(learn(&loaded, 0) && agree(&loaded, &whole));
+
+    CHECK(remove("resumed/run/step_00000030/optimizer.safetensors") == 0);
+    CHECK_OK(llmc_model_resume(second.model, folder, &second.at, &error));
+    CHECK(second.at.step == 10 && learn(&second, 30) && agree(&second, &whole));
+    CHECK_OK(llmc_model_save(second.model, NULL, folder, &second.at, &error));
+    finish(&whole), finish(&first), finish(&second), finish(&loaded);
+    return true;
+}
+
+static void *learn_alone(void *l) { return start(l, "demo") && learn(l, 12) ? l : NULL; }
+
+static bool two_models_run_on_two_threads(void) {
+    learner alone, pair[2];
+    pthread_t threads[2];
+    CHECK(learn_alone(&alone));
+    for (int i = 0; i < 2; i++)
+        CHECK(pthread_create(&threads[i], NULL, learn_alone, &pair[i]) == 0);
+    void *results[2];
+    for (int i = 0; i < 2; i++) CHECK(pthread_join(threads[i], &results[i]) == 0);
+    CHECK(results[0] && results[1] && agree(&pair[0], &alone) && agree(&pair[1], &alone));
+    finish(&alone), finish(&pair[0]), finish(&pair[1]);
+    return true;
+}
+
+static bool wrong_calls_give_a_status_and_a_message(void) {
+    llmc_error error;
+    learner l;
+    CHECK(start(&l, "demo"));
+    llmc_bundle *other = l.bundle;
+    CHECK_FAILS(llmc_bundle_open("./absent", NULL, &other, &error), LLMC_ERROR_FILE, "absent");
+    CHECK(!other && llmc_bundle_open(NULL, NULL, &other, NULL) == LLMC_ERROR_ARGUMENT);
+    llmc_bundle_options files = {sizeof files, .tokenizer = "absent.json"};
+    CHECK_FAILS(llmc_bundle_open("demo", &files, &other, &error), LLMC_ERROR_FILE, "absent.json");
+    CHECK_FAILS(llmc_model_load(l.model, l.bundle, &error), LLMC_ERROR_ARGUMENT, "no weights");
+    CHECK_FAILS(llmc_tokenize(NULL, "", 0, NULL, 0, &(int64_t){0}, &error), LLMC_ERROR_ARGUMENT,
+                "tokenizer is NULL");
+
+    llmc_generation generation = generation_for(&l);
+    generation.most_tokens = LENGTH;
+    CHECK_FAILS(llmc_generate(l.model, &generation, &error), LLMC_ERROR_ARGUMENT, "decode_length");
+    generation.temperature = NAN;
+    CHECK_FAILS(llmc_generate(l.model, &generation, &error), LLMC_ERROR_ARGUMENT, "temperature");
+    CHECK(l.sampled == 0);
+
+    CHECK_OK(llmc_bundle_open("d12", NULL, &other, &error));
+    CHECK_FAILS(llmc_model_save(l.model, other, "wrong", &l.at, &error), LLMC_ERROR_DATA, "d12");
+    llmc_bundle_close(other);
+    CHECK_OK(llmc_model_save(l.model, NULL, "wrong", &l.at, &error));
+    CHECK_FAILS(llmc_model_resume(l.model, "wrong/DONE_00000000", &l.at, &error), LLMC_ERROR_FILE,
+                "DONE_");
+    llmc_config shallow = *l.info.config;
+    llmc_model *model;
+    shallow.layers = 1;
+    CHECK_OK(llmc_model_create(l.device, &shallow, NULL, &model, &error));
+    CHECK_FAILS(llmc_model_resume(model, "wrong", &l.at, &error), LLMC_ERROR_DATA, "wrong");
+    llmc_model_destroy(model);
+    l.at.tokens = -1;
+    CHECK_FAILS(llmc_model_save(l.model, NULL, "wrong", &l.at, &error), LLMC_ERROR_ARGUMENT,
+                "negative");
+    CHECK(strcmp(llmc_version(), LLMC_VERSION) == 0);
+    finish(&l);
+    return true;
+}
+
+static int tests(void) {
+    int failed = RUN(text_makes_a_round_trip_in_buffers_of_any_size);
+    failed += RUN(a_resumed_loop_takes_the_same_steps);
+    failed += RUN(two_models_run_on_two_threads);
+    failed += RUN(wrong_calls_give_a_status_and_a_message);
+    return failed;
+}
+
+int main(void) { return run_in_scratch_folder(tests); }
