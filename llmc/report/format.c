@@ -67,6 +67,6 @@ llmc_figure llmc_byte_size(double bytes) {
     static const char *const UNITS[] = {"KiB", "MiB", "GiB", "TiB"};
     if (!(bytes >= 0 && bytes < LARGEST_WHOLE)) return figure(DASH);
     int unit = 0;
-    for (bytes /= 1024; bytes >= 1024; bytes /= 1024) unit++;
-    return figure("%.1f %s", bytes, UNITS[unit]);
+    while (bytes >= pow(1024, unit + 2)) unit++;
+    return figure("%.1f %s", bytes / pow(1024, unit + 1), UNITS[unit]);
 }

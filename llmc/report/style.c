@@ -34,7 +34,7 @@ const char llmc_page_style[] =
     ".plot{position:relative;height:150px;margin:18px 12px 24px 52px}"
     "#loss .plot{height:min(320px,55vw)}"
     ".plot>*{position:absolute}"
-    ".plot svg{width:100%;height:100%}"
+    ".plot svg{width:100%;height:100%;overflow:visible;clip-path:inset(-2px)}"
     ".plot i,.plot em{color:var(--soft);font-size:12px;font-style:normal;white-space:nowrap}"
     ".y{width:100%;border-top:1px solid var(--rule)}"
     ".y i{position:absolute;right:100%;padding-right:8px;transform:translateY(-50%)}"
