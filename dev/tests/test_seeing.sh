@@ -61,7 +61,7 @@ only_a_terminal_gets_the_progress_line() {
     command -v script >/dev/null || skip 'no script(1) to make a terminal'
     local command="'$trainer' ${TINY[*]} -x 4 -v 2"
     TERM=xterm script -qec "$command" /dev/null >terminal
-    says terminal '[##########..........] 2/4 | 0 s left | loss '
+    grep -aqE '\[#{10}\.{10}\] 2/4 \| [0-9]+ s left \| loss ' terminal
     # Whatever follows a progress line starts by erasing it.
     equal "$(grep -aoP '\| loss [\d.]+\e\[K(?!\r)' terminal || true)" ''
     TERM=xterm script -qec "$command | cat" /dev/null >piped
