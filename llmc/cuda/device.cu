@@ -77,6 +77,8 @@ constexpr llmc_backend make_backend() {
     table.norm_backward = on_device<norm_backward>;
     table.linear_forward = on_device<linear_forward>;
     table.linear_backward = on_device<linear_backward>;
+    table.fp8_forward = on_device<fp8_forward>;
+    table.fp8_backward = on_device<fp8_backward>;
     table.rope_forward = on_device<rope_forward>;
     table.rope_backward = on_device<rope_backward>;
     table.attention_forward = on_device<attention_forward>;

@@ -30,14 +30,18 @@ class Call {
             set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
             set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
         }
-        if (op.a_sums) {
-            set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BGRADB);
-            set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.a_sums);
-            set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_32F);
+        cudaDataType_t a_type = type_of(op.dtype), b_type = a_type;
+        if (op.fp8.a_unscale) {
+            a_type = op.fp8.a_is_gradient ? CUDA_R_8F_E5M2 : CUDA_R_8F_E4M3;
+            b_type = CUDA_R_8F_E4M3;
+            set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, op.fp8.b_unscale);
+            set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, op.fp8.a_unscale);
+            // The tensor cores' own sums keep fewer bits than fp32: enough for a bf16 result.
+            set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(op.out_dtype != LLMC_F32));
         }
-        lay_out(&first, op.b, op.k, op.n, op.dtype);
-        lay_out(&second, op.a, op.m, op.k, op.dtype);
-        lay_out(&out, {op.out, op.out_stride}, op.m, op.n, op.out_dtype);
+        lay_out(&first, op.b, op.k, op.n, b_type);
+        lay_out(&second, op.a, op.m, op.k, a_type);
+        lay_out(&out, {op.out, op.out_stride}, op.m, op.n, type_of(op.out_dtype));
 
         uint32_t out_alignment = alignment_of(op.out, op.out_stride, op.out_dtype);
         note(cublasLtMatmulPreferenceInit(&preference));
@@ -54,10 +58,12 @@ class Call {
 
     cublasStatus_t run(cublasLtHandle_t cublas, void *workspace, cudaStream_t stream) {
         if (status != CUBLAS_STATUS_SUCCESS) return status;
-        cublasLtMatmulHeuristicResult_t best;
+        cublasLtMatmulHeuristicResult_t all[8];
+        int want = getenv("X_ALGO") ? atoi(getenv("X_ALGO")) : 0;
         int found = 0;
         note(cublasLtMatmulAlgoGetHeuristic(cublas, &description, &first, &second, &out, &out,
-                                            &preference, 1, &best, &found));
+                                            &preference, want + 1, all, &found));
+        auto best = all[found ? found - 1 : 0];
         if (found == 0) note(CUBLAS_STATUS_NOT_SUPPORTED);
         if (status != CUBLAS_STATUS_SUCCESS) return status;
 
@@ -81,8 +87,8 @@ class Call {
         note(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
     }
     void lay_out(cublasLtMatrixLayout_t layout, Operand operand, int64_t rows, int64_t columns,
-                 llmc_dtype dtype) {
-        note(cublasLtMatrixLayoutInit(layout, type_of(dtype), operand.transposed ? rows : columns,
+                 cudaDataType_t type) {
+        note(cublasLtMatrixLayoutInit(layout, type, operand.transposed ? rows : columns,
                                       operand.transposed ? columns : rows, operand.stride));
     }
 

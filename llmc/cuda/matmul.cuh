@@ -12,6 +12,14 @@ struct Operand {
     bool transposed = false;
 };
 
+inline Operand transposed(Operand operand) { return {operand.data, operand.stride, true}; }
+
+// With these set, a and b are FP8 in place of `dtype`: E4M3, but E5M2 for a gradient.
+struct Fp8Operands {
+    const float *a_unscale, *b_unscale; // on the device
+    bool a_is_gradient;
+};
+
 // out[m, n] (+)= a[m, k] * b[k, n] + bias[n]
 struct Matmul {
     llmc_dtype dtype;
@@ -23,7 +31,7 @@ struct Matmul {
     bool accumulate = false;
     const void *bias = nullptr;
     const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1
-    float *a_sums = nullptr;        // optional, [m]: set to the sums of a's rows
+    Fp8Operands fp8 = {};
 };
 
 // Uses as much of the context's workspace as helps.

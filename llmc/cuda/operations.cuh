@@ -15,6 +15,8 @@ llmc_status norm_forward(const llmc_context *, const llmc_norm *, llmc_error *);
 llmc_status norm_backward(const llmc_context *, const llmc_norm *, llmc_error *);
 llmc_status linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
 llmc_status linear_backward(const llmc_context *, const llmc_linear_backward *, llmc_error *);
+llmc_status fp8_forward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
+llmc_status fp8_backward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
 llmc_status rope_forward(const llmc_context *, const llmc_rope *, llmc_error *);
 llmc_status rope_backward(const llmc_context *, const llmc_rope *, llmc_error *);
 llmc_status attention_forward(const llmc_context *, const llmc_attention *, llmc_error *);
