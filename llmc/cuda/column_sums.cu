@@ -13,10 +13,11 @@ __global__ void __launch_bounds__(LANES *ROWS) column_sums_kernel(ColumnSums op)
     int lane = threadIdx.x % LANES, own_row = threadIdx.x / LANES;
     int64_t first_column = int64_t(blockIdx.x) * LANES * N, column = first_column + lane * N;
     float total[N] = {};
+    const T *matrix = static_cast<const T *>(op.values) + blockIdx.z * op.columns;
     if (column < op.columns) {
 #pragma unroll 8
         for (int64_t row = blockIdx.y * ROWS + own_row; row < op.rows; row += gridDim.y * ROWS) {
-            auto values = load<N>(static_cast<const T *>(op.values) + row * op.stride + column);
+            auto values = load<N>(matrix + row * op.stride + column);
 #pragma unroll
             for (int i = 0; i < N; i++) total[i] += values[i];
         }
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(LANES *ROWS) column_sums_kernel(ColumnSums op)
     float sum = 0;
     for (int row = 0; row < ROWS; row++) sum += of_row[row][threadIdx.x];
     if (op.scale) sum *= *op.scale;
-    float *out = op.out + blockIdx.y * op.columns + column;
+    float *out = (blockIdx.z ? op.next_out : op.out) + blockIdx.y * op.columns + column;
     *out = op.accumulate ? *out + sum : sum;
 }
 
@@ -42,7 +43,9 @@ llmc_status short_column_sums(const llmc_context *context, const ColumnSums &op,
     return with_dtype(op.dtype, [&](auto zero) {
         return launch(context, error, "column sums",
                       column_sums_kernel<decltype(zero), 1, LANES, ROWS>,
-                      {unsigned(llmc_ceil_div(op.columns, LANES)), LANES * ROWS}, op);
+                      {dim3(unsigned(llmc_ceil_div(op.columns, LANES)), 1, op.next_out ? 2 : 1),
+                       LANES * ROWS},
+                      op);
     });
 }
 
@@ -59,11 +62,13 @@ llmc_status column_sums(const llmc_context *context, const ColumnSums &op, llmc_
     first.out = static_cast<float *>(context->workspace);
     first.accumulate = false;
     LLMC_TRY(with_dtype(op.dtype, [&](auto zero) {
-        return launch(context, error, "column sums", column_sums_kernel<decltype(zero), N, WARP, ROWS>,
+        return launch(context, error, "column sums",
+                      column_sums_kernel<decltype(zero), N, WARP, ROWS>,
                       {dim3(unsigned(slices), unsigned(parts)), WARP * ROWS}, first);
     }));
     return short_column_sums(
-        context, {LLMC_F32, first.out, parts, op.columns, op.columns, op.out, op.accumulate}, error);
+        context, {LLMC_F32, first.out, parts, op.columns, op.columns, op.out, op.accumulate},
+        error);
 }
 
 } // namespace llmc

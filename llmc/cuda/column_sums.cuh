@@ -12,6 +12,7 @@ struct ColumnSums {
     float *out; // [columns]
     bool accumulate;
     const float *scale = nullptr; // optional, on the device
+    float *next_out = nullptr; // optional, short sums only: for as many columns again, which follow
 };
 
 // Tall matrices keep partial sums in the workspace, if there is one.

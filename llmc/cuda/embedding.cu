@@ -1,5 +1,5 @@
-// The embedding. Its backward pass sorts the rows by table row, so that one warp sums each table
-// row's share in a fixed order, with no atomics.
+// The embedding. Its backward pass sorts the rows by table row, so that each table
+// row's share is summed in a fixed order, with no atomics.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "llmc/cuda/operations.cuh"
@@ -13,7 +13,8 @@ __global__ void forward_kernel(llmc_embedding op) {
     int64_t at = thread_index() * N;
     if (at >= op.rows * op.width) return;
     int row = int(at / op.width), column = int(at - row * op.width);
-    auto values = load<N>(static_cast<const T *>(op.token_table) + op.tokens[row] * op.width + column);
+    auto values =
+        load<N>(static_cast<const T *>(op.token_table) + op.tokens[row] * op.width + column);
     if (op.position_table) {
         auto place = load<N>(static_cast<const T *>(op.position_table) +
                              position_of(op.positions, row) * op.width + column);
@@ -30,29 +31,44 @@ __global__ void keys_kernel(llmc_embedding op, bool by_position, int32_t *keys, 
     rows[row] = int(row);
 }
 
-// A warp for each sorted row and slice of columns; only the first of a run of equal keys works.
+// The rows sorted by key. A run of equal keys is cut into pieces at multiples of LLMC_RUN_PIECE, so
+// that the commonest token does not set the time.
+struct Runs {
+    const int32_t *keys, *rows;
+    int count;
+    int64_t width;
+    float *dtable;
+    float *later_pieces; // [count / LLMC_RUN_PIECE, width]: the sums of those that continue a run
+
+    __device__ bool continues(int64_t at) const {
+        return at > 0 && at < count && keys[at - 1] == keys[at];
+    }
+};
+
+// A warp for each sorted row and slice of columns; only the first row of a piece works.
 template <typename T, int N>
-__global__ void add_runs_kernel(const T *dout, int64_t width, int count, const int32_t *keys,
-                                const int32_t *rows, float *dtable) {
-    constexpr int IN_FLIGHT = 8;
+__global__ void add_pieces_kernel(const T *dout, Runs runs) {
+    constexpr int IN_FLIGHT = 4;
     int64_t first = thread_index() / WARP;
     int lane = threadIdx.x % WARP, column = (blockIdx.y * WARP + lane) * N;
-    if (first >= count || (first > 0 && keys[first - 1] == keys[first])) return;
-    int key = keys[first];
-    bool inside = column < width;
-    float *target = dtable + key * width + column;
-    Vector<float, N> total = inside ? load<N>(target) : Vector<float, N>{};
+    bool continues = runs.continues(first), inside = column < runs.width;
+    if (first >= runs.count || (continues && first % LLMC_RUN_PIECE != 0)) return;
+    int key = runs.keys[first];
+    float *target = column + (continues ? runs.later_pieces + first / LLMC_RUN_PIECE * runs.width
+                                        : runs.dtable + key * runs.width);
+    Vector<float, N> total = inside && !continues ? load<N>(target) : Vector<float, N>{};
 
+    int64_t end = llmc_min(runs.count, llmc_round_up(first + 1, LLMC_RUN_PIECE));
     for (int run = WARP; run == WARP; first += WARP) {
-        bool same = first + lane < count && keys[first + lane] == key;
-        int own_row = same ? rows[first + lane] : 0;
+        bool same = first + lane < end && runs.keys[first + lane] == key;
+        int own_row = same ? runs.rows[first + lane] : 0;
         run = __popc(__ballot_sync(ALL_LANES, same));
         for (int done = 0; done < run; done += IN_FLIGHT) {
             Vector<T, N> values[IN_FLIGHT] = {};
 #pragma unroll
             for (int j = 0; j < IN_FLIGHT; j++) {
                 int row = __shfl_sync(ALL_LANES, own_row, done + j);
-                if (inside && done + j < run) values[j] = load<N>(dout + row * width + column);
+                if (inside && done + j < run) values[j] = load<N>(dout + row * runs.width + column);
             }
 #pragma unroll
             for (int j = 0; j < IN_FLIGHT * N; j++) total.at[j % N] += values[j / N][j % N];
@@ -61,35 +77,55 @@ __global__ void add_runs_kernel(const T *dout, int64_t width, int count, const i
     if (inside) store(target, total);
 }
 
+// A thread for each piece and column; only a run's second piece works.
+__global__ void add_later_pieces_kernel(Runs runs) {
+    int64_t first = int64_t(blockIdx.x) * LLMC_RUN_PIECE,
+            column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (column >= runs.width || !runs.continues(first)) return;
+    int key = runs.keys[first];
+    if (first > LLMC_RUN_PIECE && runs.keys[first - LLMC_RUN_PIECE - 1] == key) return;
+    float total = 0;
+    for (int64_t at = first; at < runs.count && runs.keys[at] == key; at += LLMC_RUN_PIECE) {
+        total += runs.later_pieces[at / LLMC_RUN_PIECE * runs.width + column];
+    }
+    runs.dtable[key * runs.width + column] += total;
+}
+
 llmc_status add_to_table(const llmc_context *context, const llmc_embedding *op, bool by_position,
                          llmc_error *error) {
     const char *name = "embedding backward";
     llmc_carver carver = {static_cast<char *>(context->workspace), 0};
-    llmc_sort_space space = llmc_sort_space_in(&carver, op->rows);
+    llmc_sort_space space = llmc_sort_space_in(&carver, op->rows, op->width);
     LLMC_TRY(launch(context, error, name, keys_kernel, thread_each(op->rows), *op, by_position,
                     space.keys[0], space.rows[0]));
 
     int64_t key_bound = by_position ? op->positions.first + op->positions.length : op->vocabulary;
     int key_bits = 64 - __builtin_clzll(uint64_t(key_bound));
-    cub::DoubleBuffer<int32_t> keys(space.keys[0], space.keys[1]), rows(space.rows[0], space.rows[1]);
-    LLMC_TRY(check(cub::DeviceRadixSort::SortPairs(space.temporary, space.temporary_bytes, keys, rows,
-                                                   int(op->rows), 0, key_bits, stream_of(context)),
-                   name, error));
+    cub::DoubleBuffer<int32_t> keys(space.keys[0], space.keys[1]),
+        rows(space.rows[0], space.rows[1]);
+    LLMC_TRY(
+        check(cub::DeviceRadixSort::SortPairs(space.temporary, space.temporary_bytes, keys, rows,
+                                              int(op->rows), 0, key_bits, stream_of(context)),
+              name, error));
 
     float *dtable = by_position ? op->dposition_table : op->dtoken_table;
-    return with_model_dtype(op->dtype, [&](auto zero) {
+    Runs runs = {keys.Current(), rows.Current(), int(op->rows),
+                 op->width,      dtable,         space.later_pieces};
+    LLMC_TRY(with_model_dtype(op->dtype, [&](auto zero) {
         using T = decltype(zero);
         return with_vector_width(
             op->width,
             [&](auto n) {
                 Grid grid = thread_each(op->rows * WARP);
                 grid.blocks.y = unsigned(llmc_ceil_div(op->width, WARP * n()));
-                return launch(context, error, name, add_runs_kernel<T, n()>, grid,
-                              static_cast<const T *>(op->dout), op->width, int(op->rows),
-                              keys.Current(), rows.Current(), dtable);
+                return launch(context, error, name, add_pieces_kernel<T, n()>, grid,
+                              static_cast<const T *>(op->dout), runs);
             },
             op->dout, dtable);
-    });
+    }));
+    Grid grid = thread_each(op->width);
+    grid.blocks = dim3(unsigned(llmc_ceil_div(op->rows, LLMC_RUN_PIECE)), grid.blocks.x);
+    return launch(context, error, name, add_later_pieces_kernel, grid, runs);
 }
 
 } // namespace

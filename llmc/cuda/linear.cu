@@ -81,24 +81,21 @@ int64_t halves_of(llmc_activation activation) {
     return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1;
 }
 
+// All of the backward pass but dweight.
 llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
                            llmc_error *error) {
     if (sm90::input_gradient_serves(context, op)) return sm90::input_gradient(context, op, error);
-    LLMC_TRY(matmul(context,
-                    {op->dtype,
-                     op->rows,
-                     op->inputs,
-                     op->outputs,
-                     {op->dout, op->outputs},
-                     {op->weight, op->inputs},
-                     op->din,
-                     op->inputs * halves_of(op->activation),
-                     op->dtype},
-                    error));
-    return activate(
-        context, op->dtype, op->activation,
-        {op->rows, op->inputs, op->preactivation, op->recompute_in ? op->in : nullptr, op->din},
-        error);
+    Operand dout = {op->dout, op->outputs}, weight = {op->weight, op->inputs};
+    int64_t stride = op->inputs * halves_of(op->activation);
+    Matmul din = {op->dtype, op->rows, op->inputs, op->outputs, dout,
+                  weight,    op->din,  stride,     op->dtype};
+    LLMC_TRY(matmul(context, din, error));
+    ActivationPass pass = {op->rows, op->inputs, op->preactivation,
+                           op->recompute_in ? op->in : nullptr, op->din};
+    LLMC_TRY(activate(context, op->dtype, op->activation, pass, error));
+    ColumnSums dbias = {op->dtype,   op->dout,  op->rows,      op->outputs,
+                        op->outputs, op->dbias, op->accumulate};
+    return op->dbias ? column_sums(context, dbias, error) : LLMC_OK;
 }
 
 } // namespace
@@ -106,45 +103,24 @@ llmc_status input_gradient(const llmc_context *context, const llmc_linear_backwa
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                            llmc_error *error) {
     if (sm90::linear_serves(context, op)) return sm90::linear_forward(context, op, error);
-    LLMC_TRY(matmul(context,
-                    {op->dtype,
-                     op->rows,
-                     op->outputs,
-                     op->inputs,
-                     {op->in, op->inputs},
-                     {op->weight, op->inputs, true},
-                     op->out,
-                     op->outputs,
-                     op->out_is_f32 ? LLMC_F32 : op->dtype,
-                     false,
-                     op->bias},
-                    error));
-    return activate(
-        context, op->dtype, op->activation,
-        {op->rows, op->outputs / halves_of(op->activation), op->out, op->activated, nullptr},
-        error);
+    Operand in = {op->in, op->inputs}, weight = {op->weight, op->inputs, true};
+    Matmul out = {op->dtype, op->rows, op->outputs, op->inputs, in,
+                  weight,    op->out,  op->outputs, op->dtype};
+    if (op->out_is_f32) out.out_dtype = LLMC_F32;
+    out.bias = op->bias;
+    LLMC_TRY(matmul(context, out, error));
+    ActivationPass pass = {op->rows, op->outputs / halves_of(op->activation), op->out,
+                           op->activated, nullptr};
+    return activate(context, op->dtype, op->activation, pass, error);
 }
 
 llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
     LLMC_TRY(input_gradient(context, op, error));
-    LLMC_TRY(matmul(context,
-                    {op->dtype,
-                     op->outputs,
-                     op->inputs,
-                     op->rows,
-                     {op->dout, op->outputs, true},
-                     {op->in, op->inputs},
-                     op->dweight,
-                     op->inputs,
-                     LLMC_F32,
-                     op->accumulate},
-                    error));
-    if (!op->dbias) return LLMC_OK;
-    return column_sums(
-        context,
-        {op->dtype, op->dout, op->rows, op->outputs, op->outputs, op->dbias, op->accumulate},
-        error);
+    Operand dout = {op->dout, op->outputs, true}, in = {op->in, op->inputs};
+    Matmul dweight = {op->dtype, op->outputs, op->inputs, op->rows, dout,
+                      in,        op->dweight, op->inputs, LLMC_F32, op->accumulate};
+    return matmul(context, dweight, error);
 }
 
 } // namespace llmc

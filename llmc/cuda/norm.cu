@@ -22,6 +22,12 @@ struct Shape {
         if (!matrix || row >= op.rows || column(item) >= op.width) return {};
         return load<N>(static_cast<const T *>(matrix) + row * op.width + column(item));
     }
+    __device__ static void prefetch(const void *matrix, const llmc_norm &op, int64_t row,
+                                    int item) {
+        if (!matrix || row >= op.rows || column(item) >= op.width) return;
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T *>(matrix) +
+                                                      row * op.width + column(item)));
+    }
     __device__ static void write(void *matrix, const llmc_norm &op, int64_t row, int item,
                                  const Values &values) {
         if (row >= op.rows || column(item) >= op.width) return;
@@ -128,6 +134,11 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
             x[r][item] = S::read(op.x, op, first_row + r, item);
             dout[r][item] = S::read(op.dout, op, first_row + r, item);
             dx[r][item] = S::read(op.dresidual, op, first_row + r, item);
+            int64_t next_row =
+                first_row + r + gridDim.x * ROWS; // few blocks fit, too few to hide latency
+            S::prefetch(op.x, op, next_row, item);
+            S::prefetch(op.dout, op, next_row, item);
+            S::prefetch(op.dresidual, op, next_row, item);
             int64_t row = llmc_min(first_row + r, op.rows - 1);
             mean[r] = op.statistics[2 * row];
             scale[r] = op.statistics[2 * row + 1];
@@ -150,7 +161,8 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
 #pragma unroll
             for (int i = 0; i < N; i++) {
                 float g = dout[r][item][i] * weight[item][i] - shift;
-                dx[r][item].set(i, dx[r][item][i] + (g - (x[r][item][i] - mean[r]) * slope) * scale[r]);
+                dx[r][item].set(i, dx[r][item][i] +
+                                       (g - (x[r][item][i] - mean[r]) * slope) * scale[r]);
             }
             S::write(op.dx, op, first_row + r, item, dx[r][item]);
         }
@@ -182,7 +194,8 @@ llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
             op->width,
             [&](auto n) {
                 if (n() == 1) return run(Shape<T, 1, 32, 1>{});
-                if (op->width > MOST_THREADS * 8) return run(Shape<T, 8, 4, 1>{});
+                if (op->width > MOST_THREADS * 16) return run(Shape<T, 8, 4, 1>{});
+                if (op->width > MOST_THREADS * 8) return run(Shape<T, 8, 2, 1>{});
                 return run(Shape<T, 8, 1, 2>{});
             },
             op->x, op->branch, op->sum, op->weight, op->bias, op->out, op->dout, op->dresidual,
@@ -213,11 +226,10 @@ llmc_status norm_backward(const llmc_context *context, const llmc_norm *op, llmc
         return launch(context, error, name, kernel, {unsigned(blocks), threads}, *op, partial);
     }));
 
-    ColumnSums sums = {LLMC_F32, partial, blocks, op->width, 2 * op->width, op->dweight, op->accumulate};
-    LLMC_TRY(short_column_sums(context, sums, error));
-    sums.values = partial + op->width;
-    sums.out = op->dbias;
-    return op->dbias ? short_column_sums(context, sums, error) : LLMC_OK;
+    ColumnSums sums = {LLMC_F32,      partial,     blocks,        op->width,
+                       2 * op->width, op->dweight, op->accumulate};
+    sums.next_out = op->dbias;
+    return short_column_sums(context, sums, error);
 }
 
 } // namespace llmc

@@ -77,6 +77,7 @@ class Current {
 struct Grid {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
+    bool starts_early = false; // Hopper: the kernel calls await_earlier_kernels before any access
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -88,8 +89,11 @@ llmc_status launch(const llmc_context *context, llmc_error *error, const char *n
                                             int(grid.shared_bytes)),
                        name, error));
     }
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {grid.blocks,        grid.threads, grid.shared_bytes,
-                                 stream_of(context), nullptr,      0};
+                                 stream_of(context), &early,       grid.starts_early};
     return check(cudaLaunchKernelEx(&config, kernel, arguments...), name, error);
 }
 

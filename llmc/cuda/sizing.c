@@ -5,7 +5,7 @@
 static size_t layers(const llmc_device_info *info, const llmc_layer_shape *shape) {
     (void)info;
     llmc_carver sort = {0};
-    llmc_sort_space_in(&sort, shape->rows);
+    llmc_sort_space_in(&sort, shape->rows, shape->width);
     return sort.used > LLMC_MATMUL_WORKSPACE ? sort.used : LLMC_MATMUL_WORKSPACE;
 }
 

@@ -8,14 +8,17 @@
 // What cuBLASLt wants on Hopper. Between matmuls, kernels keep partial sums in the same bytes.
 #define LLMC_MATMUL_WORKSPACE (32 * LLMC_MIB)
 
+enum { LLMC_RUN_PIECE = 64 };
+
 // The embedding's backward pass sorts the rows by the table row that they add to.
 typedef struct llmc_sort_space {
     int32_t *keys[2], *rows[2];
     void *temporary;
     size_t temporary_bytes;
+    float *later_pieces;
 } llmc_sort_space;
 
-static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t rows) {
+static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t rows, int64_t width) {
     llmc_sort_space space;
     for (int i = 0; i < 2; i++) {
         space.keys[i] = (int32_t *)llmc_carve(carver, rows, sizeof(int32_t));
@@ -23,6 +26,8 @@ static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t ro
     }
     space.temporary_bytes = 4 * LLMC_MIB + 4 * (size_t)rows;
     space.temporary = llmc_carve(carver, (int64_t)space.temporary_bytes, 1);
+    space.later_pieces =
+        (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_RUN_PIECE) * width, sizeof(float));
     return space;
 }
 

@@ -226,12 +226,26 @@ void op_linear_cases(op_suite *suite) {
         int64_t rows, width, hidden;
         size_t variants;
     } SHAPES[] = {
-        {OP_USUAL, 1, 1, 1, 7},       {OP_SMALL, 5, 7, 13, 7},     {OP_SMALL, 130, 64, 136, 7},
-        {OP_USUAL, 67, 100, 36, 7},   {OP_USUAL, 1, 768, 257, 4},  {OP_USUAL, 129, 72, 264, 7},
-        {OP_USUAL, 256, 128, 256, 7}, {OP_USUAL, 9, 1600, 64, 3},  {OP_USUAL, 7, 24, 4096, 3},
-        {OP_USUAL, 3, 12288, 16, 3},  {OP_USUAL, 3, 16, 12288, 3}, {OP_USUAL, 1031, 33, 31, 3},
-        {OP_GPU, 300, 768, 1024, 3},  {OP_GPU, 129, 2048, 320, 3}, {OP_GPU, 2500, 64, 1088, 3},
+        {OP_USUAL, 1, 1, 1, 7},
+        {OP_SMALL, 5, 7, 13, 7},
+        {OP_SMALL, 130, 64, 136, 7},
+        {OP_USUAL, 67, 100, 36, 7},
+        {OP_USUAL, 1, 768, 257, 4},
+        {OP_USUAL, 129, 72, 264, 7},
+        {OP_USUAL, 256, 128, 256, 7},
+        {OP_USUAL, 9, 1600, 64, 3},
+        {OP_USUAL, 7, 24, 4096, 3},
+        {OP_USUAL, 3, 12288, 16, 3},
+        {OP_USUAL, 3, 16, 12288, 3},
+        {OP_USUAL, 1031, 33, 31, 3},
+        {OP_GPU, 300, 768, 1024, 3},
+        {OP_GPU, 129, 2048, 320, 3},
+        {OP_GPU, 2500, 64, 1088, 3},
         {OP_GPU, 8200, 64, 64, 3},
+        // Hopper's own products: ragged tiles, and several tiles for each processor
+        {OP_SMALL, 260, 712, 264, 2},
+        {OP_GPU, 4100, 704, 1288, 2},
+        {OP_GPU, 5600, 704, 632, 3},
     };
     static const linear_spec VARIANTS[] = {
         {.activation = LLMC_ACTIVATION_GELU, .bias = true, .accumulate = true},

@@ -10,10 +10,9 @@ template <typename Body>
 llmc_status for_parts(Columns columns, Body body) {
     int even = columns.count / 8 * 8;
     if (even > 0) LLMC_TRY(body(Columns{columns.first, even}, 0));
-    return even < columns.count ? body(Columns{columns.first + even, columns.count - even}, even) : LLMC_OK;
+    return even < columns.count ? body(Columns{columns.first + even, columns.count - even}, even)
+                                : LLMC_OK;
 }
-
-Operand transposed(Operand operand) { return {operand.data, operand.stride, true}; }
 
 } // namespace
 
@@ -22,8 +21,9 @@ llmc_status cublas_logits(const Head &head, Chunk chunk, Columns columns, llmc_e
     return for_parts(columns, [&](Columns part, int offset) {
         return matmul(&head.context,
                       {head.in.dtype, chunk.rows, part.count, head.in.width, head.x(),
-                       transposed(head.weight(part)), llmc_element(plan.tile, plan.logits_dtype, offset),
-                       plan.tile_columns, plan.logits_dtype},
+                       transposed(head.weight(part)),
+                       llmc_element(plan.tile, plan.logits_dtype, offset), plan.tile_columns,
+                       plan.logits_dtype},
                       error);
     });
 }
@@ -35,16 +35,17 @@ llmc_status cublas_gradients(const Head &head, Chunk chunk, Columns columns,
         Operand gradient = head.gradient();
         gradient.data = llmc_element(gradient.data, in.dtype, offset);
         if (targets.dx) {
-            LLMC_TRY(matmul(&head.context,
-                            {in.dtype, chunk.rows, in.width, part.count, gradient, head.weight(part),
-                             head.plan.dx, head.plan.x_pitch, LLMC_F32, targets.add_to_dx || offset > 0},
-                            error));
+            LLMC_TRY(
+                matmul(&head.context,
+                       {in.dtype, chunk.rows, in.width, part.count, gradient, head.weight(part),
+                        head.plan.dx, head.plan.x_pitch, LLMC_F32, targets.add_to_dx || offset > 0},
+                       error));
         }
         if (!targets.dweight) return LLMC_OK;
         return matmul(&head.context,
                       {in.dtype, part.count, in.width, chunk.rows, transposed(gradient), head.x(),
-                       targets.dweight + offset * targets.dweight_stride, targets.dweight_stride, LLMC_F32,
-                       targets.add_to_dweight, nullptr,
+                       targets.dweight + offset * targets.dweight_stride, targets.dweight_stride,
+                       LLMC_F32, targets.add_to_dweight, nullptr,
                        in.dtype == LLMC_F16 ? &head.plan.list.totals->unscale : nullptr},
                       error);
     });

@@ -2,6 +2,7 @@
 
 #include "llmc/base/dtype.h"
 #include "llmc/cuda/sizing.h"
+#include "llmc/cuda/sm90/gemm_schedule.h"
 
 enum {
     BLOCK = LLMC_HEAD_BLOCK,
@@ -129,6 +130,56 @@ static void widen_lean_tile(llmc_head_plan *plan, const llmc_linear_logits *logi
          sums_only ? MOST_SUMMED_COLUMNS : MOST_LEAN_COLUMNS, logits, loss);
 }
 
+// Steps that Hopper's two launches take on one tile. The number of clusters is an H100's whatever
+// the card, so that ranks with different cards still agree.
+static int64_t lean_tile_time(int64_t rows, int64_t columns, int64_t width) {
+    enum { CLUSTERS = 66, DEPTH = 64, LAUNCHES = 16 };
+    if (rows == 0 || columns == 0) return 0;
+    int32_t down = (int32_t)(rows / BLOCK), across = (int32_t)(columns / BLOCK),
+            wide = (int32_t)llmc_ceil_div(width, BLOCK);
+    llmc_tile_load none = {0, 0}, logits = {down * across, (int32_t)llmc_ceil_div(width, DEPTH)};
+    llmc_tile_load dx = {down * wide, (int32_t)(columns / DEPTH)},
+                   dweight = {across * wide, (int32_t)(rows / DEPTH)};
+    return llmc_launch_time(CLUSTERS, logits, none) + llmc_launch_time(CLUSTERS, dx, dweight) +
+           LAUNCHES;
+}
+
+static int64_t lean_time(const llmc_head_plan *plan, int64_t width) {
+    int64_t rows = plan->chunk_rows, all_rows = llmc_round_up(plan->rows, BLOCK);
+    int64_t columns = plan->tile_columns, all_columns = llmc_round_up(plan->range.widest, BLOCK);
+    int64_t time = 0;
+    for (int last = 0; last < 2; last++) {
+        int64_t own = last ? all_rows % rows : rows;
+        time += (last ? 1 : all_rows / rows) *
+                (all_columns / columns * lean_tile_time(own, columns, width) +
+                 lean_tile_time(own, all_columns % columns, width));
+    }
+    return time;
+}
+
+// A lean launch is only a few rounds of tiles, so an ill-filled last round costs much. Tries the
+// sizes near the ones chosen. A single chunk stays one, as a 16-bit dweight then needs one sweep.
+static void fit_lean_tile_to_clusters(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                                      const llmc_loss *loss) {
+    llmc_head_plan tried = *plan;
+    int64_t best = lean_time(plan, logits->width), rows = plan->chunk_rows,
+            widest = plan->tile_columns;
+    int64_t most_columns = llmc_min(MOST_LEAN_COLUMNS, llmc_round_up(plan->range.widest, BLOCK));
+    for (int64_t fewest = rows < plan->rows ? rows / 2 : rows; tried.chunk_rows >= fewest;
+         tried.chunk_rows -= BLOCK) {
+        for (tried.tile_columns = widest + BLOCK;
+             tried.tile_columns <= most_columns && fits(&tried, logits, loss);
+             tried.tile_columns += BLOCK) {
+            widest = tried.tile_columns;
+        }
+        for (tried.tile_columns = llmc_round_up(widest / 2, BLOCK); tried.tile_columns <= widest;
+             tried.tile_columns += BLOCK) {
+            int64_t time = lean_time(&tried, logits->width);
+            if (time < best && fits(&tried, logits, loss)) best = time, *plan = tried;
+        }
+    }
+}
+
 // About square tiles, as each side is the inner dimension of one gradient matmul.
 static void plan_lean(llmc_head_plan *plan, const llmc_linear_logits *logits,
                       const llmc_loss *loss) {
@@ -142,6 +193,8 @@ static void plan_lean(llmc_head_plan *plan, const llmc_linear_logits *logits,
     plan->tile_columns = BLOCK;
     grow(plan, &plan->chunk_rows, plan->rows, side, logits, loss);
     widen_lean_tile(plan, logits, loss);
+    if (plan->path == LLMC_PATH_EXPONENT && plan->gradients)
+        fit_lean_tile_to_clusters(plan, logits, loss);
 }
 
 static void take_path(llmc_head_plan *plan, llmc_head_path path, const llmc_linear_logits *logits) {

@@ -39,7 +39,7 @@ llmc_row_space llmc_row_space_in(llmc_carver *carver, const llmc_loss *loss, int
                                  llmc_class_range range);
 
 // In the exponent path, a row of the tile holds scale * exp(u - offset).
-typedef struct llmc_exponent_row {
+typedef struct __attribute__((aligned(16))) llmc_exponent_row {
     float offset;
     float safe_offset; // raised from `offset` by a tile that overflows
     float scale;

@@ -63,10 +63,8 @@ struct KeyGradients : KeyPipeline<Tiles> {
     __device__ void add_block(int query, const llmc_span (&spans)[2], Resident &k, Resident &v,
                               float (&dk)[HEAD / 2], float (&dv)[HEAD / 2]) {
         float p[BLOCK / 2], dp[BLOCK / 2];
-        this->take_turn();
         this->issue_scores(p, k, QUERIES);
         this->issue_scores(dp, v, DOUTS);
-        this->pass_turn();
         const float2 *log_sums =
             reinterpret_cast<const float2 *>(this->memory + this->terms_offset()) +
             lane_index() % 4;
@@ -110,9 +108,7 @@ struct KeyGradients : KeyPipeline<Tiles> {
         this->resident_copied();
 
         float dk[HEAD / 2] = {}, dv[HEAD / 2] = {};
-        int group_begin =
-            Tiles::TURNS ? 0
-                         : this->first_query_seeing(work.first_row + this->group() * GROUP_ROWS);
+        int group_begin = this->first_query_seeing(work.first_row + this->group() * GROUP_ROWS);
         for (int head = this->heads_in_group(); head > 0; head--) {
             int query = work.begin;
             for (; query < work.end && query + BLOCK <= group_begin; query += BLOCK)
@@ -142,11 +138,6 @@ llmc_status run_type(const llmc_context *context, const llmc_attention *op, llmc
 
 llmc_status attention_dkdv(const llmc_context *context, const llmc_attention *op,
                            llmc_error *error) {
-    switch (variant("X_DKDV") * 1000 + op->head_size) {
-    case 1064: return run<Tiling<bf16, 64, 2, 64, 6, 2, true, true>>(context, op, error);
-    case 2064: return run<Tiling<bf16, 64, 2, 64, 6, 2, false>>(context, op, error);
-    case 1128: return run<Tiling<bf16, 128, 2, 64, 4, 1, false, true>>(context, op, error);
-    }
     return (op->dtype == LLMC_BF16 ? run_type<bf16> : run_type<f16>)(context, op, error);
 }
 

@@ -62,10 +62,8 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
              key = this->next_block(work, key + BLOCK)) {
             float p[BLOCK / 2], dp[BLOCK / 2];
             uint32_t allowed = this->allowed_keys(work, key);
-            this->take_turn();
             this->issue_scores(p, q, KEYS);
             this->issue_scores(dp, dout, VALUES);
-            this->pass_turn();
             wait_for_products<1>();
             pin(p);
             mask_scores(p, spans, key, allowed);
@@ -112,12 +110,6 @@ llmc_status run_type(const llmc_context *context, const llmc_attention *op, llmc
 } // namespace
 
 llmc_status attention_dq(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
-    switch (variant("X_DQ") * 1000 + op->head_size) {
-    case 1064: return run<Tiling<bf16, 64, 2, 128, 4, 1, true>>(context, op, error);
-    case 2064: return run<Tiling<bf16, 64, 2, 128, 4, 1, true, true>>(context, op, error);
-    case 3064: return run<Tiling<bf16, 64, 2, 64, 4, 2, true>>(context, op, error);
-    case 1128: return run<Tiling<bf16, 128, 2, 64, 3, 1, true, true>>(context, op, error);
-    }
     return (op->dtype == LLMC_BF16 ? run_type<bf16> : run_type<f16>)(context, op, error);
 }
 

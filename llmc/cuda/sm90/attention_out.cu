@@ -70,10 +70,8 @@ struct Forward : QueryPipeline<Tiles, 1> {
         this->pack(weights, scores);
         while ((key = this->next_block(work, key + BLOCK)) < end) {
             allowed = this->allowed_keys(work, key);
-            this->take_turn();
             this->issue_scores(scores, q, KEYS);
             issue_sums();
-            this->pass_turn();
             wait_for_products<1>();
             weigh(key, allowed);
             pin(scores);
@@ -123,20 +121,13 @@ llmc_status run(const llmc_context *context, const llmc_attention *op, llmc_erro
 template <typename T>
 llmc_status run_type(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
     if (op->head_size == 64) return run<Tiling<T, 64, 3, 128, 3, 2, false>>(context, op, error);
-    return run<Tiling<T, 128, 2, 128, 2, 2, false, true>>(context, op, error);
+    return run<Tiling<T, 128, 2, 128, 2, 2, true>>(context, op, error);
 }
 
 } // namespace
 
 llmc_status attention_out(const llmc_context *context, const llmc_attention *op,
                           llmc_error *error) {
-    switch (variant("X_OUT") * 1000 + op->head_size) {
-    case 1064: return run<Tiling<bf16, 64, 2, 128, 4, 2, true, true>>(context, op, error);
-    case 2064: return run<Tiling<bf16, 64, 2, 128, 4, 2, true, false>>(context, op, error);
-    case 3064: return run<Tiling<bf16, 64, 3, 128, 3, 2, false, true>>(context, op, error);
-    case 1128: return run<Tiling<bf16, 128, 2, 128, 2, 2, true, true>>(context, op, error);
-    case 2128: return run<Tiling<bf16, 128, 2, 128, 2, 2, true, false>>(context, op, error);
-    }
     return (op->dtype == LLMC_BF16 ? run_type<bf16> : run_type<f16>)(context, op, error);
 }
 

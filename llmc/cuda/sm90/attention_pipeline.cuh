@@ -6,8 +6,6 @@
 // two tiles write the same output, so the order in which they run changes no bit.
 #pragma once
 
-#include <cstdlib>
-
 #include "llmc/cuda/attention/visibility.h"
 #include "llmc/cuda/sizing.h"
 #include "llmc/cuda/sm90/attention.cuh"
@@ -16,6 +14,7 @@
 namespace llmc::sm90 {
 
 constexpr int GROUP_ROWS = 64;
+constexpr int SECTION_TILES_PER_PROCESSOR = 3;              // see llmc_tile_order
 constexpr int TERMS_BYTES = 2 * GROUP_ROWS * sizeof(float); // one block of row_terms
 
 struct AttentionParameters {
@@ -57,12 +56,12 @@ struct alignas(16) Work {
 // With IN_REGISTERS, consumers copy their resident rows to registers, which frees the slot at once
 // and halves what the products read from shared memory.
 template <typename Element, int HEAD_, int GROUPS_, int BLOCK_, int STAGES_, int SLOTS_,
-          bool IN_REGISTERS_, bool TURNS_ = false>
+          bool IN_REGISTERS_>
 struct Tiling {
     using T = Element;
     static constexpr int HEAD = HEAD_, GROUPS = GROUPS_, BLOCK = BLOCK_, STAGES = STAGES_,
                          SLOTS = SLOTS_;
-    static constexpr bool IN_REGISTERS = IN_REGISTERS_, TURNS = TURNS_;
+    static constexpr bool IN_REGISTERS = IN_REGISTERS_;
     static constexpr int ROWS = GROUPS * GROUP_ROWS, WARPS = 4 * GROUPS,
                          THREADS = (GROUPS + 1) * WARPGROUP;
 };
@@ -166,9 +165,8 @@ struct Pipeline : Tiles {
 
     // This warp's fragment of a resident tensor: columns [16 * step, 16 * step + 16).
     __device__ Fragment resident_fragment(int tensor, int step) const {
-        return load_fragment(resident_at(tensor, group()) + step / 4 * RESIDENT_BOX +
-                                 warp % 4 * 16 * BOX_ROW_BYTES,
-                             step % 4);
+        return load_matrices(resident_at(tensor, group()) + step / 4 * RESIDENT_BOX +
+                             warp % 4 * 16 * BOX_ROW_BYTES + fragment_offset(step % 4));
     }
 
     // The warpgroup's rows of a resident tensor, as the first operand of products.
@@ -236,15 +234,6 @@ struct Pipeline : Tiles {
             weights[step] = fragment_of<T>(scores + 8 * step);
     }
 
-    // With TURNS, warpgroups issue their products in strict rotation, so that one's softmax always
-    // runs beside another's products. All must then take equally many turns.
-    __device__ void take_turn() const {
-        if (Tiles::TURNS) named_sync(1 + group(), 2 * WARPGROUP);
-    }
-    __device__ void pass_turn() const {
-        if (Tiles::TURNS) named_arrive(1 + (group() + 1) % GROUPS, 2 * WARPGROUP);
-    }
-
     __device__ void write_result(int result, const Work &work, float (&sums)[HEAD / 2],
                                  float first_half_scale, float second_half_scale) {
         if (warp_row(work) < 0) return;
@@ -254,8 +243,9 @@ struct Pipeline : Tiles {
 #pragma unroll
         for (int box = 0; box < BOXES; box++) {
             const float *d = sums + 32 * box;
-            outbox.fill({fragment_of<T>(d), fragment_of<T>(d + 8), fragment_of<T>(d + 16),
-                         fragment_of<T>(d + 24)});
+            Fragment columns[] = {fragment_of<T>(d), fragment_of<T>(d + 8), fragment_of<T>(d + 16),
+                                  fragment_of<T>(d + 24)};
+            outbox.fill(columns);
             outbox.send([&](uint32_t from) {
                 tma_store(in.results[result], {64 * box, warp_row(work), work.head, work.batch},
                           from);
@@ -305,6 +295,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
         kernel.streams[1].init(Kernel::WARPS);
     }
     __syncthreads();
+    await_earlier_kernels();
 
     if (kernel.warp >= Kernel::WARPS) {
         shrink_registers<Kernel::GROUPS == 2 ? 24 : 32>();
@@ -318,7 +309,6 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
         }
     } else {
         grow_registers<Kernel::GROUPS == 2 ? 240 : 160>();
-        if (kernel.group() == Kernel::GROUPS - 1) kernel.pass_turn();
         for (;;) {
             kernel.slots.wait_until_full();
             Work work = kernel.work_slot();
@@ -328,7 +318,6 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
             if (work.batch < 0) break;
             kernel.consume(work);
         }
-        if (kernel.group() == 0) kernel.take_turn();
         kernel.outbox.drain();
     }
 }
@@ -369,16 +358,14 @@ llmc_status launch_attention(const llmc_context *context, const llmc_attention *
     llmc_carver carver = {static_cast<char *>(context->workspace), 0};
     in.op = *op;
     in.space = llmc_attention_space_in(&carver, op);
-    in.order = llmc_order_tiles(
-        op->batch * heads_of(tiled), llmc_ceil_div(length_of(tiled), Kernel::ROWS),
-        (getenv("X_SECTION") ? atoi(getenv("X_SECTION")) : 3) * processors_of(context));
+    in.order =
+        llmc_order_tiles(op->batch * heads_of(tiled), llmc_ceil_div(length_of(tiled), Kernel::ROWS),
+                         SECTION_TILES_PER_PROCESSOR * processors_of(context));
     in.tiles_taken = in.space.tiles_taken + tiled.of_keys;
     in.scale_log2 = op->scale * LOG2_E;
     int64_t blocks = llmc_min(processors_of(context), int64_t(in.order.heads) * in.order.tiles);
     return launch(context, error, name, attention_kernel<Kernel>,
-                  {unsigned(blocks), Kernel::THREADS, Kernel::SHARED_BYTES}, in);
+                  {unsigned(blocks), Kernel::THREADS, Kernel::SHARED_BYTES, true}, in);
 }
-
-inline int variant(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
 
 } // namespace llmc::sm90

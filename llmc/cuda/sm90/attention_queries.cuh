@@ -41,7 +41,7 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
     // Where this warpgroup's own keys end; the blocks from there to work.end are for later ones.
     __device__ int group_end(const Work &work) const {
         int stop = work.first_row + (this->group() + 1) * GROUP_ROWS;
-        if (Tiles::TURNS) return work.end;
+
         return stop > 0 ? min(work.end, stop + int(in.op.key_length - in.op.query_length)) : 0;
     }
 

@@ -18,7 +18,8 @@ __device__ inline int lane_index() { return threadIdx.x % WARP; }
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
     uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
     return elected;
 }
 
@@ -33,20 +34,23 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
     __device__ void arrive_expecting(int bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
+                     "r"(bytes)
                      : "memory");
     }
     // On the same barrier of another block of the cluster.
     __device__ void arrive_in(int block) const {
         asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-                     "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address), "r"(block)
+                     "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+                     "r"(block)
                      : "memory");
     }
     // Until the phase with this parity has ended. A new barrier counts as having ended phase 1.
     __device__ void wait(uint32_t parity) const {
         asm volatile("{ .reg .pred done;\n"
                      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra retry; }" ::"r"(address), "r"(parity)
+                     "@!done bra retry; }" ::"r"(address),
+                     "r"(parity)
                      : "memory");
     }
 };
@@ -74,16 +78,14 @@ struct Ring {
     }
 };
 
-// Barriers 1 to 15, for some of a block's warps.
-__device__ inline void named_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-__device__ inline void named_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 __device__ inline void cluster_sync() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// For a kernel that starts early: waits for the stream's earlier work, and lets the next such
+// kernel's blocks start as this one's end.
+__device__ inline void await_earlier_kernels() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // A producer warpgroup hands its registers to the consumers.

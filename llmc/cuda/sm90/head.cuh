@@ -2,7 +2,7 @@
 #pragma once
 
 #include "llmc/cuda/loss/head.cuh"
-#include "llmc/cuda/sm90/gemm.cuh"
+#include "llmc/cuda/sm90/gemm_kernel.cuh"
 
 namespace llmc::sm90 {
 
@@ -36,15 +36,13 @@ inline LiveBlocks live_blocks_of(const llmc_head_plan &plan) {
 }
 
 // An epilogue that stores the fp32 sums, or adds them to what is there.
-struct StoreSums {
+struct StoreSums : Epilogue {
     CUtensorMap map;
     bool add;
 
-    __device__ int prepare(WarpTile) const { return 0; }
-
     template <int COUNT>
-    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, gemm::Consumer &consumer) const {
-        Outbox &outbox = consumer.outbox;
+    __device__ void finish(float (&d)[COUNT], WarpTile tile, Nothing, Held &,
+                           Outbox &outbox) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i += 16) {
             outbox.fill(d + i);

@@ -5,7 +5,7 @@ namespace llmc::sm90 {
 namespace {
 
 constexpr int COLUMNS = LLMC_HEAD_BLOCK;
-// A block's sum above this, a loss of about 39, sends the tile round again with safe offsets. It
+// A lane's sum above this, a loss of about 39, sends the tile round again with safe offsets. It
 // leaves room in fp32 and bf16 for the sums that follow and for the row's scale.
 constexpr float OVERFLOWING_SUM = 0x1p56f;
 
@@ -24,7 +24,8 @@ __device__ void raise_to(float *target, float value) {
 }
 
 template <Output OUTPUT, bool CAPPED>
-struct Exponent {
+struct Exponent : Epilogue {
+    static constexpr int BOXES = COLUMNS / 64, PIECES = OUTPUT == Output::SUMS ? 0 : BOXES;
     CUtensorMap map;
     llmc_row_space list;
     llmc_exponent_row *exponents;
@@ -39,19 +40,24 @@ struct Exponent {
 
     struct OwnRows {
         llmc_exponent_row at[2];
-        int label[2];
+        int label[2], counted;
     };
 
-    // Rows that are not counted get an infinite offset, and so zeros.
-    __device__ OwnRows prepare(WarpTile tile) const {
+    struct Held {
+        Fragment boxes[BOXES][4];
+        int label[2]; // within the tile
+        float label_entry[2];
+    };
+
+    // Nothing here waits for a load, which would hold up the products.
+    __device__ OwnRows prepare(WarpTile tile, Outbox &) const {
         OwnRows own;
+        own.counted = list.totals->counted;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            int listed = chunk.first + tile.own_row(half);
-            bool counted = tile.own_row(half) < chunk.rows && listed < list.totals->counted;
-            own.at[half] =
-                counted ? exponents[listed] : llmc_exponent_row{INFINITY, INFINITY, 0, 0};
-            own.label[half] = counted ? list.label[listed] : -1;
+            int listed = chunk.first + min(tile.own_row(half), chunk.rows - 1);
+            own.at[half] = exponents[listed];
+            own.label[half] = list.label[listed];
         }
         return own;
     }
@@ -61,15 +67,17 @@ struct Exponent {
     __device__ float squashed(float z) const { return CAPPED ? quick_tanh(z * per_cap) : z; }
 
     // Takes the labels, and the columns past the end, out of 64 columns. Few have either.
-    __device__ void hide(float (&z)[32], WarpTile tile, const int (&label)[2], int first) const {
+    // Says whether this lane's rows had a label there.
+    __device__ bool hide(float (&z)[32], WarpTile tile, const int (&label)[2], int first) const {
         bool has_label = unsigned(label[0] - first) < 64 || unsigned(label[1] - first) < 64;
-        if (!__any_sync(ALL_LANES, has_label) && tile.column + first + 64 <= columns) return;
+        if (!__any_sync(ALL_LANES, has_label) && tile.column + first + 64 <= columns) return false;
         int own = tile.own_column() - tile.column + first, end = columns - tile.column - own;
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             int column = i / 4 * 8 + i % 2;
             if (column == label[i / 2 % 2] - own || column >= end) z[i] = -INFINITY;
         }
+        return has_label;
     }
 
     __device__ void keep_block(WarpTile tile, int column) const {
@@ -79,63 +87,38 @@ struct Exponent {
                  1u << row_run % 32);
     }
 
-    // Writes the labels' entries among a box's 64 columns, and says whether this lane had any.
-    __device__ static bool patch_labels(uint32_t box, const OwnRows &own, const int (&label)[2],
-                                        int first) {
-        __syncwarp();
-        bool found = false;
+    // `d` is 64 columns of a row whose sum has overflowed.
+    __device__ void raise_offset(const float *d, WarpTile tile, int first, int half) const {
+        float largest = -INFINITY;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            unsigned column = label[half] - first;
-            if (column >= 64 || lane_index() % 4 != 0) continue;
-            uint32_t address =
-                box + swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
-            asm volatile("st.shared.b16 [%0], %1;" ::"r"(address),
-                         "h"(__bfloat16_as_ushort(bf16(own.at[half].label)))
-                         : "memory");
-            found = true;
+        for (int i = 0; i < 16; i++) {
+            bool inside = tile.own_column() + first + i / 2 * 8 + i % 2 < columns;
+            if (inside) largest = fmaxf(largest, d[i / 2 * 4 + 2 * half + i % 2]);
         }
-        return found;
+        raise_to(&exponents[chunk.first + tile.own_row(half)].safe_offset,
+                 squashed(largest) * u_scale());
+        list.totals->overflowed = 1;
     }
 
-    __device__ void write_sums(float (&d)[COLUMNS / 2], WarpTile tile, float (&sums)[2]) const {
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const OwnRows &own, Held &held,
+                           Outbox &) const {
+        float factor = u_scale() * LOG2_E, shift[2], scale[2], sums[2] = {};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float sum = warp_sum<4>(sums[half]);
-            if (lane_index() % 4 == 0)
-                block_sums[tile.column / COLUMNS * sums_stride + tile.own_row(half)] = sum;
-            if (sum > OVERFLOWING_SUM && !second_try) {
-                float largest = -INFINITY;
-#pragma unroll
-                for (int i = 0; i < COLUMNS / 4; i++) {
-                    bool inside = tile.own_column() + i / 2 * 8 + i % 2 < columns;
-                    if (inside) largest = fmaxf(largest, d[i / 2 * 4 + 2 * half + i % 2]);
-                }
-                raise_to(&exponents[chunk.first + tile.own_row(half)].safe_offset,
-                         squashed(largest) * u_scale());
-                list.totals->overflowed = 1;
-            }
-            __syncwarp();
+            // Rows that are not counted become zeros.
+            bool counted = tile.own_row(half) < min(chunk.rows, own.counted - chunk.first);
+            float offset = second_try ? own.at[half].safe_offset : own.at[half].offset;
+            shift[half] = counted ? -LOG2_E * offset : -INFINITY;
+            scale[half] = counted ? own.at[half].scale : 0;
+            held.label[half] = counted ? own.label[half] - first_class - tile.column : -1;
+            held.label_entry[half] = own.at[half].label;
         }
-    }
-
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const OwnRows &own,
-                           gemm::Consumer &consumer) const {
-        Outbox &outbox = consumer.outbox;
-        float factor = u_scale() * LOG2_E, shift[2], sums[2] = {};
-        int label[2]; // within the tile
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            shift[half] = -LOG2_E * (second_try ? own.at[half].safe_offset : own.at[half].offset);
-            label[half] = own.label[half] - first_class - tile.column;
-        }
-
 #pragma unroll
         for (int first = 0; first < COLUMNS; first += 64) {
             float terms[32], largest = 0;
 #pragma unroll
             for (int i = 0; i < 32; i++) terms[i] = squashed(d[first / 2 + i]);
-            hide(terms, tile, label, first);
+            bool has_label = hide(terms, tile, held.label, first);
 #pragma unroll
             for (int i = 0; i < 32; i++) {
                 float z = terms[i];
@@ -143,22 +126,46 @@ struct Exponent {
                 sums[i / 2 % 2] += terms[i];
                 largest = fmaxf(largest, terms[i]);
                 if (CAPPED) terms[i] *= cap_slope(z, 1);
-                if (OUTPUT == Output::GRADIENT) terms[i] *= own.at[i / 2 % 2].scale;
+                if (OUTPUT == Output::GRADIENT) terms[i] *= scale[i / 2 % 2];
             }
-            if (OUTPUT == Output::SUMS) continue;
-            uint32_t box =
-                outbox.fill({fragment_of<bf16>(terms), fragment_of<bf16>(terms + 8),
-                             fragment_of<bf16>(terms + 16), fragment_of<bf16>(terms + 24)});
+#pragma unroll
+            for (int step = 0; step < 4; step++)
+                held.boxes[first / 64][step] = fragment_of<bf16>(terms + 8 * step);
+
             if (OUTPUT == Output::GRADIENT) {
-                bool matters = patch_labels(box, own, label, first) || largest >= filter_eps;
-                if (live.dx && __any_sync(ALL_LANES, matters) && lane_index() == 0) {
+                if (live.dx && __any_sync(ALL_LANES, has_label || largest >= filter_eps) &&
+                    lane_index() == 0) {
                     keep_block(tile, tile.column + first);
                 }
+            } else if (fmaxf(sums[0], sums[1]) > OVERFLOWING_SUM && !second_try) {
+                if (sums[0] > OVERFLOWING_SUM) raise_offset(d + first / 2, tile, first, 0);
+                if (sums[1] > OVERFLOWING_SUM) raise_offset(d + first / 2, tile, first, 1);
             }
-            outbox.send(
-                [&](uint32_t from) { tma_store(map, tile.column + first, tile.row, from); });
+            __syncwarp();
         }
-        if (OUTPUT != Output::GRADIENT) write_sums(d, tile, sums);
+#pragma unroll
+        for (int half = 0; OUTPUT != Output::GRADIENT && half < 2; half++) {
+            float sum = warp_sum<4>(sums[half]);
+            if (lane_index() % 4 == 0)
+                block_sums[tile.column / COLUMNS * sums_stride + tile.own_row(half)] = sum;
+        }
+    }
+
+    template <int BOX>
+    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+        uint32_t box = outbox.fill(held.boxes[BOX]);
+        __syncwarp();
+#pragma unroll
+        for (int half = 0; OUTPUT == Output::GRADIENT && half < 2; half++) {
+            unsigned column = held.label[half] - 64 * BOX;
+            if (column >= 64 || lane_index() % 4 != 0) continue;
+            uint32_t address =
+                box + swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(address),
+                         "h"(__bfloat16_as_ushort(bf16(held.label_entry[half])))
+                         : "memory");
+        }
+        outbox.send([&](uint32_t from) { tma_store(map, tile.column + 64 * BOX, tile.row, from); });
     }
 };
 
@@ -169,6 +176,7 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
     Gemm<Major::K, Major::K, COLUMNS, Exponent<OUTPUT, CAPPED>> product;
     LLMC_TRY(set_logit_inputs(product, head, chunk, columns, error));
     product.out = {{},
+                   {},
                    plan.list,
                    plan.exponents,
                    chunk,

@@ -7,7 +7,7 @@ namespace {
 
 // Into the chunk's fp32 sums, or scaled and rounded straight into the caller's rows. The second
 // follows a product over the whole vocabulary, beside which its narrow stores cost nothing.
-struct StoreDx {
+struct StoreDx : Epilogue {
     StoreSums sums;
     void *dx; // null: use `sums`
     bool is_f32;
@@ -17,11 +17,10 @@ struct StoreDx {
     llmc_row_space list;
     const llmc_exponent_row *scales; // optional
 
-    __device__ int prepare(WarpTile) const { return 0; }
-
     template <int COUNT>
-    __device__ void finish(float (&d)[COUNT], WarpTile tile, int, gemm::Consumer &consumer) const {
-        if (!dx) return sums.finish(d, tile, 0, consumer);
+    __device__ void finish(float (&d)[COUNT], WarpTile tile, Nothing, Held &held,
+                           Outbox &outbox) const {
+        if (!dx) return sums.finish(d, tile, {}, held, outbox);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int listed = chunk.first + tile.own_row(half);
@@ -74,6 +73,7 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, const GradientTa
         dx.in.live = live.dx;
         dx.in.live_words = live.dx_words;
         dx.out = {{},
+                  {},
                   plan.dx ? nullptr : in.dx,
                   in.dx_dtype == LLMC_F32,
                   int(in.width),

@@ -1,98 +1,180 @@
-// dout * weight, carried through the activation. The preactivation comes in as the side matrix.
+// dout * weight, carried through the activation, with the bias's gradient summed on the way.
 #include "llmc/cuda/activation.cuh"
-#include "llmc/cuda/sm90/gemm.cuh"
-#include "llmc/cuda/sm90/linear.cuh"
+#include "llmc/cuda/column_sums.cuh"
+#include "llmc/cuda/sm90/linear_product.cuh"
 
 namespace llmc::sm90 {
 namespace {
 
-constexpr int COLUMNS = 256;
-using Box = Fragment[4];
-
+// A warp goes through its rows in strips of 8 rows by 64 columns. A strip's preactivations come by
+// TMA into a slot of the outbox, where their gradients replace them and leave by TMA.
 template <bool GATED>
-struct ActivationGradient {
-    CUtensorMap din[2]; // with SwiGLU, the gates' and the values'
-    CUtensorMap in;
-    bool recompute_in;
+struct ActivationGradient : Epilogue {
+    static constexpr int PIECES = ACTIVATION_PIECES, STRIPS = 8, ROWS = 8, HALVES = GATED ? 2 : 1;
+    static constexpr int HALF_BYTES = ROWS * BOX_ROW_BYTES,
+                         SLOTS = Outbox::BYTES / (HALVES * HALF_BYTES);
+    struct Held : Rounded {
+        Fragment x[HALVES]; // half a strip, on its way from the slot and back
+    };
+    CUtensorMap preactivation[HALVES], din[HALVES]; // with SwiGLU, the gates' and the values'
+    uint2 *recomputed;                              // optional
+    int rows, width;
 
-    __device__ int prepare(WarpTile) const { return 0; }
+    __device__ static uint32_t slot_of(const Outbox &outbox, int strip, int half) {
+        return outbox.boxes + (strip % SLOTS * HALVES + half) * HALF_BYTES;
+    }
 
-    // Each replaces the preactivations by their gradients.
-    __device__ static void through_gelu(const float *d, Box &x, Box &activated) {
+    __device__ void request(const Outbox &outbox, WarpTile tile, int strip) const {
+        Barrier arrival = outbox.arrival(strip % SLOTS);
+        arrival.arrive_expecting(HALVES * HALF_BYTES);
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            uint32_t &pair = x[i / 4].at[i % 4];
-            Activated low = gelu<bf16>(unpack_pair<bf16>(pair).x),
-                      high = gelu<bf16>(unpack_pair<bf16>(pair).y);
-            activated[i / 4].at[i % 4] = pack_pair<bf16>(low.value, high.value);
-            pair = pack_pair<bf16>(d[2 * i] * low.slope, d[2 * i + 1] * high.slope);
+        for (int half = 0; half < HALVES; half++) {
+            tma_load(slot_of(outbox, strip, half), preactivation[half],
+                     tile.column + strip / 2 * 64, tile.row + strip % 2 * ROWS, arrival);
         }
     }
 
-    __device__ static void through_swiglu(const float *d, Box &gates, Box &values, Box &activated) {
+    __device__ Nothing prepare(WarpTile tile, Outbox &outbox) const {
+        if (lane_index() == 0) {
+            wait_for_stores<1>();
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            uint32_t &gate = gates[i / 4].at[i % 4], &value = values[i / 4].at[i % 4];
-            float2 v = unpack_pair<bf16>(value);
-            Activated low = silu<bf16>(unpack_pair<bf16>(gate).x),
-                      high = silu<bf16>(unpack_pair<bf16>(gate).y);
-            activated[i / 4].at[i % 4] = pack_pair<bf16>(low.value * v.x, high.value * v.y);
-            gate = pack_pair<bf16>(d[2 * i] * v.x * low.slope, d[2 * i + 1] * v.y * high.slope);
-            value = pack_pair<bf16>(d[2 * i] * low.value, d[2 * i + 1] * high.value);
+            for (int strip = 0; strip < SLOTS - 1; strip++) request(outbox, tile, strip);
         }
+        __syncwarp();
+        return {};
     }
 
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, int,
-                           gemm::Consumer &consumer) const {
-        Box side[2], activated;
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile, Nothing, Held &held, Outbox &) const {
+        held.set(d);
+    }
+
+    // Replaces preactivations by their gradients, and `d` by the activation.
+    __device__ static void carry(uint32_t &d, uint32_t &first, uint32_t &second) {
+        float2 upstream = unpack_pair<bf16>(d), x = unpack_pair<bf16>(first);
+        float2 value = GATED ? unpack_pair<bf16>(second) : float2{1, 1};
+        Activated low = GATED ? silu<bf16>(x.x) : gelu<bf16>(x.x),
+                  high = GATED ? silu<bf16>(x.y) : gelu<bf16>(x.y);
+        first =
+            pack_pair<bf16>(upstream.x * value.x * low.slope, upstream.y * value.y * high.slope);
+        if (GATED) second = pack_pair<bf16>(upstream.x * low.value, upstream.y * high.value);
+        d = pack_pair<bf16>(low.value * value.x, high.value * value.y);
+    }
+
+    // Neighbours swap a pair, so that four lanes fill a 32-byte sector.
+    __device__ void store_recomputed(Held &held, WarpTile tile, int strip) const {
+        bool odd = lane_index() % 2;
+        int row = tile.own_row(strip % 2);
 #pragma unroll
-        for (int box = 0; box < COLUMNS / 64; box++) {
-            int column = tile.column + 64 * box;
-            if (GATED || box % 2 == 0) consumer.take_side(side);
-            if (GATED) {
-                through_swiglu(d + 32 * box, side[0], side[1], activated);
-                consumer.outbox.store(din[1], column, tile.row, side[1]);
-            } else {
-                through_gelu(d + 32 * box, side[box % 2], activated);
+        for (int j = strip / 2 * 8; j < strip / 2 * 8 + 8; j += 2) {
+            uint32_t left = held.pair(2 * j + strip % 2), right = held.pair(2 * j + 2 + strip % 2);
+            uint32_t swapped = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+            int column = tile.own_column() + 8 * j + (odd ? 6 : 0);
+            if (row < rows && column < width) {
+                recomputed[(int64_t(row) * width + column) / 4] =
+                    odd ? uint2{swapped, right} : uint2{left, swapped};
             }
-            consumer.outbox.store(din[0], column, tile.row, side[GATED ? 0 : box % 2]);
-            if (recompute_in) consumer.outbox.store(in, column, tile.row, activated);
         }
+    }
+
+    __device__ void open_strip(Outbox &outbox, WarpTile tile, int strip) const {
+        if (strip + SLOTS - 1 < STRIPS && lane_index() == 0) {
+            wait_for_stores<0>();
+            request(outbox, tile, strip + SLOTS - 1);
+        }
+        __syncwarp();
+        outbox.arrival(strip % SLOTS).wait(strip / SLOTS % 2);
+    }
+
+    __device__ void close_strip(Held &held, Outbox &outbox, WarpTile tile, int strip) const {
+        outbox.send([&](uint32_t) {
+#pragma unroll
+            for (int half = 0; half < HALVES; half++) {
+                tma_store(din[half], tile.column + strip / 2 * 64, tile.row + strip % 2 * ROWS,
+                          slot_of(outbox, strip, half));
+            }
+        });
+        if (recomputed) store_recomputed(held, tile, strip);
+    }
+
+    template <int PIECE>
+    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+        for_share<8 * STRIPS, PIECE>([&](auto item) {
+            int strip = item() / 8, i = item() % 8;
+            uint32_t offset = swizzled(lane_index() % 8, i / 4 * 4 + lane_index() / 8);
+            if (i == 0) open_strip(outbox, tile, strip);
+#pragma unroll
+            for (int half = 0; i % 4 == 0 && half < HALVES; half++)
+                held.x[half] = load_matrices(slot_of(outbox, strip, half) + offset);
+            carry(held.pair(strip / 2 * 16 + 2 * i + strip % 2), held.x[0].at[i % 4],
+                  held.x[HALVES - 1].at[i % 4]);
+#pragma unroll
+            for (int half = 0; i % 4 == 3 && half < HALVES; half++)
+                store_matrices(slot_of(outbox, strip, half) + offset, held.x[half]);
+            if (i == 7) close_strip(held, outbox, tile, strip);
+        });
     }
 };
 
+template <typename Out>
+llmc_status run(const llmc_context *context, const llmc_linear_backward *op, const Out &out,
+                llmc_error *error) {
+    Gemm<Major::K, Major::MN, COLUMNS, Out> product = {{}, out};
+    LLMC_TRY(product.set_inputs(context, {op->dout, op->outputs}, {op->weight, op->inputs},
+                                {int(op->rows)}, op->inputs, {int(op->outputs)}, error));
+    int64_t parts = llmc_round_up(op->rows, TILE_ROWS) / 64;
+    bool sums_fit = size_t(parts * op->outputs) * sizeof(float) <= context->workspace_bytes;
+    if (op->dbias && sums_fit) product.in.a_sums = static_cast<float *>(context->workspace);
+    LLMC_TRY(launch_gemms(context, error, "linear backward", nullptr, product));
+    if (!op->dbias) return LLMC_OK;
+    ColumnSums sums = {LLMC_BF16,   op->dout,  op->rows,      op->outputs,
+                       op->outputs, op->dbias, op->accumulate};
+    if (!sums_fit) return column_sums(context, sums, error);
+    sums.dtype = LLMC_F32, sums.values = product.in.a_sums, sums.rows = parts;
+    return short_column_sums(context, sums, error);
+}
+
+llmc_status plain(const llmc_context *context, const llmc_linear_backward *op, llmc_error *error) {
+    StoreRounded out;
+    LLMC_TRY(out.set(context, op->din, op->rows, op->inputs, nullptr, error));
+    return run(context, op, out, error);
+}
+
 template <bool GATED>
-llmc_status run(const llmc_context *context, const llmc_linear_backward *op, llmc_error *error) {
-    Gemm<Major::K, Major::MN, COLUMNS, ActivationGradient<GATED>, GATED ? 4 : 2> product = {};
-    int64_t width = op->inputs, stride = GATED ? 2 * width : width;
-    LLMC_TRY(product.set_inputs(context, {op->dout, op->outputs}, {op->weight, width},
-                                {int(op->rows)}, width, {int(op->outputs)}, error));
-    product.in.side_gap = GATED ? int(width) : 64;
-    LLMC_TRY(make_tensor_map(context, &product.in.side, LLMC_BF16, op->preactivation, stride,
-                             {{op->rows, stride, 64}}, error));
-    for (int half = 0; half <= GATED; half++) {
-        LLMC_TRY(make_outbox_map(context, &product.out.din[half], LLMC_BF16,
-                                 static_cast<bf16 *>(op->din) + half * width, op->rows, width,
-                                 stride, error));
+llmc_status with_activation(const llmc_context *context, const llmc_linear_backward *op,
+                            llmc_error *error) {
+    ActivationGradient<GATED> out;
+    for (int half = 0; half < out.HALVES; half++) {
+        auto map = [&](CUtensorMap *made, const void *data) {
+            return make_tensor_map(context, made, LLMC_BF16,
+                                   static_cast<const bf16 *>(data) + half * op->inputs, op->inputs,
+                                   {{op->rows, out.HALVES * op->inputs, out.ROWS}}, error);
+        };
+        LLMC_TRY(map(&out.preactivation[half], op->preactivation));
+        LLMC_TRY(map(&out.din[half], op->din));
     }
-    product.out.recompute_in = op->recompute_in;
-    LLMC_TRY(make_outbox_map(context, &product.out.in, LLMC_BF16, op->in, op->rows, width, width,
-                             error));
-    return launch_gemms(context, error, "linear backward with an activation", nullptr, product);
+    out.recomputed = op->recompute_in ? static_cast<uint2 *>(op->in) : nullptr;
+    out.rows = int(op->rows), out.width = int(op->inputs);
+    return run(context, op, out, error);
 }
 
 } // namespace
 
 bool input_gradient_serves(const llmc_context *context, const llmc_linear_backward *op) {
-    if (getenv("X_OWN") && !atoi(getenv("X_OWN"))) return false;
-    return op->activation != LLMC_ACTIVATION_NONE && op->rows >= TILE_ROWS &&
-           suits_tma(context, op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
-                     op->preactivation, op->din);
+    double tolerated = op->dbias          ? 0.2
+                       : getenv("X_IDLE") ? atoi(getenv("X_IDLE")) / 100.
+                                          : 0.08; // the bias's gradient comes free
+    return suits_tma(context, op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
+                     op->preactivation, op->din) &&
+           fills_tiles(op->rows, op->outputs) &&
+           (op->activation != LLMC_ACTIVATION_NONE ||
+            wasted_share(context, op->rows, op->inputs) < tolerated);
 }
 
 llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
                            llmc_error *error) {
-    return (op->activation == LLMC_ACTIVATION_SWIGLU ? run<true> : run<false>)(context, op, error);
+    if (op->activation == LLMC_ACTIVATION_GELU) return with_activation<false>(context, op, error);
+    if (op->activation == LLMC_ACTIVATION_SWIGLU) return with_activation<true>(context, op, error);
+    return plain(context, op, error);
 }
 
 } // namespace llmc::sm90

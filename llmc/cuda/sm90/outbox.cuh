@@ -7,9 +7,13 @@
 namespace llmc::sm90 {
 
 struct Outbox {
-    static constexpr int ROWS = 16, BOX_BYTES = ROWS * BOX_ROW_BYTES, BYTES = 2 * BOX_BYTES;
+    static constexpr int ROWS = 16, BOX_BYTES = ROWS * BOX_ROW_BYTES, BYTES = 2 * BOX_BYTES,
+                         ARRIVALS = 4;
     uint32_t boxes;
+    uint32_t arrivals = 0; // optional: ARRIVALS barriers, for an epilogue that also loads into it
     uint32_t turn = 0;
+
+    __device__ Barrier arrival(int index) const { return {arrivals + 8 * index}; }
 
     // The address of a box that is free to fill.
     __device__ uint32_t open() {
@@ -28,18 +32,19 @@ struct Outbox {
             copy(boxes + turn);
             commit_stores();
         }
+        __syncwarp();
     }
 
-    // Opens a box and fills it with 64 columns.
-    __device__ uint32_t fill(const Fragment (&columns)[4]) {
+    // Opens a box and fills it with 64 columns, from four fragments.
+    __device__ uint32_t fill(const Fragment *columns) {
         uint32_t box = open();
 #pragma unroll
-        for (int step = 0; step < 4; step++) store_fragment(box, step, columns[step]);
+        for (int step = 0; step < 4; step++)
+            store_matrices(box + fragment_offset(step), columns[step]);
         return box;
     }
 
-    __device__ void store(const CUtensorMap &map, int column, int row,
-                          const Fragment (&columns)[4]) {
+    __device__ void store(const CUtensorMap &map, int column, int row, const Fragment *columns) {
         fill(columns);
         send([&](uint32_t box) { tma_store(map, column, row, box); });
     }

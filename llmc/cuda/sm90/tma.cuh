@@ -31,14 +31,16 @@ inline llmc_status make_tensor_map(const llmc_context *context, CUtensorMap *map
         sizes[rank] = dimension.size;
         box[rank++] = dimension.box;
     }
-    auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(device_of(context).encode_tensor_map);
+    auto encode =
+        reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(device_of(context).encode_tensor_map);
     CUresult result = encode(
-        map, dtype == LLMC_F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
-        const_cast<void *>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        map, dtype == LLMC_F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        rank, const_cast<void *>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result == CUDA_SUCCESS) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "the driver refused a tensor map (error %d)", int(result));
+    return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "the driver refused a tensor map (error %d)",
+                     int(result));
 }
 
 // Where 16-byte chunk `chunk` of a box's row lies, from the box's start.
@@ -46,54 +48,67 @@ __device__ inline uint32_t swizzled(int row, int chunk) {
     return row * BOX_ROW_BYTES + ((chunk ^ row % 8) << 4);
 }
 
-__device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int column, int row, Barrier done) {
+__device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int column, int row,
+                                Barrier done) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row),
-                 "r"(done.address)
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(&map), "r"(column), "r"(row), "r"(done.address)
                  : "memory");
+}
+
+__device__ inline void tma_prefetch(const CUtensorMap &map, int column, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+                 "r"(column), "r"(row));
 }
 
 // To the same address, and the same barrier, in both blocks of a cluster.
 __device__ inline void tma_load_to_pair(uint32_t to, const CUtensorMap &map, int column, int row,
                                         Barrier done) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map),
-                 "r"(column), "r"(row), "r"(done.address), "h"(uint16_t(3))
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(&map), "r"(column), "r"(row), "r"(done.address), "h"(uint16_t(3))
                  : "memory");
 }
 
 // `at` goes from the fastest dimension to the slowest.
 __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int4 at, Barrier done) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y),
-                 "r"(at.z), "r"(at.w), "r"(done.address)
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
                  : "memory");
 }
 
 // Plain bytes, a multiple of 16.
 __device__ inline void bulk_load(uint32_t to, const void *from, int bytes, Barrier done) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(done.address)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(done.address)
+        : "memory");
 }
 
 __device__ inline void tma_store(const CUtensorMap &map, int column, int row, uint32_t from) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-                 "r"(column), "r"(row), "r"(from)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+        "r"(column), "r"(row), "r"(from)
+        : "memory");
 }
 
 __device__ inline void tma_store(const CUtensorMap &map, int4 at, uint32_t from) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+            &map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+        : "memory");
 }
 
 // Adds the box to what is there, in the L2 cache.
 __device__ inline void tma_add(const CUtensorMap &map, int column, int row, uint32_t from) {
-    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-                 "r"(column), "r"(row), "r"(from)
-                 : "memory");
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
+            "l"(&map),
+        "r"(column), "r"(row), "r"(from)
+        : "memory");
 }
 
 __device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -105,6 +120,8 @@ __device__ inline void wait_for_stores() {
 }
 
 // Orders this thread's accesses to shared memory before those of the TMA and the tensor cores.
-__device__ inline void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_shared() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 } // namespace llmc::sm90

@@ -1,0 +1,282 @@
+// The kernel of gemm.cuh. In each block one warp feeds a ring of stages by TMA, sharing B with the
+// cluster's other block by multicast, and two warpgroups multiply 64 rows each.
+#pragma once
+
+#include "llmc/cuda/sm90/gemm.cuh"
+#include "llmc/cuda/sm90/gemm_schedule.h"
+
+namespace llmc::sm90 {
+namespace gemm {
+
+constexpr int STAGES = 4, CONSUMER_WARPS = 8, SUMMING_WARPS = 2, THREADS = 3 * WARPGROUP;
+constexpr int BOX_BYTES = 64 * BOX_ROW_BYTES, STAGE_BYTES = 6 * BOX_BYTES; // two of A, four of B
+constexpr int OUTBOXES_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = OUTBOXES_AT + CONSUMER_WARPS * Outbox::BYTES;
+constexpr int ARRIVALS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
+constexpr int SHARED_BYTES = ARRIVALS_AT + CONSUMER_WARPS * Outbox::ARRIVALS * 8;
+
+struct Worker {
+    uint32_t shared;
+    Ring<STAGES> ring;
+    int block; // within the cluster
+    llmc_tile_load earlier = {};
+
+    __device__ uint32_t stage() const { return shared + ring.stage * STAGE_BYTES; }
+
+    __device__ static void release(Barrier empty) {
+        if (lane_index() < 2) empty.arrive_in(lane_index());
+    }
+
+    // Calls body(place, steps along k, the next tile's place or a row of -1) for this cluster's
+    // tiles.
+    template <typename G, typename Body>
+    __device__ __forceinline__ void for_tiles(const G &product, Body body) {
+        const GemmInputs &in = product.in;
+        int steps = (in.k.get() + TILE_DEPTH - 1) / TILE_DEPTH;
+        if (steps == 0) return;
+        llmc_tile_grid grid = llmc_tile_grid_of((in.m.get() + TILE_ROWS - 1) / TILE_ROWS,
+                                                (in.n + G::COLUMNS - 1) / G::COLUMNS, in.band);
+        llmc_tile_load load = {grid.rows * grid.columns, steps};
+        llmc_tile_turns turns = llmc_turns_after(blockIdx.x / 2, gridDim.x / 2, earlier, load);
+        for (int tile = llmc_first_turn(turns); tile < load.tiles;) {
+            llmc_tile_place place = llmc_place_tile(grid, tile);
+            tile = llmc_next_turn(turns, tile);
+            body(place, steps,
+                 tile < load.tiles ? llmc_place_tile(grid, tile) : llmc_tile_place{-1, 0});
+        }
+        earlier = load;
+    }
+};
+
+struct Producer : Worker {
+    // This block's two boxes of each operand, as {column, row} in its tensor.
+    template <typename G>
+    __device__ int2 a_box(llmc_tile_place place, int step, int box) const {
+        int m = place.row * TILE_ROWS + 128 * block + 64 * box, depth = step * TILE_DEPTH;
+        return G::A == Major::K ? int2{depth, m} : int2{m, depth};
+    }
+    template <typename G>
+    __device__ int2 b_box(const G &product, llmc_tile_place place, int step, int box) const {
+        int half = product.in.second_half, depth = step * TILE_DEPTH;
+        int n = 64 * box + (half ? place.column * G::COLUMNS / 2 + block * half
+                                 : place.column * G::COLUMNS + 128 * block);
+        return G::B == Major::K ? int2{depth, n} : int2{n, depth};
+    }
+
+    template <typename G>
+    __device__ void load(const G &product, llmc_tile_place place, int step) {
+        ring.wait_until_empty();
+        ring.full().arrive_expecting(STAGE_BYTES);
+#pragma unroll
+        for (int box = 0; box < 2; box++) {
+            int2 a = a_box<G>(place, step, box), b = b_box(product, place, step, box);
+            tma_load(stage() + box * BOX_BYTES, product.in.a, a.x, a.y, ring.full());
+            tma_load_to_pair(stage() + (2 + 2 * block + box) * BOX_BYTES, product.in.b, b.x, b.y,
+                             ring.full());
+        }
+        ring.advance();
+    }
+
+    // The ring is too short to cover the latency of memory, so the operand that streams from there
+    // is asked into L2 earlier. The tiles that share it take turns at that.
+    template <typename G>
+    __device__ void prefetch(const G &product, llmc_tile_place place, int step) const {
+        const GemmInputs &in = product.in;
+        bool a_streams = in.band == 1;
+        if (place.row < 0 || ((a_streams ? place.column : place.row) - step & in.prefetch_mask))
+            return;
+#pragma unroll
+        for (int box = 0; box < 2; box++) {
+            int2 at = a_streams ? a_box<G>(place, step, box) : b_box(product, place, step, box);
+            tma_prefetch(a_streams ? in.a : in.b, at.x, at.y);
+        }
+    }
+
+    template <typename G>
+    __device__ void run(const G &product) {
+        const GemmInputs &in = product.in;
+        for_tiles(product, [&](llmc_tile_place place, int steps, llmc_tile_place next) {
+            uint32_t live = ~0u;
+            for (int step = 0; step < steps; step++) {
+                if (in.live && step % 32 == 0)
+                    live = in.live[place.row * in.live_words + step / 32];
+                if (live >> step % 32 & 1) load(product, place, step);
+                int ahead = step + in.lookahead;
+                if (in.lookahead && !in.live)
+                    prefetch(product, ahead < steps ? place : next,
+                             ahead < steps ? ahead : ahead - steps);
+            }
+        });
+    }
+};
+
+// A spare warp sums the columns of a box of A as it passes through shared memory, which saves the
+// bias's gradient a pass over memory. The tiles of a row share out its steps.
+struct Summer : Worker {
+    int box;
+
+    __device__ void sum_box(float *sums, int columns) const {
+        int chunk = lane_index() % 8;
+        float own[8] = {};
+#pragma unroll 2
+        for (int row = lane_index() / 8; row < 64; row += 4) {
+            uint32_t pairs[4];
+            asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                         : "r"(stage() + box * BOX_BYTES + swizzled(row, chunk))
+                         : "memory");
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float2 pair = unpack_pair<bf16>(pairs[i]);
+                own[2 * i] += pair.x;
+                own[2 * i + 1] += pair.y;
+            }
+        }
+        Vector<float, 8> total;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            own[i] += __shfl_xor_sync(ALL_LANES, own[i], 8);
+            total.at[i] = own[i] + __shfl_xor_sync(ALL_LANES, own[i], 16);
+        }
+        release(ring.empty());
+        if (lane_index() < 8 && 8 * chunk < columns) store(sums + 8 * chunk, total);
+    }
+
+    template <typename G>
+    __device__ void run(const G &product) {
+        int k = product.in.k.most, tiles_in_row = (product.in.n + G::COLUMNS - 1) / G::COLUMNS;
+        for_tiles(product, [&](llmc_tile_place place, int steps, llmc_tile_place) {
+            float *sums = product.in.a_sums + int64_t(4 * place.row + 2 * block + box) * k;
+            for (int step = 0, own_step = place.column; step < steps; step++, ring.advance()) {
+                ring.wait_until_full();
+                if (step == own_step) {
+                    sum_box(sums + step * TILE_DEPTH, k - step * TILE_DEPTH);
+                    own_step += tiles_in_row;
+                } else {
+                    release(ring.empty());
+                }
+            }
+        });
+    }
+};
+
+struct Consumer : Worker {
+    int warp;
+    Outbox outbox;
+    Barrier in_use = {};
+
+    __device__ static int live_steps(const GemmInputs &in, int tile_row, int steps) {
+        if (!in.live) return steps;
+        int count = 0;
+        for (int word = 0; 32 * word < steps; word++) {
+            uint32_t within = steps - 32 * word < 32 ? (1u << steps % 32) - 1 : ~0u;
+            count += __popc(in.live[tile_row * in.live_words + word] & within);
+        }
+        return __shfl_sync(ALL_LANES, count, 0);
+    }
+
+    // Leaves this step's products running, and frees the stage of the one before.
+    template <typename G, int COUNT>
+    __device__ __forceinline__ void multiply_step(float (&d)[COUNT], bool first) {
+        ring.wait_until_full();
+        issue_product<bf16, TILE_DEPTH / 16>(
+            d, SharedOperand<G::A>(stage() + warp / 4 * BOX_BYTES, BOX_BYTES),
+            SharedOperand<G::B>(stage() + 2 * BOX_BYTES, BOX_BYTES), !first);
+        wait_for_products<1>();
+        if (!first) release(in_use);
+        in_use = ring.empty();
+        ring.advance();
+    }
+
+    // The first COLUMNS of a tile, beside the pieces of the `last` one, if there is one.
+    template <int COLUMNS, typename G>
+    __device__ __forceinline__ void compute(const G &product, WarpTile tile, int steps,
+                                            WarpTile last, typename G::Held &held) {
+        float d[COLUMNS / 2];
+        unroll<0, G::PIECES>([&](auto piece) {
+            multiply_step<G>(d, piece() == 0);
+            if (last.row >= 0) product.out.template piece<piece()>(held, last, outbox);
+        });
+        auto prepared = product.out.prepare(tile, outbox);
+        for (int step = G::PIECES; step < steps; step++) multiply_step<G>(d, step == 0);
+        wait_for_products<0>();
+        pin(d);
+        release(in_use);
+        product.out.finish(d, tile, prepared, held, outbox);
+    }
+
+    template <typename G>
+    __device__ __forceinline__ void run(const G &product) {
+        typename G::Held held = {};
+        WarpTile last = {-1, 0};
+        for_tiles(product, [&](llmc_tile_place place, int all_steps, llmc_tile_place) {
+            int steps = G::PIECES ? all_steps : live_steps(product.in, place.row, all_steps);
+            if (steps == 0) return;
+            WarpTile tile = {place.row * TILE_ROWS + block * TILE_ROWS / 2 + 16 * warp,
+                             place.column * G::COLUMNS};
+            if (G::EDGE_COLUMNS < G::COLUMNS && product.in.n - tile.column <= G::EDGE_COLUMNS) {
+                compute<G::EDGE_COLUMNS>(product, tile, steps, last, held);
+            } else {
+                compute<G::COLUMNS>(product, tile, steps, last, held);
+            }
+            last = tile;
+        });
+        if (last.row < 0) return;
+        unroll<0, G::PIECES>(
+            [&](auto piece) { product.out.template piece<piece()>(held, last, outbox); });
+    }
+};
+
+template <typename Role, typename First, typename Second>
+__device__ __forceinline__ void run_both(Role role, const First &first, const Second &second) {
+    role.run(first);
+    if constexpr (!std::is_same_v<Second, Nothing>) role.run(second);
+}
+
+template <typename First, typename Second>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
+    kernel(const int32_t *only_if, const __grid_constant__ First first,
+           const __grid_constant__ Second second) {
+    extern __shared__ __align__(1024) char memory[];
+    constexpr bool MAY_SUM =
+        First::A == Major::K && First::B == Major::MN && std::is_same_v<Second, Nothing>;
+    bool sums = MAY_SUM && first.in.a_sums;
+    uint32_t shared = shared_address(memory);
+    Worker worker = {shared, {shared + BARRIERS_AT}, int(blockIdx.x % 2)};
+    if (threadIdx.x < CONSUMER_WARPS * Outbox::ARRIVALS)
+        Barrier{shared + ARRIVALS_AT + 8 * threadIdx.x}.init(1);
+    if (threadIdx.x == 0) worker.ring.init(2 * (CONSUMER_WARPS + (sums ? SUMMING_WARPS : 0)));
+    fence_shared();
+    cluster_sync();
+    await_earlier_kernels();
+    if (only_if && !*only_if) return;
+
+    int warp = warp_index(), spare = warp - CONSUMER_WARPS - 1;
+    if (warp >= CONSUMER_WARPS) {
+        shrink_registers<40>();
+        if (warp == CONSUMER_WARPS && elect_one()) run_both(Producer{worker}, first, second);
+        if (sums && spare >= 0 && spare < SUMMING_WARPS) Summer{worker, spare}.run(first);
+        __syncwarp();
+        cluster_sync(); // neither block may leave while the other still signals its barriers
+    } else {
+        grow_registers<232>();
+        Outbox outbox = {shared + OUTBOXES_AT + warp * Outbox::BYTES,
+                         shared + ARRIVALS_AT + warp * Outbox::ARRIVALS * 8};
+        run_both(Consumer{worker, warp, outbox}, first, second);
+        outbox.drain();
+        cluster_sync();
+    }
+}
+
+} // namespace gemm
+
+// Runs one product, or two that do not depend on each other; the longer k should come first. With
+// `only_if`, a flag on the device, nothing happens unless it is set.
+template <typename First, typename Second = Nothing>
+llmc_status launch_gemms(const llmc_context *context, llmc_error *error, const char *name,
+                         const int32_t *only_if, const First &first, const Second &second = {}) {
+    Grid grid = {unsigned(processors_of(context) / 2 * 2), gemm::THREADS, gemm::SHARED_BYTES, true};
+    return launch(context, error, name, gemm::kernel<First, Second>, grid, only_if, first, second);
+}
+
+} // namespace llmc::sm90
