@@ -1,4 +1,4 @@
-# Finds the compilers, OpenMP and the GPU's architecture.
+# Finds the compilers, OpenMP, MPI and the GPU's architecture.
 
 comma := ,
 
@@ -18,7 +18,20 @@ endif
 
 ALL_CFLAGS = -std=c11 -I. -fPIC -fvisibility=hidden -fno-math-errno -pthread $(OPENMP) \
     $(DEFINES) $(WARNINGS) $(CFLAGS)
-HOST_LIBS = $(OPENMP) -pthread -lm
+HOST_LIBS = $(OPENMP) -pthread -lm -ldl
+
+# Only their headers are needed here: MPI and NCCL are loaded when a run has several ranks.
+MPICC ?= mpicc
+ifeq ($(filter 1,$(NO_MULTI_GPU) $(NO_USE_MPI)),)
+MPI_LINE := $(shell $(MPICC) -show 2>/dev/null)
+MPI_INCLUDES := $(patsubst -I%,%,$(filter -I%,$(MPI_LINE)))
+MPI_LIBRARY := $(firstword $(realpath $(foreach d,$(patsubst -L%,%,$(filter -L%,$(MPI_LINE))), \
+    $(d)/libmpich.so $(d)/libmpi.so)) libmpi.so)
+ifneq ($(wildcard $(addsuffix /mpi.h,$(MPI_INCLUDES))),)
+MPI_CFLAGS := $(addprefix -isystem ,$(MPI_INCLUDES)) -DLLMC_MPI_LIBRARY=\"$(MPI_LIBRARY)\"
+endif
+endif
+NCCL_FLAGS := $(if $(filter 1,$(NO_MULTI_GPU)),-DLLMC_NO_NCCL,$(if $(NCCL_HOME),-I$(NCCL_HOME)/include))
 
 ifeq ($(NO_CUDA),1)
 override NVCC :=
@@ -56,3 +69,5 @@ $(BUILD)/c.flags: FORCE
 	$(call record,$(CC) $(ALL_CFLAGS))
 $(BUILD)/cuda.flags: FORCE
 	$(call record,$(NVCC) $(ALL_NVCCFLAGS) $(GPU_CODE))
+$(BUILD)/ranks.flags: FORCE
+	$(call record,$(MPI_CFLAGS) $(NCCL_FLAGS))
