@@ -58,7 +58,9 @@ ncclResult_t enqueue(const Nccl &nccl, const llmc_collective &op) {
                                                   : ncclUint8;
     size_t count = size_t(op.count);
     void *data = op.data;
-    auto own = [&] { return static_cast<char *>(data) + nccl.base.rank * count * op.element_bytes; };
+    auto own = [&] {
+        return static_cast<char *>(data) + nccl.base.rank * count * op.element_bytes;
+    };
     ncclComm_t all = nccl.communicator;
     switch (op.kind) {
     case LLMC_ALL_REDUCE: return nccl.AllReduce(data, data, count, type, ncclSum, all, nccl.stream);

@@ -1,8 +1,8 @@
 // Ranks that meet in a shared folder, and gather through its files.
 //
 // Files of earlier runs may lie there, so nothing counts unless it holds a number that this process
-// drew. Each rank writes its number to llmc-hello.RANK. Rank 0 answers each with that number and its
-// own in llmc-welcome.RANK. All else is in a subfolder named by rank 0's number, as ROUND.RANK.
+// drew. Each rank writes its number to llmc-hello.RANK. Rank 0 answers each with that number and
+// its own in llmc-welcome.RANK. All else is in a subfolder named by rank 0's number, as ROUND.RANK.
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>

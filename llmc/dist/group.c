@@ -9,7 +9,7 @@
 #include "llmc/base/error.h"
 #include "llmc/dist/watch.h"
 
-enum { STAGING_BYTES = 8 << 20, MOST_RANKS = 1 << 16, DEFAULT_TIMEOUT_SECONDS = 600 };
+enum { STAGING_BYTES = 8 << 20, DEFAULT_TIMEOUT_SECONDS = 600 };
 
 struct llmc_group {
     llmc_device *device;
@@ -145,9 +145,9 @@ llmc_status llmc_group_agree(llmc_group *group, llmc_status status, llmc_error *
 static llmc_status complete(llmc_group_options *options, llmc_error *error) {
     if (options->timeout_seconds == 0) options->timeout_seconds = DEFAULT_TIMEOUT_SECONDS;
     LLMC_REQUIRE(options->rank >= 0 && options->rank < options->ranks &&
-                     options->ranks <= MOST_RANKS,
+                     options->ranks <= LLMC_MOST_RANKS,
                  error, "there is no rank %d of %d: ranks count from 0, and a group has 1 to %d",
-                 (int)options->rank, (int)options->ranks, MOST_RANKS);
+                 (int)options->rank, (int)options->ranks, LLMC_MOST_RANKS);
     LLMC_REQUIRE((unsigned)options->meeting <= LLMC_MEET_IN_FOLDER, error, "unknown meeting %d",
                  (int)options->meeting);
     LLMC_REQUIRE(options->meeting == LLMC_MEET_BY_MPI || (options->place && *options->place), error,
@@ -171,10 +171,10 @@ static llmc_status check_kinds(llmc_group *group, llmc_error *error) {
 }
 
 static llmc_status meet(llmc_group *group, const llmc_group_options *options, llmc_error *error) {
-    LLMC_TRY((options->meeting == LLMC_MEET_BY_MPI   ? llmc_mpi_open
-              : options->meeting == LLMC_MEET_BY_TCP ? llmc_tcp_open
-                                                     : llmc_folder_open)(options, &group->transport,
-                                                                         error));
+    LLMC_TRY((options->meeting == LLMC_MEET_BY_MPI ? llmc_mpi_open
+              : options->meeting == LLMC_MEET_BY_TCP
+                  ? llmc_tcp_open
+                  : llmc_folder_open)(options, &group->transport, error));
     LLMC_TRY(check_kinds(group, error));
     if (group->device->info.kind == LLMC_DEVICE_CPU) return LLMC_OK;
     llmc_transport *host = group->transport;

@@ -5,6 +5,8 @@
 
 #include "llmc/dist/transport.h"
 
+enum { LLMC_MOST_RANKS = 1 << 16 };
+
 // ---- On the device's memory; see llmc_transport
 
 llmc_status llmc_group_start(llmc_group *group, llmc_collective op, void *stream,

@@ -17,13 +17,10 @@ llmc_status llmc_mpi_open(const llmc_group_options *options, llmc_transport **op
 #include <limits.h>
 #include <mpi.h>
 #include <stdlib.h>
-#include <string.h>
-
-#include "llmc/base/common.h"
 
 // clang-format off
 #define FUNCTIONS(X) X(Initialized) X(Finalized) X(Init_thread) X(Finalize) X(Comm_rank) \
-    X(Comm_size) X(Allreduce) X(Reduce) X(Bcast) X(Reduce_scatter_block) X(Allgather)
+    X(Comm_size) X(Allreduce) X(Reduce) X(Bcast) X(Allgather)
 // clang-format on
 #define DECLARE(name) __typeof__(MPI_##name) *(name);
 #define LOOK_UP(name) {"MPI_" #name, (void *)&mpi->name},
@@ -63,18 +60,29 @@ static llmc_status check(int code, llmc_error *error) {
 }
 
 // NOLINTBEGIN(performance-no-int-to-ptr): MPI_IN_PLACE
+static int reduce(const mpi_transport *mpi, float *data, int count, int root) {
+    bool is_root = root == mpi->base.rank;
+    return mpi->Reduce(is_root ? MPI_IN_PLACE : data, is_root ? data : NULL, count, mpi->floats,
+                       mpi->sum, root, mpi->world);
+}
+
+// MPI's own would overwrite the first piece on every rank.
+static int reduce_scatter(const mpi_transport *mpi, float *data, int count) {
+    int code = MPI_SUCCESS;
+    for (int root = 0; code == MPI_SUCCESS && root < mpi->base.ranks; root++) {
+        code = reduce(mpi, data + (int64_t)root * count, count, root);
+    }
+    return code;
+}
+
 static int call(const mpi_transport *mpi, const llmc_collective *op, int count, MPI_Datatype type) {
     void *data = op->data;
     switch (op->kind) {
     case LLMC_ALL_REDUCE:
         return mpi->Allreduce(MPI_IN_PLACE, data, count, type, mpi->sum, mpi->world);
-    case LLMC_REDUCE:
-        return mpi->Reduce(op->root == mpi->base.rank ? MPI_IN_PLACE : data,
-                           op->root == mpi->base.rank ? data : NULL, count, type, mpi->sum,
-                           op->root, mpi->world);
+    case LLMC_REDUCE: return reduce(mpi, data, count, op->root);
     case LLMC_BROADCAST: return mpi->Bcast(data, count, type, op->root, mpi->world);
-    case LLMC_REDUCE_SCATTER:
-        return mpi->Reduce_scatter_block(MPI_IN_PLACE, data, count, type, mpi->sum, mpi->world);
+    case LLMC_REDUCE_SCATTER: return reduce_scatter(mpi, data, count);
     default: return mpi->Allgather(MPI_IN_PLACE, 0, type, data, count, type, mpi->world);
     }
 }
@@ -85,16 +93,12 @@ static llmc_status start(llmc_transport *transport, const llmc_collective *op, v
     (void)stream;
     const mpi_transport *mpi = (mpi_transport *)transport;
     bool floats = op->element_bytes == sizeof(float);
-    int64_t bytes = op->count * (int64_t)op->element_bytes, count = floats ? op->count : bytes;
+    int64_t count = floats ? op->count : op->count * (int64_t)op->element_bytes;
     if (count > INT_MAX) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "MPI cannot send %lld elements at once",
                          (long long)count);
     }
-    LLMC_TRY(check(call(mpi, op, (int)count, floats ? mpi->floats : mpi->bytes), error));
-    if (op->kind == LLMC_REDUCE_SCATTER) { // MPI leaves every rank's sum in the first piece
-        memmove((char *)op->data + transport->rank * bytes, op->data, (size_t)bytes);
-    }
-    return LLMC_OK;
+    return check(call(mpi, op, (int)count, floats ? mpi->floats : mpi->bytes), error);
 }
 
 static void close_mpi(llmc_transport *transport, bool together) {

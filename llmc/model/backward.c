@@ -86,11 +86,21 @@ static llmc_status embedding_backward(llmc_model *model, llmc_error *error) {
             LLMC_TRY(zero_gradient(model, LLMC_TENSOR_TOKEN_EMBEDDING, error));
         }
     }
+    if (llmc_is_split(model, LLMC_TENSOR_TOKEN_EMBEDDING)) {
+        return llmc_split_embedding_backward(model, error);
+    }
     llmc_embedding embedding = llmc_embedding_of(model);
     return model->backend->embedding_backward(&model->layers, &embedding, error);
 }
 
+// This rank's gradient of a segment is complete.
+static llmc_status hand_over(llmc_model *model, int64_t segment, llmc_error *error) {
+    return model->pass.ends_step ? llmc_start_reducing(model, segment, segment + 1, error)
+                                 : LLMC_OK;
+}
+
 llmc_status llmc_model_backward(llmc_model *model, llmc_error *error) {
+    LLMC_TRY(hand_over(model, LLMC_TENSOR_HEAD, error));
     llmc_norm final_norm = llmc_attention_norm_of(model, model->config.layers);
     final_norm.dout = final_norm.dx = model->dresidual;
     LLMC_TRY(model->backend->norm_backward(&model->layers, &final_norm, error));
@@ -99,6 +109,11 @@ llmc_status llmc_model_backward(llmc_model *model, llmc_error *error) {
         if (model->options.recompute == 3) LLMC_TRY(llmc_block_recompute(model, layer, error));
         LLMC_TRY(mlp_backward(model, layer, error));
         LLMC_TRY(attention_backward(model, layer, error));
+        LLMC_TRY(hand_over(model, LLMC_FIRST_BLOCK_SEGMENT + layer, error));
     }
-    return embedding_backward(model, error);
+    LLMC_TRY(hand_over(model, model->segment_count - 1, error));
+    LLMC_TRY(embedding_backward(model, error));
+    LLMC_TRY(hand_over(model, LLMC_TENSOR_POSITION_EMBEDDING, error));
+    LLMC_TRY(hand_over(model, LLMC_TENSOR_TOKEN_EMBEDDING, error));
+    return model->pass.ends_step ? llmc_finish_reducing(model, error) : LLMC_OK;
 }

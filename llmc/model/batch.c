@@ -11,20 +11,26 @@ static llmc_status check_id(const llmc_model *model, const char *kind, const int
 llmc_status llmc_model_upload_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
                                      llmc_error *error) {
     for (int64_t i = 0; i < count; i++) LLMC_TRY(check_id(model, "token", tokens, i, error));
+    if (model->bounds) llmc_keep_tokens(model, tokens, count);
     return model->backend->upload(&model->layers, model->tokens, tokens,
                                   (size_t)count * sizeof *tokens, error);
 }
 
-static llmc_status upload_labels(llmc_model *model, const int32_t *targets, llmc_pass *pass,
+static llmc_status count_targets(const llmc_model *model, const int32_t *targets, llmc_pass *pass,
                                  llmc_error *error) {
     for (int64_t i = 0; i < pass->rows; i++) {
-        model->host_labels[i] = targets[i];
         if (targets[i] == LLMC_IGNORE_INDEX) continue;
         LLMC_TRY(check_id(model, "target", targets, i, error));
         pass->counted++;
     }
+    return LLMC_OK;
+}
+
+llmc_status llmc_model_upload_labels(llmc_model *model, const int32_t *targets, int64_t count,
+                                     llmc_error *error) {
+    for (int64_t i = 0; i < count; i++) model->host_labels[i] = targets[i];
     return model->backend->upload(&model->layers, model->labels, model->host_labels,
-                                  (size_t)pass->rows * sizeof *model->host_labels, error);
+                                  (size_t)count * sizeof *model->host_labels, error);
 }
 
 static llmc_status upload_documents(llmc_model *model, const int32_t *starts, llmc_pass *pass,
@@ -53,11 +59,13 @@ llmc_status llmc_model_take_batch(llmc_model *model, const llmc_batch *batch, ll
                  (long long)own.sequences, (long long)own.length, (long long)options->batch,
                  (long long)options->length);
 
-    llmc_pass pass = {own.sequences, own.length, .rows = own.sequences * own.length};
+    llmc_pass pass = {own.sequences, own.length, .rows = own.sequences * own.length,
+                      .ends_step = own.ends_step && model->group};
     LLMC_TRY(llmc_model_upload_tokens(model, own.tokens, pass.rows, error));
-    LLMC_TRY(upload_labels(model, own.targets, &pass, error));
+    LLMC_TRY(count_targets(model, own.targets, &pass, error));
     if (own.document_starts) LLMC_TRY(upload_documents(model, own.document_starts, &pass, error));
     model->pass = pass;
     model->cached_tokens = 0;
-    return LLMC_OK;
+    if (model->bounds) return llmc_exchange_batches(model, own.targets, error);
+    return llmc_model_upload_labels(model, own.targets, pass.rows, error);
 }

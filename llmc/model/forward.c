@@ -80,10 +80,16 @@ llmc_status llmc_block_recompute(llmc_model *model, int64_t layer, llmc_error *e
     return block_forward(model, layer, NULL, error);
 }
 
-llmc_status llmc_model_forward(llmc_model *model, llmc_error *error) {
+static llmc_status embed(llmc_model *model, llmc_error *error) {
+    if (llmc_is_split(model, LLMC_TENSOR_TOKEN_EMBEDDING)) {
+        return llmc_split_embedding_forward(model, error);
+    }
     llmc_embedding embedding = llmc_embedding_of(model);
-    LLMC_TRY(model->backend->embedding_forward(&model->layers, &embedding, error));
+    return model->backend->embedding_forward(&model->layers, &embedding, error);
+}
 
+llmc_status llmc_model_forward(llmc_model *model, llmc_error *error) {
+    LLMC_TRY(embed(model, error));
     const void *residual = NULL;
     for (int64_t layer = 0; layer < model->config.layers; layer++) {
         const llmc_block *block = &model->blocks[layer], *next = block + 1;

@@ -1,21 +1,16 @@
 // The language-model head: the fused loss for training and scoring, and plain logits for decoding.
 #include "llmc/model/model.h"
 
-typedef struct head_call {
-    llmc_linear_logits logits;
-    llmc_loss loss;
-} head_call;
-
 static const void *final_norm_of(const llmc_model *model) {
     return model->blocks[model->config.layers].attention_norm;
 }
 
-static head_call scoring_call(const llmc_model *model) {
-    return (head_call){
+static llmc_head_call scoring_call(const llmc_model *model) {
+    return (llmc_head_call){
         .logits = {.size = sizeof(llmc_linear_logits),
                    .dtype = model->dtype,
                    .mode = model->options.head,
-                   .vocabulary = model->config.vocabulary,
+                   .vocabulary = llmc_held_classes(model),
                    .width = model->config.width,
                    .x = final_norm_of(model),
                    .weight = llmc_weight(model, llmc_head_role(model), 0),
@@ -26,14 +21,15 @@ static head_call scoring_call(const llmc_model *model) {
                  .labels = model->labels,
                  .reduction = LLMC_REDUCTION_NONE,
                  .softcap = model->options.softcap,
+                 .shards = model->bounds ? &model->shards : NULL,
                  .loss = model->losses},
     };
 }
 
-static head_call training_call(const llmc_model *model, int64_t step_tokens) {
-    head_call call = scoring_call(model);
-    call.logits.dx = model->dresidual;
-    call.logits.dx_dtype = model->dtype;
+static llmc_head_call training_call(const llmc_model *model, int64_t step_tokens) {
+    llmc_head_call call = scoring_call(model);
+    call.logits.dx = model->bounds ? model->dx_share : model->dresidual;
+    call.logits.dx_dtype = model->bounds ? LLMC_F32 : model->dtype;
     call.logits.dweight = llmc_gradient(model, llmc_head_role(model), 0);
     call.logits.accumulate = model->micro_batches > 0;
     call.loss.reduction = LLMC_REDUCTION_MEAN;
@@ -43,7 +39,7 @@ static head_call training_call(const llmc_model *model, int64_t step_tokens) {
     return call;
 }
 
-static llmc_status workspace_of(llmc_device *device, const head_call *call, size_t *bytes,
+static llmc_status workspace_of(llmc_device *device, const llmc_head_call *call, size_t *bytes,
                                 llmc_error *error) {
     return llmc_linear_cross_entropy_workspace(device, &call->logits, &call->loss, bytes, error);
 }
@@ -53,7 +49,7 @@ llmc_status llmc_head_workspace(const llmc_model *model, llmc_device *device, si
     // Nothing is allocated yet, and sizing looks only at which pointers are set and aligned.
     static const _Alignas(LLMC_ALIGNMENT) char placeholder;
     void *any = (void *)&placeholder;
-    head_call calls[] = {scoring_call(model), training_call(model, 0)};
+    llmc_head_call calls[] = {scoring_call(model), training_call(model, 0)};
     calls[1].logits.dx = calls[1].logits.dweight = any;
 
     *bytes = 0;
@@ -67,7 +63,7 @@ llmc_status llmc_head_workspace(const llmc_model *model, llmc_device *device, si
     return LLMC_OK;
 }
 
-static llmc_status run(llmc_model *model, head_call call, llmc_error *error) {
+llmc_status llmc_head_run(llmc_model *model, llmc_head_call call, llmc_error *error) {
     // Fewer rows than planned can split into fewer, larger chunks.
     size_t needed;
     LLMC_TRY(workspace_of(model->head.device, &call, &needed, error));
@@ -75,6 +71,10 @@ static llmc_status run(llmc_model *model, head_call call, llmc_error *error) {
         call.logits.workspace_limit = model->head.workspace_bytes;
     }
     return llmc_linear_cross_entropy(&model->head, &call.logits, &call.loss, error);
+}
+
+static llmc_status run(llmc_model *model, llmc_head_call call, llmc_error *error) {
+    return (model->bounds ? llmc_split_head : llmc_head_run)(model, call, error);
 }
 
 llmc_status llmc_head_train(llmc_model *model, int64_t step_tokens, llmc_error *error) {
@@ -92,15 +92,18 @@ llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows,
         .dtype = model->dtype,
         .rows = rows,
         .inputs = config->width,
-        .outputs = config->vocabulary,
+        .outputs = llmc_held_classes(model),
         .in = llmc_element(final_norm_of(model), model->dtype, first_row * config->width),
         .weight = llmc_weight(model, llmc_head_role(model), 0),
         .out = staging,
         .out_is_f32 = true,
     };
+    LLMC_REQUIRE(rows == 1 || !model->bounds, error, "a split head gives logits a row at a time");
     int64_t count = rows * config->vocabulary;
     LLMC_TRY(model->backend->linear_forward(&model->layers, &op, error));
-    LLMC_TRY(llmc_model_download(model, staging, LLMC_F32, count, logits, error));
+    float *own = model->bounds ? logits + model->bounds[model->rank] : logits;
+    LLMC_TRY(llmc_model_download(model, staging, LLMC_F32, rows * op.outputs, own, error));
+    if (model->bounds) LLMC_TRY(llmc_exchange_logits(model, logits, error));
     float cap = model->options.softcap;
     for (int64_t i = 0; cap > 0 && i < count; i++) logits[i] = cap * tanhf(logits[i] / cap);
     return LLMC_OK;

@@ -13,7 +13,8 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
     }
     model->host_labels =
         malloc((size_t)(model->options.batch * model->options.length) * sizeof(int64_t));
-    if (!model->host_labels) {
+    if (model->bounds) model->batches = calloc((size_t)model->ranks, llmc_batch_entry_bytes(model));
+    if (!model->host_labels || (model->bounds && !model->batches)) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a batch");
     }
     LLMC_TRY(model->backend->allocate(model->layers.device, total, &model->arena, error));
@@ -23,11 +24,11 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
 }
 
 static llmc_status zero_parameters(llmc_model *model, llmc_error *error) {
-    void *flat[] = {model->weights, model->master, model->gradients, model->first_moment,
+    void *flat[] = {model->weights, model->gradients, model->master, model->first_moment,
                     model->second_moment};
     for (size_t i = 0; i < LLMC_COUNT(flat); i++) {
-        size_t bytes =
-            (size_t)model->layout.elements * llmc_dtype_bytes(i ? LLMC_F32 : model->dtype);
+        int64_t elements = i < 2 ? model->layout.elements : model->state_elements;
+        size_t bytes = (size_t)elements * llmc_dtype_bytes(i ? LLMC_F32 : model->dtype);
         if (flat[i]) LLMC_TRY(model->backend->set_bytes(&model->layers, flat[i], 0, bytes, error));
     }
     return LLMC_OK;
@@ -42,6 +43,9 @@ static llmc_status build(llmc_model *model, llmc_device *device, const llmc_conf
 
     llmc_model_plan plan;
     llmc_status status = llmc_model_make_plan(model, &info, config, options, &plan, error);
+    if (status == LLMC_OK && model->ranks > 1 && !model->group) {
+        status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "a model on many ranks needs their group");
+    }
     if (status == LLMC_OK) status = allocate(model, &info, &plan, error);
     free(plan.buffers);
     LLMC_TRY(status);
@@ -69,7 +73,8 @@ void llmc_model_destroy(llmc_model *model) {
     if (!model) return;
     if (model->arena) model->backend->free(model->layers.device, model->arena);
     free(model->host_labels);
-    free(model->blocks);
+    free(model->batches);
+    llmc_model_free_plan(model);
     free(model);
 }
 

@@ -6,7 +6,8 @@
 #include "llmc/base/arena.h"
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
-#include "llmc/model/tensors.h"
+#include "llmc/dist/group.h"
+#include "llmc/model/shares.h"
 
 // One block's activations. Those that are recomputed are one buffer for all blocks.
 typedef struct llmc_block {
@@ -24,7 +25,17 @@ typedef struct llmc_block {
     void *activated;            // [N, MLP width]
 } llmc_block;
 
-enum { LLMC_TOTAL_LOSS, LLMC_TOTAL_SQUARED_GRADIENT, LLMC_TOTAL_EVALUATED, LLMC_TOTALS };
+enum {
+    LLMC_TOTAL_LOSS,
+    LLMC_TOTAL_SQUARED_GRADIENT,
+    LLMC_TOTAL_SQUARED_PIECES, // of gradients that only this rank has
+    LLMC_STEP_TOTALS,
+    LLMC_TOTAL_EVALUATED = LLMC_STEP_TOTALS,
+    LLMC_TOTALS
+};
+
+// Rows of zeros at the end of a split embedding.
+enum { LLMC_BLANK_ROWS = 256 };
 
 // The rows in the activation buffers.
 typedef struct llmc_pass {
@@ -32,6 +43,7 @@ typedef struct llmc_pass {
     int64_t counted; // targets that are not ignored
     bool has_documents;
     bool decoding, fp8;
+    bool ends_step; // of many ranks, so the backward pass reduces the gradients
     int64_t first_position;
 } llmc_pass;
 
@@ -44,10 +56,15 @@ struct llmc_model {
     llmc_context layers, head; // the same device and stream, each with its own workspace
     void *arena;
 
-    // Flat, in `layout`; all but the first in fp32. `master` is NULL when `weights` is the only
-    // copy.
-    void *weights, *master, *gradients, *first_moment, *second_moment;
-    void *rotations; // see llmc_rope
+    llmc_group *group; // NULL in one process
+    int32_t rank, ranks;
+    llmc_segment *segments;
+    int64_t segment_count, state_elements;
+
+    // All but the first are fp32. `master` is NULL when `weights` is the only copy.
+    void *weights, *gradients;                   // in `layout`
+    void *master, *first_moment, *second_moment; // [state_elements]: the segments' pieces
+    void *rotations;                             // see llmc_rope
 
     void *tokens, *labels, *document_starts; // [N]: int32, int64, int32
     int64_t *host_labels;
@@ -64,9 +81,18 @@ struct llmc_model {
     void *logits; // fp32 [vocabulary]
     int64_t cached_tokens;
 
+    // With a split vocabulary; see vocabulary.c.
+    int64_t *bounds; // [ranks + 1]; otherwise NULL
+    llmc_vocabulary_shards shards;
+    int32_t *batches;   // every rank's, on the host
+    void *guest_rows;   // [N, C]: another rank's hidden states, or their gradient
+    void *guest_losses; // fp32 [N]
+    void *dx_share;     // fp32 [N, C]
+
     llmc_pass pass;
     int64_t micro_batches; // in the step under way
     bool summarized;       // `summary` covers them all
+    bool reduced;          // the gradients are sums over the ranks
     llmc_step_summary summary;
 };
 
@@ -85,8 +111,17 @@ static inline llmc_tensor_role llmc_head_role(const llmc_model *model) {
     return model->config.untied_head ? LLMC_TENSOR_HEAD : LLMC_TENSOR_TOKEN_EMBEDDING;
 }
 
+static inline bool llmc_is_split(const llmc_model *model, llmc_tensor_role role) {
+    return model->bounds && role == llmc_head_role(model);
+}
+
+static inline int64_t llmc_held_classes(const llmc_model *model) {
+    if (!model->bounds) return model->config.vocabulary;
+    return model->bounds[model->rank + 1] - model->bounds[model->rank];
+}
+
 // plan.c: completes the config and options in `model`, and lists its buffers with their offsets.
-// The caller frees `buffers`, and model->blocks, also after a failure.
+// The caller frees `buffers`, and calls llmc_model_free_plan, also after a failure.
 typedef struct llmc_model_plan {
     llmc_arena_buffer *buffers;
     int64_t count;
@@ -95,6 +130,7 @@ typedef struct llmc_model_plan {
 llmc_status llmc_model_make_plan(llmc_model *model, const llmc_device_info *target,
                                  const llmc_config *config, const llmc_model_options *options,
                                  llmc_model_plan *plan, llmc_error *error);
+void llmc_model_free_plan(llmc_model *model);
 // Gives the blocks that share a buffer its address, once the first block has it.
 void llmc_model_share_buffers(llmc_model *model);
 
@@ -105,6 +141,8 @@ llmc_status llmc_model_upload_rotations(llmc_model *model, llmc_error *error);
 // batch.c: checks a batch, uploads it and makes it the pass.
 llmc_status llmc_model_take_batch(llmc_model *model, const llmc_batch *batch, llmc_error *error);
 llmc_status llmc_model_upload_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
+                                     llmc_error *error);
+llmc_status llmc_model_upload_labels(llmc_model *model, const int32_t *targets, int64_t count,
                                      llmc_error *error);
 
 // forward.c: from the pass's tokens to the final norm's output.
@@ -118,12 +156,39 @@ llmc_status llmc_head_train(llmc_model *model, int64_t step_tokens, llmc_error *
 llmc_status llmc_head_score(llmc_model *model, llmc_error *error);
 llmc_status llmc_head_workspace(const llmc_model *model, llmc_device *device, size_t *bytes,
                                 llmc_error *error);
+typedef struct llmc_head_call {
+    llmc_linear_logits logits;
+    llmc_loss loss;
+} llmc_head_call;
+llmc_status llmc_head_run(llmc_model *model, llmc_head_call call, llmc_error *error);
 // Logits of some of the pass's rows, by way of `staging`: fp32 [rows, vocabulary] on the device.
 llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows, void *staging,
                              float *logits, llmc_error *error);
 
 // backward.c: from dresidual to every gradient but the head's.
 llmc_status llmc_model_backward(llmc_model *model, llmc_error *error);
+
+// exchange.c, for a model with a group. Segments [first, stop) are summed beside the stream's later
+// work, which must leave their gradients alone until llmc_finish_reducing.
+llmc_status llmc_start_reducing(llmc_model *model, int64_t first, int64_t stop, llmc_error *error);
+llmc_status llmc_finish_reducing(llmc_model *model, llmc_error *error);
+// The whole step's loss and squared gradient norm, the same on every rank.
+llmc_status llmc_total_over_ranks(llmc_model *model, double totals[LLMC_STEP_TOTALS],
+                                  llmc_error *error);
+// Sends an updated piece to the other ranks, until llmc_group_join.
+llmc_status llmc_start_spreading(llmc_model *model, const llmc_segment *segment, llmc_error *error);
+
+// vocabulary.c, for a model with `bounds`. A batch is exchanged once its tokens are kept.
+size_t llmc_batch_entry_bytes(const llmc_model *model);
+void llmc_keep_tokens(llmc_model *model, const int32_t *tokens, int64_t count);
+llmc_status llmc_exchange_batches(llmc_model *model, const int32_t *targets, llmc_error *error);
+llmc_status llmc_split_embedding_forward(llmc_model *model, llmc_error *error);
+llmc_status llmc_split_embedding_backward(llmc_model *model, llmc_error *error);
+llmc_status llmc_split_head(llmc_model *model, llmc_head_call call, llmc_error *error);
+int llmc_gather_statistics(void *model, const void *send, void *receive, size_t bytes,
+                           void *stream);
+// Fills in the other ranks' columns of one row.
+llmc_status llmc_exchange_logits(llmc_model *model, float *logits, llmc_error *error);
 
 // state.c: device values of any type as host floats.
 llmc_status llmc_model_download(llmc_model *model, const void *from, llmc_dtype dtype,

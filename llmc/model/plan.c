@@ -73,16 +73,16 @@ static uint64_t keep(llmc_model_plan *plan, void **pointer, int64_t bytes) {
 
 static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
     llmc_memory_plan *memory = &plan->memory;
-    int64_t elements = model->layout.elements, f32_bytes = 4 * elements;
+    int64_t elements = model->layout.elements, state_bytes = 4 * model->state_elements;
     memory->weights =
         keep(plan, &model->weights, elements * (int64_t)llmc_dtype_bytes(model->dtype));
     if (model->options.inference_only) return;
     if (model->dtype != LLMC_F32 && !model->options.no_master_weights) {
-        memory->master_weights = keep(plan, &model->master, f32_bytes);
+        memory->master_weights = keep(plan, &model->master, state_bytes);
     }
-    memory->gradients = keep(plan, &model->gradients, f32_bytes);
-    memory->moments = keep(plan, &model->first_moment, f32_bytes);
-    memory->moments += keep(plan, &model->second_moment, f32_bytes);
+    memory->gradients = keep(plan, &model->gradients, 4 * elements);
+    memory->moments = keep(plan, &model->first_moment, state_bytes);
+    memory->moments += keep(plan, &model->second_moment, state_bytes);
 }
 
 static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
@@ -132,6 +132,14 @@ static size_t layer_workspace(const llmc_model *model, const llmc_device_info *t
     return (size_t)bytes;
 }
 
+static void plan_guests(llmc_model *model, llmc_model_plan *plan) {
+    int64_t elements = model->pass.rows * model->config.width;
+    add(plan, &model->guest_rows, elements * (int64_t)llmc_dtype_bytes(model->dtype),
+        model->config.untied_head ? HEAD : FORWARD | HEAD | BACKWARD);
+    add(plan, &model->guest_losses, model->pass.rows * 4, HEAD);
+    if (!model->options.inference_only) add(plan, &model->dx_share, elements * 4, HEAD);
+}
+
 static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *target,
                                 llmc_model_plan *plan, llmc_error *error) {
     const llmc_config *config = &model->config;
@@ -152,6 +160,7 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
         add(plan, &model->dnarrow, narrow * column, BACKWARD);
         add(plan, &model->dwide, wide * column, BACKWARD);
     }
+    if (model->bounds) plan_guests(model, plan);
     if (model->options.decode_length > 0) {
         int64_t token_bytes = config->layers * 2 * llmc_kv_width(config) * bytes;
         add(plan, &model->cache, model->options.decode_length * token_bytes, DECODING);
@@ -222,7 +231,7 @@ llmc_status llmc_model_make_plan(llmc_model *model, const llmc_device_info *targ
     LLMC_TRY(llmc_config_complete(&model->config, error));
     LLMC_TRY(complete_options(model, target, error));
     model->dtype = model->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
-    model->layout = llmc_tensor_layout_of(&model->config);
+    LLMC_TRY(llmc_model_divide(model, error));
 
     size_t blocks = (size_t)model->config.layers + 1;
     model->blocks = calloc(blocks, sizeof *model->blocks);
@@ -242,7 +251,14 @@ llmc_status llmc_model_make_plan(llmc_model *model, const llmc_device_info *targ
     memory->total = llmc_arena_place(plan->buffers, plan->count);
     memory->scratch = memory->total - memory->weights - memory->master_weights - memory->gradients -
                       memory->moments - memory->activations;
+    llmc_model_count_traffic(model, memory);
     return LLMC_OK;
+}
+
+void llmc_model_free_plan(llmc_model *model) {
+    free(model->blocks);
+    free(model->segments);
+    free(model->bounds);
 }
 
 llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc_config *config,
@@ -256,6 +272,6 @@ llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc_config *
     llmc_status status = llmc_model_make_plan(&model, &info, config, options, &own, error);
     if (status == LLMC_OK) LLMC_EXPORT(plan, &own.memory);
     free(own.buffers);
-    free(model.blocks);
+    llmc_model_free_plan(&model);
     return status;
 }

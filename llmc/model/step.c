@@ -24,6 +24,13 @@ llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch, llmc
     return llmc_model_download(model, model->losses, LLMC_F32, sum.count, token_losses, error);
 }
 
+static llmc_status count_over_ranks(llmc_model *model, int64_t *targets, llmc_error *error) {
+    double counted = (double)model->pass.counted;
+    LLMC_TRY(llmc_group_sum(model->group, &counted, 1, error));
+    *targets = (int64_t)counted;
+    return LLMC_OK;
+}
+
 llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, int64_t step_tokens,
                                   llmc_error *error) {
     LLMC_TRY(llmc_model_take_batch(model, batch, error));
@@ -31,6 +38,9 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
     LLMC_REQUIRE(step_tokens == 0 || step_tokens >= model->pass.counted, error,
                  "step_tokens is %lld, but this batch alone counts %lld", (long long)step_tokens,
                  (long long)model->pass.counted);
+    LLMC_REQUIRE(!model->reduced, error,
+                 "this step's gradients are summed over the ranks already: end it first");
+    if (model->group && step_tokens == 0) LLMC_TRY(count_over_ranks(model, &step_tokens, error));
     model->pass.fp8 =
         model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= FEWEST_FP8_ROWS;
     LLMC_TRY(llmc_model_forward(model, error));
@@ -44,18 +54,23 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
     return LLMC_OK;
 }
 
+static llmc_status total_alone(llmc_model *model, double totals[LLMC_STEP_TOTALS],
+                               llmc_error *error) {
+    llmc_sum squares = {model->layout.elements, model->gradients, .squares = true,
+                        .out = total_at(model, LLMC_TOTAL_SQUARED_GRADIENT)};
+    LLMC_TRY(model->backend->sum(&model->layers, &squares, error));
+    return model->backend->download(&model->layers, totals, model->totals,
+                                    LLMC_TOTAL_SQUARED_PIECES * sizeof *totals, error);
+}
+
 llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summary,
                                       llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
     LLMC_REQUIRE(model->micro_batches > 0, error,
                  "no step is under way: call llmc_model_accumulate first");
     if (!model->summarized) {
-        llmc_sum squares = {model->layout.elements, model->gradients, .squares = true,
-                            .out = total_at(model, LLMC_TOTAL_SQUARED_GRADIENT)};
-        double totals[LLMC_TOTAL_SQUARED_GRADIENT + 1];
-        LLMC_TRY(model->backend->sum(&model->layers, &squares, error));
-        LLMC_TRY(
-            model->backend->download(&model->layers, totals, model->totals, sizeof totals, error));
+        double totals[LLMC_STEP_TOTALS];
+        LLMC_TRY((model->group ? llmc_total_over_ranks : total_alone)(model, totals, error));
         model->summary = (llmc_step_summary){sizeof model->summary, totals[LLMC_TOTAL_LOSS],
                                              sqrt(totals[LLMC_TOTAL_SQUARED_GRADIENT])};
         model->summarized = true;
@@ -90,24 +105,25 @@ static llmc_status complete_update(llmc_update *update, llmc_error *error) {
     return LLMC_OK;
 }
 
-static llmc_status adamw(llmc_model *model, const llmc_update *update, int64_t first, int64_t stop,
-                         float weight_decay, llmc_error *error) {
+static llmc_status adamw(llmc_model *model, const llmc_update *update, const llmc_segment *segment,
+                         llmc_error *error) {
+    int64_t first = llmc_piece_first(segment, model->rank), state = segment->state_first;
     double norm = model->summary.gradient_norm, clip = update->gradient_clip;
     llmc_adamw op = {
         .dtype = model->dtype,
-        .count = stop - first,
+        .count = segment->piece,
         .weights = llmc_element(model->weights, model->dtype, first),
-        .master = model->master ? (float *)model->master + first : NULL,
+        .master = model->master ? (float *)model->master + state : NULL,
         .gradients = (float *)model->gradients + first,
-        .first_moment = (float *)model->first_moment + first,
-        .second_moment = (float *)model->second_moment + first,
+        .first_moment = (float *)model->first_moment + state,
+        .second_moment = (float *)model->second_moment + state,
         .learning_rate = update->learning_rate,
         .beta1 = update->beta1,
         .beta2 = update->beta2,
         .correction1 = (float)(1 - pow(update->beta1, (double)update->step)),
         .correction2 = (float)(1 - pow(update->beta2, (double)update->step)),
         .epsilon = update->epsilon,
-        .weight_decay = weight_decay,
+        .weight_decay = segment->decays ? update->weight_decay : 0,
         .gradient_scale = clip > 0 && norm > clip ? (float)(clip / norm) : 1,
         .rounding_key =
             llmc_random(llmc_random(update->seed, LLMC_KEY_ROUNDING), (uint64_t)update->step),
@@ -132,13 +148,16 @@ llmc_status llmc_model_update(llmc_model *model, const llmc_update *update, llmc
                          norm);
     }
     model->cached_tokens = 0;
-    const llmc_tensor_layout *layout = &model->layout;
-    LLMC_TRY(adamw(model, &own, 0, layout->matrix_elements, own.weight_decay, error));
-    return adamw(model, &own, layout->matrix_elements, layout->elements, 0, error);
+    for (int64_t i = 0; i < model->segment_count; i++) {
+        if (model->segments[i].piece == 0) continue;
+        LLMC_TRY(adamw(model, &own, &model->segments[i], error));
+        LLMC_TRY(llmc_start_spreading(model, &model->segments[i], error));
+    }
+    return model->group ? llmc_group_join(model->group, model->layers.stream, error) : LLMC_OK;
 }
 
 void llmc_model_discard_step(llmc_model *model) {
     if (!model) return;
     model->micro_batches = 0;
-    model->summarized = false;
+    model->summarized = model->reduced = false;
 }

@@ -64,7 +64,8 @@ static llmc_tensor_place shape_of(const llmc_config *config, llmc_tensor_role ro
 }
 
 // Appends `copies` runs of the matrices, or the vectors, among roles [first, stop).
-static void append(llmc_tensor_layout *layout, bool matrices, int first, int stop, int64_t copies) {
+static void append(llmc_tensor_layout *layout, bool matrices, int first, int stop, int64_t copies,
+                   int64_t pieces) {
     int64_t run = 0;
     for (int role = first; role < stop; role++) {
         if (ROLES[role].is_matrix != matrices) continue;
@@ -72,20 +73,27 @@ static void append(llmc_tensor_layout *layout, bool matrices, int first, int sto
         place->offset = layout->elements + run;
         run += llmc_round_up(place->rows * place->columns, ALIGNED_ELEMENTS);
     }
+    run = llmc_round_up(run, pieces * ALIGNED_ELEMENTS);
     for (int role = first; role < stop && role >= FIRST_BLOCK_ROLE; role++) {
         if (ROLES[role].is_matrix == matrices) layout->of[role].layer_stride = run;
     }
     layout->elements += copies * run;
 }
 
-llmc_tensor_layout llmc_tensor_layout_of(const llmc_config *config) {
+llmc_tensor_layout llmc_tensor_layout_of(const llmc_config *config, int64_t head_rows,
+                                         int64_t pieces) {
     llmc_tensor_layout layout = {0};
     for (int role = 0; role < LLMC_TENSOR_ROLES; role++) layout.of[role] = shape_of(config, role);
-    append(&layout, true, 0, FIRST_BLOCK_ROLE, 1);
-    append(&layout, true, FIRST_BLOCK_ROLE, LLMC_TENSOR_ROLES, config->layers);
+    layout.of[config->untied_head ? LLMC_TENSOR_HEAD : LLMC_TENSOR_TOKEN_EMBEDDING].rows =
+        head_rows;
+    for (int role = 0; role <= LLMC_TENSOR_HEAD; role++) {
+        append(&layout, true, role, role + 1, 1, pieces);
+    }
+    append(&layout, true, FIRST_BLOCK_ROLE, LLMC_TENSOR_ROLES, config->layers, pieces);
     layout.matrix_elements = layout.elements;
-    append(&layout, false, 0, FIRST_BLOCK_ROLE, 1);
-    append(&layout, false, FIRST_BLOCK_ROLE, LLMC_TENSOR_ROLES, config->layers);
+    append(&layout, false, 0, FIRST_BLOCK_ROLE, 1, 1);
+    append(&layout, false, FIRST_BLOCK_ROLE, LLMC_TENSOR_ROLES, config->layers, 1);
+    layout.elements = llmc_round_up(layout.elements, pieces * ALIGNED_ELEMENTS);
     return layout;
 }
 

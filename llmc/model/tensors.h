@@ -19,7 +19,10 @@ typedef struct llmc_tensor_layout {
     int64_t matrix_elements, elements; // alignment gaps included; they hold zeros
 } llmc_tensor_layout;
 
-llmc_tensor_layout llmc_tensor_layout_of(const llmc_config *config);
+// The head's table, tied or not, gets `head_rows` rows. Each matrix outside the blocks, each
+// block's matrices and the vectors are padded to make `pieces` equal, aligned pieces.
+llmc_tensor_layout llmc_tensor_layout_of(const llmc_config *config, int64_t head_rows,
+                                         int64_t pieces);
 
 static inline int64_t llmc_tensor_offset(const llmc_tensor_layout *layout, llmc_tensor_role role,
                                          int64_t layer) {
