@@ -148,8 +148,13 @@ wrong_calls_name_the_flag() {
     refused 2 '-y 1 needs -o' train -y 1
     refused 2 'fp8 needs a GPU' train --precision fp8
     refused 2 'bf16 needs a GPU' train --precision bf16
-    refused 2 'several processes' train -pn 2
-    OMPI_COMM_WORLD_SIZE=8 refused 2 'several processes' train
+    refused 2 'needs -pr' train -pn 2
+    refused 2 'must be below' train -pn 2 -pr 2
+    refused 2 'need a place to meet' train -pn 2 -pr 1
+    refused 2 'needs -ps' train -pn 2 -pr 1 -pi tcp
+    refused 2 'needs -pf' train -pn 2 -pr 1 -pi fs
+    refused 2 'times the ranks' llmc plan -e llama.json -b 2 -t 16 -d 32 --ranks 2
+    WORLD_SIZE=many RANK=0 refused 2 WORLD_SIZE train
     refused 2 d13 train -e d13
     refused 2 '-e is needed' "$trainer" -i text.txt
     refused 2 '-i is needed' "$trainer" -e llama.json

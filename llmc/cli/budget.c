@@ -42,9 +42,10 @@ static llmc_status count_micro_batches(const llmc_train_flags *flags, llmc_budge
     int64_t tokens = budget->options.batch * budget->options.length;
     LLMC_REQUIRE(tokens <= INT32_MAX, error, "-b times -t is %" PRId64 ", and must be below 2^31",
                  tokens);
+    tokens *= budget->options.ranks;
     LLMC_REQUIRE(flags->step_tokens < 0 || flags->step_tokens % tokens == 0, error,
-                 "-d is %" PRId64 ", and must be a multiple of -b times -t, which is %" PRId64,
-                 flags->step_tokens, tokens);
+                 "-d is %" PRId64 ", and must be a multiple of -b times -t%s, which is %" PRId64,
+                 flags->step_tokens, budget->options.ranks > 1 ? " times the ranks" : "", tokens);
     budget->micro_batches = flags->step_tokens < 0 ? 1 : flags->step_tokens / tokens;
     return LLMC_OK;
 }
@@ -63,6 +64,9 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     options->label_smoothing = (float)flags->label_smoothing;
     options->z_loss = (float)flags->z_loss;
     options->no_master_weights = !flags->master_weights;
+    options->ranks = (int32_t)llmc_max(flags->launch.ranks, 1);
+    options->shard_optimizer = flags->launch.zero_stage > 0;
+    options->vocabulary_parallel = flags->launch.vocabulary_parallel;
     if (flags->sample_every > 0) {
         options->decode_length = llmc_min(flags->sample_length - 1, config->max_length);
     }
@@ -109,7 +113,7 @@ static void suggest(const llmc_budget *budget, llmc_model_options options, int64
     if (batch <= *best) return;
     llmc_set_message(error, "%s%s\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s", error->message,
                      *best ? "" : " These would fit, and take the same steps:", batch,
-                     (int)options.recompute, budget->micro_batches * asked->batch * asked->length,
+                     (int)options.recompute, llmc_step_sequences(budget) * asked->length,
                      options.head != asked->head ? " --head lean" : "",
                      options.no_master_weights != asked->no_master_weights ? " -w 0" : "");
     *best = batch;
@@ -132,16 +136,23 @@ llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error) {
     options.no_master_weights = true;
     if (!best) suggest(budget, options, &best, error);
     if (best) return LLMC_ERROR_MEMORY;
+    bool could_shard = options.ranks > 1 && !options.shard_optimizer;
     return LLMC_FAIL(error, LLMC_ERROR_MEMORY,
                      "%s No -b or -r would fit: the weights, their gradients and the optimizer "
-                     "take %.0f MiB, and the rest shrinks with -t",
-                     error->message, in_mib(plan->total - plan->activations - plan->scratch));
+                     "take %.0f MiB, and the rest shrinks with -t%s",
+                     error->message, in_mib(plan->total - plan->activations - plan->scratch),
+                     could_shard ? ". -z 1 divides the optimizer over the ranks" : "");
 }
 
 // ---- Printing
 
 static llmc_dtype dtype_of(const llmc_budget *budget) {
     return budget->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
+}
+
+static uint64_t sent_in_a_step(const llmc_budget *budget) {
+    return budget->plan.sent_per_step +
+           (uint64_t)budget->micro_batches * budget->plan.sent_per_micro_batch;
 }
 
 // Printed, or with `json`, added there.
@@ -179,6 +190,10 @@ void llmc_print_budget(const llmc_budget *budget) {
            llmc_precision_name(options->precision), options->batch, options->length,
            (int)options->recompute, HEAD_NAMES[options->head]);
     list_parts(budget, NULL);
+    if (options->ranks == 1) return;
+    printf("that is for each of %d ranks, with -z %d%s; each sends %.1f MiB in a step\n",
+           (int)options->ranks, options->shard_optimizer,
+           options->vocabulary_parallel ? " --vocab-parallel" : "", in_mib(sent_in_a_step(budget)));
 }
 
 void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget) {
@@ -193,5 +208,6 @@ void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget) {
         options->batch, options->length, budget->config.vocabulary,
         llmc_parameter_count(&budget->config));
     list_parts(budget, json);
-    llmc_buffer_printf(json, "}");
+    llmc_buffer_printf(json, ", \"ranks\": %d, \"sent_per_step_bytes\": %" PRIu64 "}",
+                       (int)options->ranks, sent_in_a_step(budget));
 }

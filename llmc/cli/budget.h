@@ -8,10 +8,14 @@ typedef struct llmc_budget {
     llmc_device_info device;
     llmc_config config;
     llmc_model_options options;
-    int64_t micro_batches; // in a step
+    int64_t micro_batches; // of each rank in a step
     llmc_memory_plan plan;
     llmc_memory_plan full_head_plan; // the same run with --head full
 } llmc_budget;
+
+static inline int64_t llmc_step_sequences(const llmc_budget *budget) {
+    return budget->micro_batches * budget->options.batch * budget->options.ranks;
+}
 
 // Opens -e, or its default, and applies --vocab-size.
 llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpoint *checkpoint,

@@ -29,8 +29,10 @@ const llmc_option llmc_compute_options[] = {
 
 static llmc_status open_chosen(const llmc_compute_flags *flags, llmc_device **device,
                                llmc_error *error) {
-    llmc_device_options options = {
-        .size = sizeof options, .portable = flags->portable, .tf32 = flags->tf32};
+    llmc_device_options options = {.size = sizeof options,
+                                   .index = flags->gpu,
+                                   .portable = flags->portable,
+                                   .tf32 = flags->tf32};
     if (flags->device == LLMC_USE_CPU) return llmc_cpu_open(&options, device, error);
     llmc_status status = llmc_cuda_open(&options, device, error);
     if (status == LLMC_OK || flags->device == LLMC_USE_CUDA) return status;

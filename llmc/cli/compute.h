@@ -12,6 +12,7 @@ typedef struct llmc_compute_flags {
     int precision; // an llmc_precision
     bool tf32, portable;
     double softcap;
+    int32_t gpu; // which one; the launcher decides, and no flag
 } llmc_compute_flags;
 
 extern const llmc_option llmc_compute_options[];

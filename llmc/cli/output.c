@@ -19,13 +19,19 @@ void llmc_note(const char *format, ...) {
     llmc_print_notice(note.message);
 }
 
-void llmc_print_notice(const char *message) { fprintf(stderr, "llmc: %s\n", message); }
+static bool is_silenced;
+
+void llmc_silence_notes(void) { is_silenced = true; }
+
+void llmc_print_notice(const char *message) {
+    if (!is_silenced) fprintf(stderr, "llmc: %s\n", message);
+}
 
 void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
     enum { BAR_WIDTH = 30, LOG_SECONDS = 10 };
     time_t *last_shown = user, now = time(NULL);
     bool redraws = isatty(STDERR_FILENO), is_last = done_bytes == total_bytes;
-    if (!redraws && !is_last && now - *last_shown < LOG_SECONDS) return;
+    if (is_silenced || (!redraws && !is_last && now - *last_shown < LOG_SECONDS)) return;
     *last_shown = now;
     if (redraws) fputc('\r', stderr);
     if (total_bytes > 0) {

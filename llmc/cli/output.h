@@ -9,6 +9,8 @@
 void llmc_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // The same, as the library's llmc_notice.
 void llmc_print_notice(const char *message);
+// Drops later notes and progress, which another rank shows.
+void llmc_silence_notes(void);
 
 // An llmc_text_progress whose `user` is a time_t that starts as the time now. A terminal gets one
 // line that is redrawn; a log gets a line every ten seconds.

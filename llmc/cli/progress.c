@@ -8,8 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "llmc/base/clock.h"
 #include "llmc/report/format.h"
-#include "llmc/train/step.h"
 
 #define ERASE_REST "\033[K"
 #define REDRAW_SECONDS 0.1

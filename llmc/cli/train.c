@@ -14,9 +14,13 @@ static volatile sig_atomic_t stop_signal;
 
 static void remember_signal(int number) { stop_signal = number; }
 
+// A signal to any rank stops all. So does a failed link, which the next exchange reports.
 static bool wants_stop(void *user) {
-    (void)user;
-    return stop_signal != 0;
+    llmc_train_job *job = user;
+    double signalled = stop_signal != 0;
+    if (llmc_group_sum(job->group, &signalled, 1, NULL) != LLMC_OK) return true;
+    job->is_stopping = signalled > 0;
+    return job->is_stopping;
 }
 
 // For a run with something to save.
@@ -62,7 +66,6 @@ static llmc_status plan_run(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     llmc_inputs *inputs = &job->inputs;
     const llmc_model_source *source = &inputs->bundle.checkpoint.source;
-    LLMC_TRY(llmc_open_device(&flags->compute, &inputs->device, &inputs->device_info, error));
     if (flags->folder) LLMC_TRY(llmc_job_enter_folder(job, error));
     if (!job->resumes) LLMC_TRY(llmc_open_model_to_train(flags, &inputs->bundle.checkpoint, error));
     LLMC_TRY(llmc_make_budget(flags, &source->config, &inputs->device_info, &job->budget, error));
@@ -81,16 +84,18 @@ static llmc_status build_model(llmc_train_job *job, llmc_error *error) {
     if (job->flags.profile) {
         LLMC_TRY(llmc_profile_attach(inputs->device, &job->training.profile, error));
     }
-    LLMC_TRY(llmc_model_create(inputs->device, &job->budget.config, &job->budget.options,
-                               &inputs->model, error));
+    llmc_model_options options = job->budget.options;
+    options.group = job->group;
+    LLMC_TRY(
+        llmc_model_create(inputs->device, &job->budget.config, &options, &inputs->model, error));
     job->training.stepper.model = inputs->model;
     if (job->resumes) return llmc_job_resume(job, error);
     if (source->has_weights) return llmc_model_load(inputs->model, &inputs->bundle, error);
     return llmc_model_randomize(inputs->model, (uint64_t)job->flags.seed, error);
 }
 
-static llmc_status train(llmc_train_job *job, llmc_error *error) {
-    llmc_training *training = &job->training;
+// Each rank does this by itself.
+static llmc_status set_up(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(plan_run(job, error));
     describe_training(job);
     LLMC_TRY(llmc_job_open_data(job, error));
@@ -98,16 +103,28 @@ static llmc_status train(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(build_model(job, error));
     // An open file would keep its space on the disk after its checkpoint was pruned.
     llmc_checkpoint_close(&job->inputs.bundle.checkpoint);
+    return LLMC_OK;
+}
+
+static llmc_status train(llmc_train_job *job, llmc_error *error) {
+    llmc_training *training = &job->training;
+    LLMC_TRY(llmc_job_open_device(job, error));
+    LLMC_TRY(llmc_group_agree(job->group, set_up(job, error), error));
+    LLMC_TRY(llmc_job_compare_ranks(job, error));
     if (job->flags.folder) {
         catch_signals();
-        LLMC_TRY(llmc_job_start_saving(job, error));
+        LLMC_TRY(llmc_group_agree(job->group, llmc_job_start_saving(job, error), error));
     }
     llmc_status status = llmc_train(training, error);
     llmc_progress_clear(&job->progress);
+    if (job->group && status == LLMC_ERROR_DEVICE) {
+        if (training->saver) llmc_saver_finish(training->saver, NULL);
+        llmc_job_leave(job, error->message);
+    }
     LLMC_TRY(status);
     llmc_job_print_summary(job);
     if (training->profile) LLMC_TRY(llmc_job_print_profile(job, error));
-    if (stop_signal) {
+    if (job->is_stopping) {
         llmc_note("stopped by a signal, with step %" PRId64 " saved: -y 1 goes on from there",
                   training->state.step);
     }
@@ -127,6 +144,7 @@ static void close_job(llmc_train_job *job) {
     llmc_model_destroy(job->inputs.model); // it holds the profile's table
     job->inputs.model = NULL;
     llmc_profile_detach(training->profile);
+    llmc_group_close(job->group);
     llmc_close_inputs(&job->inputs);
     llmc_file_close(&job->lock);
 }
@@ -139,8 +157,10 @@ static int run(int device, int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     llmc_error error;
     llmc_status status = train(&job, &error);
+    // Said first: a launcher kills every rank as soon as one has left.
+    int exit_status = llmc_exit_status(status, &error);
     close_job(&job);
-    return llmc_exit_status(status, &error);
+    return exit_status;
 }
 
 int llmc_train_command(int argc, char **argv) { return run(LLMC_USE_ANY_DEVICE, argc, argv); }

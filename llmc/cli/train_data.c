@@ -37,12 +37,17 @@ static llmc_status open_named_corpora(llmc_train_job *job, llmc_error *error) {
     return llmc_open_data(&job->inputs, validation, &job->validation_corpus, error);
 }
 
+// A micro-batch of every rank.
+static int64_t sequences_at_once(const llmc_train_job *job) {
+    return job->budget.options.batch * job->budget.options.ranks;
+}
+
 static llmc_status open_stream(const llmc_train_job *job, const llmc_corpus *corpus,
                                llmc_order order, llmc_stream **stream, llmc_error *error) {
     llmc_stream_options options = {.order = order,
                                    .length = job->budget.options.length,
                                    .seed = (uint64_t)job->flags.seed,
-                                   .group = job->budget.options.batch,
+                                   .group = sequences_at_once(job),
                                    .document_mask = job->flags.document_mask};
     return llmc_stream_open(corpus, &options, stream, error);
 }
@@ -66,7 +71,7 @@ static llmc_status open_training_stream(llmc_train_job *job, llmc_error *error) 
                   split);
     }
     if (stepper->schedule.steps >= 0) return LLMC_OK;
-    int64_t sequences = job->budget.micro_batches * job->budget.options.batch;
+    int64_t sequences = llmc_step_sequences(&job->budget);
     stepper->schedule.steps = groups_in_pass(job, job->train_corpus, stepper->stream, sequences);
     if (stepper->schedule.steps > 0) return LLMC_OK;
     llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
@@ -85,7 +90,7 @@ static llmc_status open_validation_stream(llmc_train_job *job, llmc_error *error
         return LLMC_OK;
     }
     LLMC_TRY(open_stream(job, corpus, LLMC_ORDER_GROUPED, &training->validation, error));
-    int64_t all = groups_in_pass(job, corpus, training->validation, job->budget.options.batch);
+    int64_t all = groups_in_pass(job, corpus, training->validation, sequences_at_once(job));
     int64_t asked = job->flags.validation_batches;
     training->validation_batches = asked > 0 ? asked : llmc_max(all, 1);
     return LLMC_OK;

@@ -27,11 +27,11 @@ static const llmc_option MODEL_AND_DATA[] = {
     {NULL, "--tokenizer", TEXT(tokenizer, "PATH"), NULL, "in place of the model's own"},
     {NULL, "--vocab-size", INTEGER(vocabulary, 1, 1 << 24), NULL,
      "in place of the shape's own, for a model with no weights yet"},
-    {"-b", "--batch-size", COUNT(batch, 1), "4", "sequences in a micro-batch"},
+    {"-b", "--batch-size", COUNT(batch, 1), "4", "sequences in each rank's micro-batch"},
     {"-t", "--sequence-length", COUNT(length, 1), NULL,
      "tokens in a sequence (default 1024, or the model's most)"},
     {"-d", "--step-tokens", COUNT(step_tokens, -1), "-1",
-     "tokens in a step, a multiple of b * t; -1: b * t"},
+     "tokens in a step, a multiple of b * t * ranks; -1: just that"},
     {NULL, "--document-mask", SWITCH(document_mask), NULL,
      "keep documents from attending to each other"},
     {NULL, "--seed", INTEGER(seed, 0, LLMC_LARGEST_COUNT - 1), "42",
@@ -101,13 +101,6 @@ static const llmc_option MEMORY[] = {
 
 static const llmc_option COMPATIBILITY[] = {
     {"-ge", "--gelu-fusion", INTEGER(gelu_fusion, 0, 2), "0", "changes nothing"},
-    {"-z", "--zero-stage", INTEGER(zero_stage, 0, 3), "0", "changes nothing in one process"},
-    {"-pn", "--processes", COUNT(processes, 1), "1", "more are refused"},
-    {"-pr", "--rank", COUNT(rank, 0), "0", "others are refused"},
-    {"-pg", "--gpus-per-node", COUNT(gpus_per_node, 1), "8", "unused"},
-    {"-pi", "--init-method", CHOICE(rendezvous, "mpi|tcp|fs"), "mpi", "unused"},
-    {"-pf", "--init-folder", TEXT(rendezvous_folder, "FOLDER"), NULL, "unused"},
-    {"-ps", "--init-address", TEXT(rendezvous_address, "ADDRESS"), NULL, "unused"},
     {0},
 };
 
@@ -145,6 +138,7 @@ static llmc_syntax syntax_for(llmc_train_use use) {
                    {"Reports", REPORTS, 0},
                    {"Memory", MEMORY, 0},
                    {"Computing", llmc_compute_options, offsetof(llmc_train_flags, compute)},
+                   {"Many GPUs", llmc_launch_options, offsetof(llmc_train_flags, launch)},
                    {"Accepted from llm.c", COMPATIBILITY, 0},
                    {"Planning", plans ? PLANNING : NULL, 0}}};
 }
@@ -157,19 +151,7 @@ const char *llmc_default_model(void) {
     return NULL;
 }
 
-static bool launched_with_others(void) {
-    static const char *const SIZES[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"};
-    for (size_t i = 0; i < LLMC_COUNT(SIZES); i++) {
-        const char *size = getenv(SIZES[i]);
-        if (size && strtol(size, NULL, 10) > 1) return true;
-    }
-    return false;
-}
-
 static llmc_status check(const llmc_train_flags *flags, llmc_error *error) {
-    LLMC_REQUIRE(flags->processes == 1 && flags->rank == 0 && !launched_with_others(), error,
-                 "training in several processes (-pn, -pr, mpirun) is not supported yet: start "
-                 "one, and keep -d to take the same steps");
     LLMC_REQUIRE(!flags->folder || *flags->folder, error, "-o is empty");
     LLMC_REQUIRE(flags->folder || !flags->retention.every, error,
                  "-n needs -o, a folder to save in");
@@ -199,7 +181,8 @@ static llmc_arguments parse_as_demo(const llmc_syntax *syntax, int argc, char **
 llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, char **argv,
                                       llmc_train_flags *flags) {
     llmc_syntax syntax = syntax_for(use);
-    *flags = (llmc_train_flags){.compute.device = device};
+    *flags = (llmc_train_flags){.compute.device = device,
+                                .launch = {.ranks = -1, .rank = -1, .gpus_per_node = -1}};
     llmc_arguments arguments = llmc_parse_arguments(&syntax, argc, argv, flags);
     if (arguments.finished) return arguments;
     bool names_nothing = !flags->model && !flags->train_data && !flags->validation_data;

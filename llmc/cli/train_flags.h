@@ -3,6 +3,7 @@
 #define LLMC_CLI_TRAIN_FLAGS_H
 
 #include "llmc/cli/compute.h"
+#include "llmc/cli/launch.h"
 #include "llmc/train/run_folder.h"
 #include "llmc/train/schedule.h"
 
@@ -34,11 +35,8 @@ typedef struct llmc_train_flags {
     int head;
     bool master_weights;
     llmc_compute_flags compute;
-
-    // Taken for llm.c's sake. One process has no use for them.
-    int64_t gelu_fusion, zero_stage, processes, rank, gpus_per_node;
-    int rendezvous;
-    const char *rendezvous_folder, *rendezvous_address;
+    llmc_launch_flags launch;
+    int64_t gelu_fusion; // taken for llm.c's sake
 
     bool json;    // of `plan` alone
     bool is_demo; // no model or data was named, and llm.c's default files are absent

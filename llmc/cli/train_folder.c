@@ -64,7 +64,11 @@ static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *erro
 llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
     const char *folder = job->flags.folder;
     int64_t newest;
-    LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
+    if (llmc_group_rank(job->group) == 0) {
+        LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
+    } else if (!llmc_is_folder(folder)) {
+        return LLMC_OK;
+    }
     LLMC_TRY(llmc_run_newest(folder, INT64_MAX, &newest, error));
     if (!job->flags.resume && (newest >= 0 || llmc_log_exists(folder))) {
         return LLMC_FAIL(
@@ -99,8 +103,7 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
     if (!saved->fingerprint) {
         llmc_note("this checkpoint is llm.c's: the weights, the moments and the step carry over, "
                   "and the data order restarts");
-        state->tokens =
-            saved->step * job->budget.micro_batches * job->budget.options.batch * state->length;
+        state->tokens = saved->step * llmc_step_sequences(&job->budget) * state->length;
         return LLMC_OK;
     }
     llmc_status status = compare_streams(job, saved, error);
@@ -136,7 +139,7 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
 
 // ---- Saving
 
-llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
+static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     llmc_training *training = &job->training;
     LLMC_TRY(llmc_bundle_gather(&job->inputs.bundle, error));
@@ -150,7 +153,13 @@ llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
             llmc_run_check_room(flags->folder, llmc_checkpoint_bytes(&job->budget.config), error));
     }
     LLMC_TRY(llmc_log_open(&training->log, flags->folder, training->state.step, error));
-    LLMC_TRY(llmc_job_write_settings(job, error));
+    return llmc_job_write_settings(job, error);
+}
+
+llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
+    const llmc_train_flags *flags = &job->flags;
+    llmc_training *training = &job->training;
+    if (llmc_group_rank(job->group) == 0) LLMC_TRY(prepare_folder(job, error));
     llmc_saver_options options = {.folder = flags->folder,
                                   .retention = flags->retention,
                                   .device = job->inputs.device,

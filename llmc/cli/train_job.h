@@ -1,11 +1,12 @@
-// All that `llmc train` holds. train.c sets it up, with train_data.c and train_folder.c, and
-// train_settings.c, train_report.c and train_profile.c print.
+// All that `llmc train` holds. train.c sets it up, with train_ranks.c, train_data.c and
+// train_folder.c, and train_settings.c, train_report.c and train_profile.c print.
 #ifndef LLMC_CLI_TRAIN_JOB_H
 #define LLMC_CLI_TRAIN_JOB_H
 
 #include "llmc/cli/budget.h"
 #include "llmc/cli/inputs.h"
 #include "llmc/cli/progress.h"
+#include "llmc/dist/group.h"
 #include "llmc/train/loop.h"
 
 enum { LLMC_REMEMBERED_STEPS = 1024 };
@@ -20,6 +21,8 @@ typedef struct llmc_step_times {
 
 typedef struct llmc_train_job {
     llmc_train_flags flags;
+    llmc_launch launch;
+    llmc_group *group; // NULL in one process
     llmc_inputs inputs;
     llmc_budget budget;
 
@@ -30,10 +33,19 @@ typedef struct llmc_train_job {
     bool resumes; // inputs.bundle.checkpoint is from the run's own folder
 
     llmc_training training;
+    bool is_stopping; // for a signal to any rank
     llmc_step_times times;
     llmc_progress progress;
 } llmc_train_job;
 
+// Opens this rank's device, and meets the other ranks. Rank 0 alone prints from then on.
+llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error);
+// Fails on all ranks unless they are set up alike.
+llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error);
+// Ends the process at once, from any thread, when the ranks cannot end together.
+_Noreturn void llmc_job_leave(void *job, const char *message);
+
+// Rank 0 alone changes the folder.
 // Locks -o, and opens its newest checkpoint if the run resumes.
 llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error);
 // Loads that checkpoint into the model, and takes over its state.

@@ -13,7 +13,7 @@
 #define RATE_DECAY 0.95
 
 int64_t llmc_job_step_tokens(const llmc_train_job *job) {
-    return job->budget.micro_batches * job->budget.options.batch * job->budget.options.length;
+    return llmc_step_sequences(&job->budget) * job->budget.options.length;
 }
 
 double llmc_job_peak_tflops(const llmc_train_job *job) {
@@ -42,7 +42,8 @@ static double flops_per_token(const llmc_budget *budget) {
 }
 
 static void print_step(const llmc_train_job *job, const llmc_step_record *record) {
-    double tokens = (double)llmc_job_step_tokens(job), peak = llmc_job_peak_tflops(job) * 1e12;
+    double tokens = (double)llmc_job_step_tokens(job);
+    double peak = llmc_job_peak_tflops(job) * 1e12 * job->budget.options.ranks;
     double used = peak > 0 ? flops_per_token(&job->budget) * tokens / record->seconds / peak : 0;
     printf("step %4" PRId64 "/%" PRId64 " | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | "
            "%.2f ms | %.1f%% bf16 MFU | %.0f tok/s\n",
@@ -81,7 +82,8 @@ static void stepped(void *user, const llmc_step_record *record) {
     }
     if (shows_step) print_step(job, record);
     if (shows_memory) print_memory(job);
-    if (record->step < steps) llmc_progress_show(&job->progress, record->step, steps, record->loss);
+    if (record->step < steps && llmc_group_rank(job->group) == 0)
+        llmc_progress_show(&job->progress, record->step, steps, record->loss);
 }
 
 // ---- Between steps
@@ -111,13 +113,14 @@ static void stalled(void *user, double seconds) {
 
 typedef struct sample_output {
     llmc_token_printer printer;
-    const llmc_observer *observer;
+    llmc_train_job *job;
 } sample_output;
 
 static bool print_sampled(void *user, int32_t token) {
     sample_output *output = user;
-    return llmc_print_token(&output->printer, token) &&
-           !output->observer->wants_stop(output->observer->user);
+    // Ranks sample in step with each other, so one whose output has failed goes on.
+    if (!llmc_print_token(&output->printer, token) && !output->job->group) return false;
+    return !output->job->training.observer.wants_stop(output->job);
 }
 
 // Logits that are not finite spoil the sample alone: the steps decide whether the run goes on.
@@ -126,7 +129,7 @@ static llmc_status sample(void *user, llmc_model *model, int64_t step, llmc_erro
     llmc_buffer text = {0};
     int32_t start = llmc_start_token(&job->inputs.bundle);
     sample_output output = {{job->inputs.bundle.tokenizer, .hides_controls = true, .copy = &text},
-                            &job->training.observer};
+                            job};
     llmc_generation generation = {.size = sizeof generation,
                                   .prompt = &start,
                                   .prompt_length = 1,

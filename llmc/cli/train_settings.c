@@ -47,8 +47,10 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     corpus_row(json, "training data", job->train_corpus);
     if (job->validation_corpus) corpus_row(json, "validation data", job->validation_corpus);
     row(json, "steps", "%" PRId64 " of %" PRId64 " tokens, in %" PRId64 " x %" PRId64 " x %" PRId64,
-        schedule->steps, llmc_job_step_tokens(job), job->budget.micro_batches,
-        job->budget.options.batch, job->budget.options.length);
+        schedule->steps, llmc_job_step_tokens(job),
+        job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
+        job->budget.options.length);
+    if (job->group) row(json, "ranks", "%d", (int)job->budget.options.ranks);
     row(json, "learning rate", "%g, %s, warm-up %" PRId64 ", final fraction %g", schedule->peak,
         SCHEDULES[schedule->kind], schedule->warmup, schedule->final_fraction);
     row(json, "AdamW", "betas %g and %g, weight decay %g, clip %g", flags->beta1, flags->beta2,

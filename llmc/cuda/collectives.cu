@@ -99,7 +99,7 @@ llmc_status join(llmc_transport *transport, void *stream, llmc_error *error) {
                   nccl.started.load());
 }
 
-llmc_progress progress(llmc_transport *transport) {
+llmc_backlog backlog(llmc_transport *transport) {
     Nccl &nccl = nccl_of(transport);
     ncclResult_t state = ncclSuccess;
     nccl.CommGetAsyncError(nccl.communicator, &state);
@@ -157,7 +157,7 @@ llmc_status llmc_nccl_open(llmc_device *device, llmc_transport *host, llmc_trans
     using namespace llmc;
     Nccl *nccl = new (std::nothrow) Nccl();
     if (!nccl) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a group");
-    nccl->base = {host->rank, host->ranks, start, join, progress, close_nccl};
+    nccl->base = {host->rank, host->ranks, start, join, backlog, close_nccl};
     nccl->device = device;
     *opened = &nccl->base;
     Current current(device);

@@ -25,10 +25,10 @@ typedef struct llmc_collective {
     int32_t root;
 } llmc_collective;
 
-typedef struct llmc_progress {
+typedef struct llmc_backlog {
     int64_t started, finished; // collectives on the device
     const char *fault;         // NULL unless a link has failed
-} llmc_progress;
+} llmc_backlog;
 
 // A transport's own struct starts with this one.
 typedef struct llmc_transport llmc_transport;
@@ -39,7 +39,7 @@ struct llmc_transport {
     // These two are NULL where `start` also finishes. The first makes `stream` wait for all that
     // was started. The second is called from another thread.
     llmc_status (*join)(llmc_transport *, void *stream, llmc_error *);
-    llmc_progress (*progress)(llmc_transport *);
+    llmc_backlog (*backlog)(llmc_transport *);
     // With `together`, every rank is closing; otherwise none may be waited for.
     void (*close)(llmc_transport *, bool together);
 };

@@ -13,8 +13,8 @@ typedef struct observation {
 
 static llmc_status look(llmc_watch *watch, observation *last, llmc_error *error) {
     llmc_transport *transport = watch->transport;
-    llmc_progress device = {0};
-    if (transport && transport->progress) device = transport->progress(transport);
+    llmc_backlog device = {0};
+    if (transport && transport->backlog) device = transport->backlog(transport);
     int64_t edges = atomic_load(&watch->edges), progress = edges + device.finished;
     bool waits = edges % 2 == 1 || device.finished < device.started;
     if (waits && device.fault) {

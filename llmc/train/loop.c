@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "llmc/base/clock.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
@@ -18,6 +19,13 @@ static bool is_due(const llmc_training *run, int64_t every) {
 
 static bool wants_stop(const llmc_training *run) {
     return run->observer.wants_stop(run->observer.user);
+}
+
+// For what may fail on one rank alone. After a failure of its device, a rank cannot tell the
+// others.
+static llmc_status agree(const llmc_training *run, llmc_status status, llmc_error *error) {
+    if (status == LLMC_ERROR_DEVICE) return status;
+    return llmc_group_agree(llmc_group_of(run->stepper.model), status, error);
 }
 
 // ---- Saving
@@ -52,29 +60,40 @@ static llmc_status save_if_due(llmc_training *run, llmc_error *error) {
 
 static llmc_status validate(llmc_training *run, llmc_error *error) {
     llmc_model *model = run->stepper.model;
-    int64_t sequences = llmc_model_settings(model)->batch;
+    const llmc_model_options *options = llmc_model_settings(model);
     llmc_score score = {.size = sizeof score};
     for (int64_t batch = 0; batch < run->validation_batches; batch++) {
         if (wants_stop(run)) return LLMC_OK;
-        LLMC_TRY(llmc_score_sequences(model, run->validation, batch * sequences, sequences, &score,
-                                      error));
+        int64_t first = (batch * options->ranks + llmc_group_rank(options->group)) * options->batch;
+        LLMC_TRY(
+            llmc_score_sequences(model, run->validation, first, options->batch, &score, error));
     }
-    run->observer.validated(run->observer.user, llmc_mean_loss(&score));
-    return llmc_log_validation(&run->log, run->state.step, llmc_mean_loss(&score), error);
+    double sums[] = {score.loss_sum, (double)score.counted_tokens};
+    LLMC_TRY(llmc_group_sum(options->group, sums, LLMC_COUNT(sums), error));
+    double loss = llmc_mean_loss(&(llmc_score){sizeof score, sums[0], (int64_t)sums[1]});
+    run->observer.validated(run->observer.user, loss);
+    return agree(run, llmc_log_validation(&run->log, run->state.step, loss, error), error);
 }
 
+// Ranks with a split vocabulary must score equally many batches, so each scores every example.
 static llmc_status score_hellaswag(llmc_training *run, llmc_error *error) {
-    int64_t examples = llmc_hellaswag_count(run->hellaswag), correct = 0;
-    for (int64_t first = 0; first < examples; first += HELLASWAG_STRETCH) {
+    llmc_model *model = run->stepper.model;
+    llmc_group *sharers =
+        llmc_model_settings(model)->vocabulary_parallel ? NULL : llmc_group_of(model);
+    int64_t examples = llmc_hellaswag_count(run->hellaswag), stretch = HELLASWAG_STRETCH;
+    double correct = 0;
+    for (int64_t at = 0; at < examples; at += stretch * llmc_group_ranks(sharers)) {
         if (wants_stop(run)) return LLMC_OK;
-        int64_t count = llmc_min(HELLASWAG_STRETCH, examples - first), right = 0;
-        LLMC_TRY(
-            llmc_hellaswag_score(run->hellaswag, run->stepper.model, first, count, &right, error));
-        correct += right;
+        int64_t first = llmc_min(at + stretch * llmc_group_rank(sharers), examples), right = 0;
+        llmc_status status = llmc_hellaswag_score(
+            run->hellaswag, model, first, llmc_min(stretch, examples - first), &right, error);
+        LLMC_TRY(agree(run, status, error));
+        correct += (double)right;
     }
-    run->observer.scored_hellaswag(run->observer.user, correct, examples);
-    return llmc_log_hellaswag(&run->log, run->state.step, (double)correct / (double)examples,
-                              error);
+    LLMC_TRY(llmc_group_sum(sharers, &correct, 1, error));
+    run->observer.scored_hellaswag(run->observer.user, (int64_t)correct, examples);
+    double accuracy = correct / (double)examples;
+    return agree(run, llmc_log_hellaswag(&run->log, run->state.step, accuracy, error), error);
 }
 
 static llmc_status evaluate_if_due(llmc_training *run, llmc_error *error) {
@@ -84,7 +103,9 @@ static llmc_status evaluate_if_due(llmc_training *run, llmc_error *error) {
         if (run->hellaswag && !is_start) LLMC_TRY(score_hellaswag(run, error));
     }
     if (is_start || !is_due(run, run->sample_every) || wants_stop(run)) return LLMC_OK;
-    return run->observer.sample(run->observer.user, run->stepper.model, run->state.step, error);
+    llmc_status status =
+        run->observer.sample(run->observer.user, run->stepper.model, run->state.step, error);
+    return agree(run, status, error);
 }
 
 // ---- The loop
@@ -95,7 +116,7 @@ static llmc_status step(llmc_training *run, llmc_error *error) {
     LLMC_TRY(llmc_take_step(&run->stepper, &run->state, &record, error));
     LLMC_TRY(llmc_profile_end_step(run->profile, record.seconds, error));
     run->observer.stepped(run->observer.user, &record);
-    LLMC_TRY(llmc_log_step(&run->log, &record, error));
+    LLMC_TRY(agree(run, llmc_log_step(&run->log, &record, error), error));
     int64_t in_a_row = run->state.non_finite_steps;
     if (in_a_row < llmc_min(LLMC_MOST_NON_FINITE_STEPS, run->stepper.schedule.steps))
         return LLMC_OK;
@@ -113,7 +134,7 @@ static llmc_status run_steps(llmc_training *run, llmc_error *error) {
         if (is_over(run) || wants_stop(run)) break;
         LLMC_TRY(step(run, error));
     }
-    return LLMC_OK;
+    return agree(run, LLMC_OK, error); // a failed link looks like a wish to stop
 }
 
 llmc_status llmc_train(llmc_training *training, llmc_error *error) {

@@ -21,7 +21,8 @@ typedef struct llmc_observer {
     // Training goes on, while the checkpoint is written, after a pause of `seconds`.
     void (*stalled)(void *user, double seconds);
     llmc_status (*sample)(void *user, llmc_model *model, int64_t step, llmc_error *error);
-    // Once true, it stays so. The loop then saves and returns after the step in progress.
+    // The same on all ranks. Once true, it stays so. The loop then saves and returns after the step
+    // in progress.
     bool (*wants_stop)(void *user);
 } llmc_observer;
 
@@ -45,7 +46,8 @@ typedef struct llmc_training {
 } llmc_training;
 
 // Trains until the schedule ends or a stop is wanted. With a saver, the last state is on the disk
-// when it returns, even after a failure, unless the device or the disk is what failed.
+// when it returns, even after a failure, unless the device or the disk is what failed. All ranks of
+// a group return the same, except that LLMC_ERROR_DEVICE may leave the others waiting.
 llmc_status llmc_train(llmc_training *training, llmc_error *error);
 
 #endif

@@ -1,5 +1,5 @@
 // Saves checkpoints while training goes on: the tensors are copied to the host, and a thread
-// writes them from there.
+// writes them from there. In a group, rank 0 writes what all ranks hold, and all make each call.
 #ifndef LLMC_TRAIN_SAVER_H
 #define LLMC_TRAIN_SAVER_H
 
@@ -31,5 +31,7 @@ llmc_status llmc_saver_start(llmc_saver *saver, const llmc_trainer_state *state,
 // Both give a failed write's error, then and ever after; only the second waits.
 llmc_status llmc_saver_poll(llmc_saver *saver, llmc_error *error);
 llmc_status llmc_saver_wait(llmc_saver *saver, llmc_error *error);
+// llmc_saver_wait on this rank alone.
+llmc_status llmc_saver_finish(llmc_saver *saver, llmc_error *error);
 
 #endif

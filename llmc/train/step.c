@@ -1,16 +1,10 @@
 #include "llmc/train/step.h"
 
 #include <math.h>
-#include <time.h>
 
+#include "llmc/base/clock.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-
-double llmc_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 // Leaves the micro-batch that starts at `position` in stepper->ahead.
 static llmc_status fetch(llmc_stepper *stepper, int64_t position, llmc_error *error) {
@@ -23,17 +17,29 @@ static llmc_status fetch(llmc_stepper *stepper, int64_t position, llmc_error *er
     return LLMC_OK;
 }
 
-// A step is the sequences [first, end). Its mean is over all their targets, however they are dealt
-// out in micro-batches.
-static llmc_status accumulate(llmc_stepper *stepper, int64_t first, int64_t end,
+// A step is the sequences [first, end), dealt to the ranks in turn, a micro-batch each. Its mean is
+// over all their targets. A rank that cannot read its share goes on with empty batches, since the
+// others wait for its gradients, and tells them afterwards.
+static llmc_status accumulate(llmc_stepper *stepper, int64_t first, int64_t end, int64_t next,
                               llmc_error *error) {
-    int64_t targets;
+    static const int32_t TOKEN = 0, TARGET = LLMC_IGNORE_INDEX;
+    const llmc_batch empty = {sizeof empty, 1, 1, &TOKEN, .targets = &TARGET};
+    const llmc_model_options *options = llmc_model_settings(stepper->model);
+    int64_t own = llmc_group_rank(options->group) * options->batch, targets;
+    int64_t stride = options->ranks * options->batch;
     LLMC_TRY(llmc_stream_count_targets(stepper->stream, first, end - first, &targets, error));
-    for (int64_t at = first; at < end; at += stepper->ahead.sequences) {
-        LLMC_TRY(fetch(stepper, at, error));
-        LLMC_TRY(llmc_model_accumulate(stepper->model, &stepper->ahead, targets, error));
+    llmc_status read = LLMC_OK;
+    for (int64_t at = first; at < end; at += stride) {
+        if (read == LLMC_OK) read = fetch(stepper, at + own, error);
+        if (read != LLMC_OK && !options->group) return read;
+        llmc_batch batch = read == LLMC_OK ? stepper->ahead : empty;
+        batch.ends_step = at + stride == end;
+        LLMC_TRY(llmc_model_accumulate(stepper->model, &batch, targets, error));
     }
-    return LLMC_OK;
+    // The device is still busy. If this read fails, the step that needs it tries again and says
+    // why.
+    fetch(stepper, next + own, NULL);
+    return llmc_group_agree(options->group, read, error);
 }
 
 // Scores the record's figures, and decides whether its update is skipped.
@@ -70,18 +76,16 @@ llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
                            llmc_step_record *record, llmc_error *error) {
     llmc_model *model = stepper->model;
     double started = llmc_seconds();
-    int64_t sequences = stepper->micro_batches * llmc_model_settings(model)->batch;
+    const llmc_model_options *options = llmc_model_settings(model);
+    int64_t sequences = stepper->micro_batches * options->ranks * options->batch;
     int64_t first = stepper->same_batch ? 0 : state->position;
     int64_t next = stepper->same_batch ? 0 : first + sequences;
 
-    llmc_status status = accumulate(stepper, first, first + sequences, error);
+    llmc_status status = accumulate(stepper, first, first + sequences, next, error);
     if (status != LLMC_OK) {
         llmc_model_discard_step(model);
         return status;
     }
-    // The device is still busy. If this read fails, the step that needs it tries again and says
-    // why.
-    fetch(stepper, next, NULL);
     llmc_step_summary summary = {.size = sizeof summary};
     LLMC_TRY(llmc_model_summarize_step(model, &summary, error));
 
@@ -110,7 +114,8 @@ llmc_status llmc_score_sequences(llmc_model *model, llmc_stream *stream, int64_t
     for (int64_t at = first, end = first + count; at < end; at += most) {
         llmc_batch batch = {.size = sizeof batch};
         llmc_score score = {.size = sizeof score};
-        LLMC_TRY(llmc_stream_read(stream, at, llmc_min(most, end - at), &batch, error));
+        llmc_status read = llmc_stream_read(stream, at, llmc_min(most, end - at), &batch, error);
+        LLMC_TRY(llmc_group_agree(llmc_group_of(model), read, error));
         LLMC_TRY(llmc_model_evaluate(model, &batch, &score, NULL, error));
         total->loss_sum += score.loss_sum;
         total->counted_tokens += score.counted_tokens;

@@ -3,6 +3,7 @@
 #define LLMC_TRAIN_STEP_H
 
 #include "llmc/data/stream.h"
+#include "llmc/dist/group.h"
 #include "llmc/train/log.h"
 #include "llmc/train/schedule.h"
 #include "llmc/train/state.h"
@@ -10,7 +11,7 @@
 typedef struct llmc_stepper {
     llmc_model *model;
     llmc_stream *stream;
-    int64_t micro_batches; // in a step, each of the model's batch size
+    int64_t micro_batches; // of each rank in a step, each of the model's batch size
     bool same_batch;       // every step takes the stream's first sequences
     llmc_schedule schedule;
     llmc_update update;                    // its step and learning rate are set for each step
@@ -21,18 +22,19 @@ typedef struct llmc_stepper {
     int64_t ahead_position;
 } llmc_stepper;
 
+static inline llmc_group *llmc_group_of(const llmc_model *model) {
+    return llmc_model_settings(model)->group;
+}
+
 // Takes the step after `state`, and moves `state` on. The record's time holds all the step's work
 // on the device, and none of another step's. When the data cannot be read, nothing changes.
 llmc_status llmc_take_step(llmc_stepper *stepper, llmc_trainer_state *state,
                            llmc_step_record *record, llmc_error *error);
 
-// Adds the loss on sequences [first, first + count) to `total`.
+// Adds the loss on sequences [first, first + count) to `total`. Ranks pass equal counts.
 llmc_status llmc_score_sequences(llmc_model *model, llmc_stream *stream, int64_t first,
                                  int64_t count, llmc_score *total, llmc_error *error);
 // 0 when no token was counted.
 double llmc_mean_loss(const llmc_score *score);
-
-// On a clock that never goes back.
-double llmc_seconds(void);
 
 #endif
