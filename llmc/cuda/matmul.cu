@@ -58,12 +58,10 @@ class Call {
 
     cublasStatus_t run(cublasLtHandle_t cublas, void *workspace, cudaStream_t stream) {
         if (status != CUBLAS_STATUS_SUCCESS) return status;
-        cublasLtMatmulHeuristicResult_t all[8];
-        int want = getenv("X_ALGO") ? atoi(getenv("X_ALGO")) : 0;
+        cublasLtMatmulHeuristicResult_t best;
         int found = 0;
         note(cublasLtMatmulAlgoGetHeuristic(cublas, &description, &first, &second, &out, &out,
-                                            &preference, want + 1, all, &found));
-        auto best = all[found ? found - 1 : 0];
+                                            &preference, 1, &best, &found));
         if (found == 0) note(CUBLAS_STATUS_NOT_SUPPORTED);
         if (status != CUBLAS_STATUS_SUCCESS) return status;
 

@@ -1,5 +1,8 @@
 // Residual addition with LayerNorm or RMSNorm. A block holds a few whole rows in registers, so
 // that each tensor crosses memory once, and a thread keeps the same columns throughout.
+//
+// Rows run from the last to the first: the matmul before has just left the last ones in L2, and
+// the matmul after starts with the first.
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/operations.cuh"
 
@@ -24,9 +27,9 @@ struct Shape {
     }
     __device__ static void prefetch(const void *matrix, const llmc_norm &op, int64_t row,
                                     int item) {
-        if (!matrix || row >= op.rows || column(item) >= op.width) return;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T *>(matrix) +
-                                                      row * op.width + column(item)));
+ if (!matrix || row < 0 || column(item) >= op.width) return;
+ prefetch_to_l2(static_cast<const T *>(matrix) +
+                                                      row * op.width + column(item));
     }
     __device__ static void write(void *matrix, const llmc_norm &op, int64_t row, int item,
                                  const Values &values) {
@@ -57,8 +60,8 @@ __device__ void sum_over_block(float (&values)[COUNT], int turn) {
 template <typename S>
 __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
-    int64_t first_row = int64_t(blockIdx.x) * ROWS;
-    typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
+    int64_t first_row = int64_t(gridDim.x - 1 - blockIdx.x) * ROWS;
+ typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
 #pragma unroll
     for (int at = 0; at < ROWS * ITEMS; at++) {
         int r = at / ITEMS, item = at % ITEMS;
@@ -124,8 +127,7 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
 
     float per_column = 1.0f / float(op.width);
     int turn = 0;
-    for (int64_t first_row = int64_t(blockIdx.x) * ROWS; first_row < op.rows;
-         first_row += gridDim.x * ROWS, turn ^= 1) {
+    for (int64_t first_row = (llmc_ceil_div(op.rows, ROWS) - 1 - blockIdx.x) * ROWS; first_row >= 0; first_row -= gridDim.x * ROWS, turn ^= 1) {
         typename S::Values x[ROWS][ITEMS], dout[ROWS][ITEMS], dx[ROWS][ITEMS];
         float mean[ROWS], scale[ROWS], sums[2 * ROWS] = {};
 #pragma unroll
@@ -135,7 +137,7 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
             dout[r][item] = S::read(op.dout, op, first_row + r, item);
             dx[r][item] = S::read(op.dresidual, op, first_row + r, item);
             int64_t next_row =
-                first_row + r + gridDim.x * ROWS; // few blocks fit, too few to hide latency
+                first_row + r - gridDim.x * ROWS; // few blocks fit, too few to hide latency
             S::prefetch(op.x, op, next_row, item);
             S::prefetch(op.dout, op, next_row, item);
             S::prefetch(op.dresidual, op, next_row, item);

@@ -17,7 +17,7 @@ struct KeyPipeline : Pipeline<Tiles, 2> {
 
     __device__ int heads_in_group() const { return int(in.op.heads) / int(in.op.kv_heads); }
 
-    __device__ void produce(llmc_tile_turn turn) {
+    __device__ Work describe(llmc_tile_turn turn) const {
         int batch = turn.head / int(in.op.kv_heads), kv_head = turn.head % int(in.op.kv_heads);
         int first_key = turn.rank * Tiles::ROWS;
         llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
@@ -27,15 +27,18 @@ struct KeyPipeline : Pipeline<Tiles, 2> {
              key += GROUP_ROWS) {
             hidden &= in.template hides_all<GROUP_ROWS>(batch, key);
         }
-        Work work = {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK,
+        return {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK,
                      hidden ? 0 : queries.end};
-        this->send_work(work);
+        }
 
-        for (int head = kv_head * heads_in_group(), stop = head + heads_in_group(); head < stop;
+    template <typename Hook>
+    __device__ void stream(const Work &work, Hook after_each_block) {
+        for (int head = work.head * heads_in_group(), stop = head + heads_in_group(); head < stop;
              head++) {
             for (int query = work.begin; query < work.end; query += BLOCK) {
-                this->send_block(QUERIES, batch, head, query, in.row_terms(batch, head, query));
-                this->send_block(DOUTS, batch, head, query);
+                this->send_block(QUERIES, work.batch, head, query, in.row_terms(work.batch, head, query));
+                this->send_block(DOUTS, work.batch, head, query);
+ after_each_block();
             }
         }
     }

@@ -17,6 +17,15 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
         float log_sum[2], delta[2];
     };
 
+    // The consumers would otherwise wait for memory at the start of each tile.
+    __device__ Work describe(llmc_tile_turn turn) const {
+        Work work = Base::describe(turn);
+        for (int row = work.first_row; row < work.first_row + Tiles::ROWS; row += 32) {
+            if (this->is_query(row)) prefetch_to_l2(in.log_sum_exp(work.batch, work.head) + row);
+        }
+        return work;
+    }
+
     __device__ RowTerms make_terms(const Work &work) const {
         RowTerms terms = {};
 #pragma unroll

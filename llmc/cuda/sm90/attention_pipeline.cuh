@@ -64,6 +64,8 @@ struct Tiling {
     static constexpr bool IN_REGISTERS = IN_REGISTERS_;
     static constexpr int ROWS = GROUPS * GROUP_ROWS, WARPS = 4 * GROUPS,
                          THREADS = (GROUPS + 1) * WARPGROUP;
+ static constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 160 : IN_REGISTERS ? 232 : 240;
+ static constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : IN_REGISTERS ? 40 : 24;
 };
 
 template <typename Tiles, int RESIDENTS_>
@@ -283,7 +285,30 @@ __device__ inline void mask_scores(float (&scores)[COUNT], const llmc_span (&spa
     }
 }
 
-// A Kernel is a Pipeline with produce(llmc_tile_turn) and consume(Work).
+// A Kernel is a Pipeline with Work describe(llmc_tile_turn), stream(Work, after_each_block) and
+// consume(Work).
+template <typename Kernel>
+__device__ void produce(Kernel &kernel) {
+    const AttentionParameters &in = kernel.in;
+    auto send = [&](uint32_t tile) {
+        Work work = {-1, 0, 0, 0, 0};
+        if (tile < in.order.heads * in.order.tiles) work = kernel.describe(llmc_tile_at(in.order, tile));
+        kernel.send_work(work);
+        return work;
+    };
+    // Once a tile's blocks have gone round the ring, every warpgroup has begun it. A slot is then
+    // free, and the next tile's rows can come in long before they are needed.
+    constexpr bool SENDS_EARLY = Kernel::IN_REGISTERS || Kernel::SLOTS > 1;
+    for (Work work = send(blockIdx.x), next; work.batch >= 0; work = next) {
+        uint32_t taken = atomicAdd(in.tiles_taken, 1);
+        int blocks = 0;
+        kernel.stream(work, [&] {
+            if (SENDS_EARLY && blocks++ == Kernel::STAGES) next = send(gridDim.x + taken);
+        });
+        if (blocks <= Kernel::STAGES) next = send(gridDim.x + taken);
+    }
+}
+
 template <typename Kernel>
 __global__ void __launch_bounds__(Kernel::THREADS, 1)
     attention_kernel(const __grid_constant__ AttentionParameters in) {
@@ -298,17 +323,12 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
     await_earlier_kernels();
 
     if (kernel.warp >= Kernel::WARPS) {
-        shrink_registers<Kernel::GROUPS == 2 ? 24 : 32>();
+        shrink_registers<Kernel::PRODUCER_REGISTERS>();
         if (kernel.warp == Kernel::WARPS && elect_one()) {
-            for (uint32_t tile = blockIdx.x; tile < in.order.heads * in.order.tiles;) {
-                uint32_t next = atomicAdd(in.tiles_taken, 1); // early, to hide its latency
-                kernel.produce(llmc_tile_at(in.order, tile));
-                tile = gridDim.x + next;
-            }
-            kernel.send_work({-1, 0, 0, 0, 0});
+            produce(kernel);
         }
     } else {
-        grow_registers<Kernel::GROUPS == 2 ? 240 : 160>();
+        grow_registers<Kernel::CONSUMER_REGISTERS>();
         for (;;) {
             kernel.slots.wait_until_full();
             Work work = kernel.work_slot();

@@ -20,7 +20,7 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
     }
 
     // Tiles are counted back from the last query, so that the one that sticks out is the lightest.
-    __device__ void produce(llmc_tile_turn turn) {
+    __device__ Work describe(llmc_tile_turn turn) const {
         int heads = int(in.op.heads), batch = turn.head / heads, head = turn.head % heads;
         llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
         int stop =
@@ -29,12 +29,16 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
         llmc_span keys = llmc_keys_seen(&sequence, first, stop - first);
         Work work = {batch, head, stop - Tiles::ROWS, keys.begin / BLOCK * BLOCK, keys.end};
         work.begin = next_block(work, work.begin);
-        this->send_work(work);
+        return work;
+    }
 
-        int kv_head = head / (heads / int(in.op.kv_heads));
+    template <typename Hook>
+    __device__ void stream(const Work &work, Hook after_each_block) {
+        int kv_head = work.head / (int(in.op.heads) / int(in.op.kv_heads));
         for (int key = work.begin; key < work.end; key = next_block(work, key + BLOCK)) {
-            this->send_block(KEYS, batch, kv_head, key);
-            this->send_block(VALUES, batch, kv_head, key);
+            this->send_block(KEYS, work.batch, kv_head, key);
+            this->send_block(VALUES, work.batch, kv_head, key);
+ after_each_block();
         }
     }
 

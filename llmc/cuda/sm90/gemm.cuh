@@ -66,8 +66,7 @@ struct Extent {
 struct GemmInputs {
     CUtensorMap a, b;
     Extent m, k;
-    int n, band, lookahead;
-    int prefetch_mask; // one less than the tiles that take turns at prefetching, a power of two
+    int n, band;
     // Optional, [tile rows, live_words]: a bit for each TILE_DEPTH of k that is not to be skipped.
     // A tile with none gets no epilogue either. Not for epilogues with pieces.
     const uint32_t *live;
@@ -105,10 +104,6 @@ struct Gemm {
         in.m = m, in.k = k, in.n = int(n);
         in.k.most = max(k.most, PIECES * TILE_DEPTH); // each piece needs a step, if only of zeros
         in.band = n > WIDE && n * row_bytes > CACHED_BYTES ? int(band) : 1;
-        int64_t sharers = in.band == 1 ? llmc_ceil_div(n, COLUMNS)
-                                       : llmc_min(in.band, llmc_ceil_div(m.most, TILE_ROWS));
-        in.prefetch_mask = sharers >= 8 ? 7 : sharers >= 4 ? 3 : sharers >= 2;
-        in.lookahead = getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 6;
         LLMC_TRY(map(&in.a, A, a, m.most));
         return map(&in.b, B, b, n);
     }

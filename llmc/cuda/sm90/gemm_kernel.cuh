@@ -27,8 +27,7 @@ struct Worker {
         if (lane_index() < 2) empty.arrive_in(lane_index());
     }
 
-    // Calls body(place, steps along k, the next tile's place or a row of -1) for this cluster's
-    // tiles.
+    // Calls body(place, steps along k) for this cluster's tiles of the product.
     template <typename G, typename Body>
     __device__ __forceinline__ void for_tiles(const G &product, Body body) {
         const GemmInputs &in = product.in;
@@ -38,73 +37,40 @@ struct Worker {
                                                 (in.n + G::COLUMNS - 1) / G::COLUMNS, in.band);
         llmc_tile_load load = {grid.rows * grid.columns, steps};
         llmc_tile_turns turns = llmc_turns_after(blockIdx.x / 2, gridDim.x / 2, earlier, load);
-        for (int tile = llmc_first_turn(turns); tile < load.tiles;) {
-            llmc_tile_place place = llmc_place_tile(grid, tile);
-            tile = llmc_next_turn(turns, tile);
-            body(place, steps,
-                 tile < load.tiles ? llmc_place_tile(grid, tile) : llmc_tile_place{-1, 0});
+        for (int tile = llmc_first_turn(turns); tile < load.tiles; tile = llmc_next_turn(turns, tile)) {
+            body(llmc_place_tile(grid, tile), steps);
         }
         earlier = load;
     }
 };
 
 struct Producer : Worker {
-    // This block's two boxes of each operand, as {column, row} in its tensor.
     template <typename G>
-    __device__ int2 a_box(llmc_tile_place place, int step, int box) const {
-        int m = place.row * TILE_ROWS + 128 * block + 64 * box, depth = step * TILE_DEPTH;
-        return G::A == Major::K ? int2{depth, m} : int2{m, depth};
-    }
-    template <typename G>
-    __device__ int2 b_box(const G &product, llmc_tile_place place, int step, int box) const {
-        int half = product.in.second_half, depth = step * TILE_DEPTH;
-        int n = 64 * box + (half ? place.column * G::COLUMNS / 2 + block * half
-                                 : place.column * G::COLUMNS + 128 * block);
-        return G::B == Major::K ? int2{depth, n} : int2{n, depth};
-    }
-
-    template <typename G>
-    __device__ void load(const G &product, llmc_tile_place place, int step) {
+    __device__ void load(const G &product, llmc_tile_place place, int depth) {
+        const GemmInputs &in = product.in;
         ring.wait_until_empty();
         ring.full().arrive_expecting(STAGE_BYTES);
 #pragma unroll
         for (int box = 0; box < 2; box++) {
-            int2 a = a_box<G>(place, step, box), b = b_box(product, place, step, box);
-            tma_load(stage() + box * BOX_BYTES, product.in.a, a.x, a.y, ring.full());
-            tma_load_to_pair(stage() + (2 + 2 * block + box) * BOX_BYTES, product.in.b, b.x, b.y,
-                             ring.full());
+            int share = 2 * block + box;
+            int m = place.row * TILE_ROWS + 64 * share, n = place.column * G::COLUMNS + 64 * share;
+            if (in.second_half) n = place.column * G::COLUMNS / 2 + 64 * box + block * in.second_half;
+            tma_load(stage() + box * BOX_BYTES, in.a, G::A == Major::K ? depth : m,
+                     G::A == Major::K ? m : depth, ring.full());
+            tma_load_to_pair(stage() + (2 + share) * BOX_BYTES, in.b, G::B == Major::K ? depth : n,
+                             G::B == Major::K ? n : depth, ring.full());
         }
         ring.advance();
-    }
-
-    // The ring is too short to cover the latency of memory, so the operand that streams from there
-    // is asked into L2 earlier. The tiles that share it take turns at that.
-    template <typename G>
-    __device__ void prefetch(const G &product, llmc_tile_place place, int step) const {
-        const GemmInputs &in = product.in;
-        bool a_streams = in.band == 1;
-        if (place.row < 0 || ((a_streams ? place.column : place.row) - step & in.prefetch_mask))
-            return;
-#pragma unroll
-        for (int box = 0; box < 2; box++) {
-            int2 at = a_streams ? a_box<G>(place, step, box) : b_box(product, place, step, box);
-            tma_prefetch(a_streams ? in.a : in.b, at.x, at.y);
-        }
     }
 
     template <typename G>
     __device__ void run(const G &product) {
         const GemmInputs &in = product.in;
-        for_tiles(product, [&](llmc_tile_place place, int steps, llmc_tile_place next) {
+        for_tiles(product, [&](llmc_tile_place place, int steps) {
             uint32_t live = ~0u;
             for (int step = 0; step < steps; step++) {
-                if (in.live && step % 32 == 0)
-                    live = in.live[place.row * in.live_words + step / 32];
-                if (live >> step % 32 & 1) load(product, place, step);
-                int ahead = step + in.lookahead;
-                if (in.lookahead && !in.live)
-                    prefetch(product, ahead < steps ? place : next,
-                             ahead < steps ? ahead : ahead - steps);
+                if (in.live && step % 32 == 0) live = in.live[place.row * in.live_words + step / 32];
+                if (live >> step % 32 & 1) load(product, place, step * TILE_DEPTH);
             }
         });
     }
@@ -145,7 +111,7 @@ struct Summer : Worker {
     template <typename G>
     __device__ void run(const G &product) {
         int k = product.in.k.most, tiles_in_row = (product.in.n + G::COLUMNS - 1) / G::COLUMNS;
-        for_tiles(product, [&](llmc_tile_place place, int steps, llmc_tile_place) {
+        for_tiles(product, [&](llmc_tile_place place, int steps) {
             float *sums = product.in.a_sums + int64_t(4 * place.row + 2 * block + box) * k;
             for (int step = 0, own_step = place.column; step < steps; step++, ring.advance()) {
                 ring.wait_until_full();
@@ -209,7 +175,7 @@ struct Consumer : Worker {
     __device__ __forceinline__ void run(const G &product) {
         typename G::Held held = {};
         WarpTile last = {-1, 0};
-        for_tiles(product, [&](llmc_tile_place place, int all_steps, llmc_tile_place) {
+        for_tiles(product, [&](llmc_tile_place place, int all_steps) {
             int steps = G::PIECES ? all_steps : live_steps(product.in, place.row, all_steps);
             if (steps == 0) return;
             WarpTile tile = {place.row * TILE_ROWS + block * TILE_ROWS / 2 + 16 * warp,

@@ -32,6 +32,9 @@ inline double wasted_share(const llmc_context *context, int64_t m, int64_t n) {
                    (llmc_round_up(tiles, processors_of(context) / 2) * mean_columns);
 }
 
+// The second is for a product that also saves the bias's gradient a pass over memory.
+constexpr double TOLERATED_WASTE = 0.08, TOLERATED_WASTE_WITH_SUMS = 0.2;
+
 // Calls body(Constant<i>) for a piece's share of ITEMS.
 template <int ITEMS, int PIECE, typename Body>
 __device__ __forceinline__ void for_share(Body body) {

@@ -56,11 +56,6 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int column,
                  : "memory");
 }
 
-__device__ inline void tma_prefetch(const CUtensorMap &map, int column, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 "r"(column), "r"(row));
-}
-
 // To the same address, and the same barrier, in both blocks of a cluster.
 __device__ inline void tma_load_to_pair(uint32_t to, const CUtensorMap &map, int column, int row,
                                         Barrier done) {
