@@ -195,7 +195,9 @@ typedef enum llmc_tensor_state {
     LLMC_STATE_SECOND_MOMENT = 3,
 } llmc_tensor_state;
 
-// Copy elements [first, first + count) of a tensor, in row-major order.
+// Copy elements [first, first + count) of a tensor, in row-major order. In a group, each rank
+// writes the whole range and keeps its share; a rank may read into NULL; and a step is summarized
+// before its gradients are read.
 LLMC_API llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t tensor,
                                      int64_t first, int64_t count, float *values,
                                      llmc_error *error);

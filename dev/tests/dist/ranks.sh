@@ -2,103 +2,8 @@
 # Many ranks against one process, on loopback. With TRAINER=train_gpt2cu, two NCCL ranks share the
 # first GPU.
 # shellcheck disable=SC2317 # run_tests calls the functions
-# shellcheck source=dev/tests/trainer/harness.sh
-source dev/tests/trainer/harness.sh
-
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
-    OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 \
-    OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo \
-    NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 CUDA_VISIBLE_DEVICES=0
-
-LIMIT=(timeout -s KILL 40)
-# Twelve sequences a step, of prompts and completions, so that ranks count different numbers of
-# targets. Neither 2 nor 3 divides the vocabulary.
-RUN=(-e gpt2.json -i rows.jsonl -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 -v 0 -s 0 --precision fp32 -f 0
-    --rank-timeout 30)
-
-make_inputs() {
-    local shape='"vocab_size": 257, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
-        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64'
-    echo "{\"model_type\": \"llama\", $shape, \"tie_word_embeddings\": true}" >llama.json
-    echo "{\"model_type\": \"qwen3\", $shape, \"tie_word_embeddings\": false}" >untied.json
-    echo '{"model_type": "gpt2", "vocab_size": 257, "n_embd": 64, "n_layer": 2, "n_head": 1,
-        "n_positions": 64, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}' >gpt2.json
-    for i in {1..300}; do
-        echo "{\"prompt\": \"$((i ** (i % 7)))\", \"completion\": \"$((i ** (i % 5))) é漢\"}"
-    done >rows.jsonl
-}
-
-has_mpi() { [[ ${HAS_MPI:-1} == 1 ]] && command -v mpirun >/dev/null; }
-free_port() { echo $((20000 + RANDOM % 10000)); }
-
-# alone RUN FLAGS...
-alone() { "${LIMIT[@]}" "$trainer" "${RUN[@]}" -o "$@" >"$1.out"; }
-
-# under_mpirun RANKS RUN FLAGS... NCCL takes two ranks on one card if it thinks them two machines.
-under_mpirun() {
-    # shellcheck disable=SC2016
-    timeout -k 5 40 mpirun -np "$1" bash -c 'NCCL_HOSTID=$$ exec "$@"' - "$trainer" "${RUN[@]}" -o "${@:2}" >"$2.out"
-}
-
-# start_rank RANK FLAGS...: leaves its output in rankN.out and rankN.err
-start_rank() {
-    NCCL_HOSTID=rank$1 "${LIMIT[@]}" "$trainer" "${RUN[@]}" "${@:2}" >"rank$1.out" 2>"rank$1.err" &
-    started+=($!)
-}
-
-# ranks_exit STATUS...: of the ranks started, in their order
-ranks_exit() {
-    local pid status got=()
-    for pid in "${started[@]}"; do
-        status=0
-        wait "$pid" || status=$?
-        got+=("$status")
-    done
-    started=()
-    equal "${got[*]}" "$*" || { tail rank*.err && false; }
-}
-
-# by_tcp RANKS RUN FLAGS...
-by_tcp() {
-    local rank address zeros=()
-    address=127.0.0.1:$(free_port)
-    for ((rank = 0; rank < $1; rank++)); do
-        start_rank $rank -pi tcp -ps "$address" -pn "$1" -pr $rank -o "${@:2}"
-        zeros+=(0)
-    done
-    ranks_exit "${zeros[@]}"
-    cp rank0.out "$2.out"
-}
-
-# close_metric RUN RUN TOLERANCE EVENT KEY
-close_metric() {
-    local worst
-    equal "$(metric "$1" "$4" step | xargs)" "$(metric "$2" "$4" step | xargs)"
-    worst=$(paste <(metric "$1" "$4" "$5") <(metric "$2" "$4" "$5") | awk '
-        $1 !~ /^[0-9]/ || $2 !~ /^[0-9]/ { worst = 1e9 }
-        { d = $1 > $2 ? $1 - $2 : $2 - $1; if (d > worst) worst = d }
-        END { print NR ? worst + 0 : 1e9 }')
-    echo "$worst" >>differences
-    holds "$worst <= $3" || { echo "$4 $5 of $2" && false; }
-}
-
-same_steps() {
-    close_metric "$1" "$2" "${3:-1e-4}" train loss
-    close_metric "$1" "$2" "${3:-1e-4}" train gradient_norm
-}
-
-sample_of() { sed -n '/^generating:/,/^total/p' "$1.out" | grep -av '^Writing\|^total'; }
-
-# matches_alone LAUNCHER RANKS RUN FLAGS...: against the run "one", made with "${WATCHED[@]}" -m 6
-WATCHED=(-v 2 -s 4 -g 8)
-matches_alone() {
-    "$1" "$2" "$3" "${WATCHED[@]}" -m $((6 / $2)) "${@:4}"
-    same_steps one "$3"
-    close_metric one "$3" 1e-4 validation loss
-    equal "$(sample_of "$3")" "$(sample_of one)"
-}
-
-report_differences() { echo "measured: ${FUNCNAME[1]}: largest difference $(sort -g differences | tail -n 1)"; }
+# shellcheck source=dev/tests/dist/launchers.sh
+source dev/tests/dist/launchers.sh
 
 # ---- Results
 
@@ -211,6 +116,39 @@ rank_0_listens_only_where_told() {
     ranks_exit 0 0
 }
 
+# The recipes' own flags are parsed, and then give way to a small model's.
+recipes_run() {
+    has_mpi || skip "no MPI"
+    local recipe small=("${RUN[@]}" -j rows.jsonl -u 0 -q 1 -h 0)
+    alone one "${small[@]}"
+    for recipe in gpt2_124M.sh gpt2_1558M.sh 'finetune_llama.sh rows.jsonl'; do
+        # shellcheck disable=SC2086 # a recipe's words
+        GPUS=2 PROGRAM=$trainer timeout -k 5 40 "$root"/scripts/$recipe "${small[@]}" -o run >out
+        says out 'each of 2 ranks'
+        same_steps one run
+        rm -r run
+    done
+}
+
+a_slurm_job_requeues_until_it_is_done() {
+    mkdir slurm
+    cat >slurm/srun <<'END'
+#!/bin/bash
+export SLURM_STEP_NUM_TASKS=2
+SLURM_PROCID=1 timeout -s KILL 40 "${@:2}" &
+SLURM_PROCID=0 timeout -s KILL 40 "${@:2}" && wait $!
+END
+    printf '#!/bin/sh\necho "$@" >>requeued\n' >slurm/scontrol
+    chmod +x slurm/*
+    export PATH=$PWD/slurm:$PATH SLURM_JOB_ID=7 PROGRAM=$tools/train_with_faults
+    local job=("$root/scripts/slurm_job.sh" "$root/scripts/finetune_llama.sh" rows.jsonl "${RUN[@]}" -o run)
+    FAULT=signal FAULT_AT=2 "${job[@]}"
+    "${job[@]}"
+    refused 1 absent.jsonl "${job[@]}" -i absent.jsonl
+    equal "$(cat requeued)" 'requeue 7'
+    equal "$(saved_steps run)" '2 4'
+}
+
 # ---- Trouble on one rank
 
 # pair FLAGS... [-- RANK 1'S FLAGS...]: rank 1 gets the fault in $fault, if any, at call $at.
@@ -278,7 +216,7 @@ await_checkpoint() {
 a_rank_that_dies_ends_the_others() {
     pair -x 100000 -n 2 -nk 50 -z 1 --rank-timeout 8
     await_checkpoint
-    kill -KILL "$(cat "/proc/${started[1]}/task/${started[1]}/children" | xargs)"
+    kill -KILL "$(cat pid1)"
     ranks_exit 1 137
     says rank0.err 'llmc: rank 0: '
     local last
@@ -324,7 +262,6 @@ nccl_ranks_meet_by_mpi() {
     report_differences
 }
 
-started=()
 if (($# > 0)); then
     run_tests "$@"
 elif [[ $trainer == *cu ]]; then
@@ -333,6 +270,7 @@ elif [[ $trainer == *cu ]]; then
 else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
         checkpoints_move_between_rank_counts launchers_are_read_from_the_environment \
+        recipes_run a_slurm_job_requeues_until_it_is_done \
         a_rank_that_never_comes_is_named rank_0_listens_only_where_told ranks_that_differ_are_refused \
         all_ranks_skip_a_step a_signal_to_one_rank_stops_and_saves_all bad_data_on_one_rank_ends_all \
         a_full_disk_ends_all a_rank_that_dies_ends_the_others an_mpi_rank_that_hangs_ends_the_others

@@ -1,0 +1,102 @@
+# shellcheck shell=bash
+# Starts ranks on loopback, each for a bounded time, and compares their runs.
+# shellcheck source=dev/tests/trainer/harness.sh
+source dev/tests/trainer/harness.sh
+
+started=()
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
+    OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 \
+    OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo \
+    NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 CUDA_VISIBLE_DEVICES=0
+
+LIMIT=(timeout -s KILL 40)
+# Twelve sequences a step, of prompts and completions, so that ranks count different numbers of
+# targets. Neither 2 nor 3 divides the vocabulary.
+RUN=(-e gpt2.json -i rows.jsonl -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 -v 0 -s 0 --precision fp32 -f 0
+    --rank-timeout 30)
+
+make_inputs() {
+    local shape='"vocab_size": 257, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64'
+    echo "{\"model_type\": \"llama\", $shape, \"tie_word_embeddings\": true}" >llama.json
+    echo "{\"model_type\": \"qwen3\", $shape, \"tie_word_embeddings\": false}" >untied.json
+    echo '{"model_type": "gpt2", "vocab_size": 257, "n_embd": 64, "n_layer": 2, "n_head": 1,
+        "n_positions": 64, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}' >gpt2.json
+    for i in {1..300}; do
+        echo "{\"prompt\": \"$((i ** (i % 7)))\", \"completion\": \"$((i ** (i % 5))) é漢\"}"
+    done >rows.jsonl
+}
+
+has_mpi() { [[ ${HAS_MPI:-1} == 1 ]] && command -v mpirun >/dev/null; }
+free_port() { echo $((20000 + RANDOM % 10000)); }
+
+# alone RUN FLAGS...
+alone() { "${LIMIT[@]}" "$trainer" "${RUN[@]}" -o "$@" >"$1.out"; }
+
+# under_mpirun RANKS RUN FLAGS... NCCL takes two ranks on one card if it thinks them two machines.
+under_mpirun() {
+    # shellcheck disable=SC2016
+    timeout -k 5 40 mpirun -np "$1" bash -c 'NCCL_HOSTID=$$ exec "$@"' - "$trainer" "${RUN[@]}" -o "${@:2}" >"$2.out"
+}
+
+# start_rank RANK FLAGS...: leaves its output in rankN.out and rankN.err, and its id in pidN
+start_rank() {
+    # shellcheck disable=SC2016
+    NCCL_HOSTID=rank$1 "${LIMIT[@]}" bash -c 'echo $$ >"$0"; exec "$@"' "pid$1" \
+        "$trainer" "${RUN[@]}" "${@:2}" >"rank$1.out" 2>"rank$1.err" &
+    started+=($!)
+}
+
+# ranks_exit STATUS...: of the ranks started, in their order
+ranks_exit() {
+    local pid status got=()
+    for pid in "${started[@]}"; do
+        status=0
+        wait "$pid" || status=$?
+        got+=("$status")
+    done
+    started=()
+    equal "${got[*]}" "$*" || { tail rank*.err && false; }
+}
+
+# by_tcp RANKS RUN FLAGS...
+by_tcp() {
+    local rank address zeros=()
+    address=127.0.0.1:$(free_port)
+    for ((rank = 0; rank < $1; rank++)); do
+        start_rank $rank -pi tcp -ps "$address" -pn "$1" -pr $rank -o "${@:2}"
+        zeros+=(0)
+    done
+    ranks_exit "${zeros[@]}"
+    cp rank0.out "$2.out"
+}
+
+# close_metric RUN RUN TOLERANCE EVENT KEY
+close_metric() {
+    local worst
+    equal "$(metric "$1" "$4" step | xargs)" "$(metric "$2" "$4" step | xargs)"
+    worst=$(paste <(metric "$1" "$4" "$5") <(metric "$2" "$4" "$5") | awk '
+        $1 !~ /^[0-9]/ || $2 !~ /^[0-9]/ { worst = 1e9 }
+        { d = $1 > $2 ? $1 - $2 : $2 - $1; if (d > worst) worst = d }
+        END { print NR ? worst + 0 : 1e9 }')
+    echo "$worst" >>differences
+    holds "$worst <= $3" || { echo "$4 $5 of $2" && false; }
+}
+
+same_steps() {
+    close_metric "$1" "$2" "${3:-1e-4}" train loss
+    close_metric "$1" "$2" "${3:-1e-4}" train gradient_norm
+}
+
+sample_of() { sed -n '/^generating:/,/^total/p' "$1.out" | grep -av '^Writing\|^total'; }
+
+# matches_alone LAUNCHER RANKS RUN FLAGS...: against the run "one", made with "${WATCHED[@]}" -m 6
+WATCHED=(-v 2 -s 4 -g 8)
+matches_alone() {
+    "$1" "$2" "$3" "${WATCHED[@]}" -m $((6 / $2)) "${@:4}"
+    same_steps one "$3"
+    close_metric one "$3" 1e-4 validation loss
+    equal "$(sample_of "$3")" "$(sample_of one)"
+}
+
+report_differences() { echo "measured: ${FUNCNAME[1]}: largest difference $(sort -g differences | tail -n 1)"; }
