@@ -15,59 +15,8 @@ typedef struct linear_case {
     op_tensor *dout, *weight; // of the second layer
 } linear_case;
 
-typedef struct curve {
-    double value, slope;
-} curve;
-
-static curve gelu(double x) {
-    double scale = sqrt(2 / M_PI), t = tanh(scale * (x + 0.044715 * x * x * x));
-    return (curve){x * (1 + t) / 2,
-                   (1 + t) / 2 + x * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x) / 2};
-}
-
-static curve silu(double x) {
-    double sigmoid = 1 / (1 + exp(-x));
-    return (curve){x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
-}
-
 static int64_t first_outputs(const linear_spec *spec) {
-    return spec->activation == LLMC_ACTIVATION_SWIGLU ? 2 * spec->hidden : spec->hidden;
-}
-
-static double *activate(op_suite *suite, const linear_spec *spec, const double *preactivation) {
-    int64_t hidden = spec->hidden;
-    double *activated = op_doubles(suite, spec->rows * hidden);
-#pragma omp parallel for if (spec->rows * hidden > OP_PARALLEL_WORK / 4)
-    for (int64_t row = 0; row < spec->rows; row++) {
-        const double *x = preactivation + row * first_outputs(spec);
-        for (int64_t i = 0; i < hidden; i++) {
-            activated[row * hidden + i] = spec->activation == LLMC_ACTIVATION_GELU
-                                              ? gelu(x[i]).value
-                                              : silu(x[i]).value * x[hidden + i];
-        }
-    }
-    return activated;
-}
-
-static double *activate_backward(op_suite *suite, const linear_spec *spec,
-                                 const double *preactivation, const double *dactivated) {
-    int64_t hidden = spec->hidden, outputs = first_outputs(spec);
-    double *gradient = op_doubles(suite, spec->rows * outputs);
-#pragma omp parallel for if (spec->rows * hidden > OP_PARALLEL_WORK / 4)
-    for (int64_t row = 0; row < spec->rows; row++) {
-        const double *x = preactivation + row * outputs, *dy = dactivated + row * hidden;
-        double *dx = gradient + row * outputs;
-        for (int64_t i = 0; i < hidden; i++) {
-            if (spec->activation == LLMC_ACTIVATION_GELU) {
-                dx[i] = dy[i] * gelu(x[i]).slope;
-            } else {
-                curve gate = silu(x[i]);
-                dx[i] = dy[i] * gate.slope * x[hidden + i];
-                dx[hidden + i] = dy[i] * gate.value;
-            }
-        }
-    }
-    return gradient;
+    return op_preactivation_width(spec->activation, spec->hidden);
 }
 
 static op_tensor *make_bias(op_suite *suite, const linear_spec *spec) {
@@ -111,21 +60,13 @@ static void check_forward(op_suite *suite, linear_case *c) {
     c->activated = activated ? activated : out;
     if (!activated) return;
     activated->values = op_fetch(suite, activated);
-    op_compare(suite, activated, activated->values, activate(suite, spec, out->values),
+    op_compare(suite, activated, activated->values, op_activate(suite, spec->activation, out),
                (op_limits){.tolerance = 2e-6 + op_rounding(dtype), .floor = 0.3});
 }
 
 typedef struct gradients {
     op_tensor *din, *dweight, *dbias;
 } gradients;
-
-static op_tensor *gradient_like(op_suite *suite, const op_tensor *model) {
-    if (!model) return NULL;
-    op_tensor *tensor = op_output(suite, model->name, model->dtype, model->rows, model->columns);
-    tensor->values = model->values;
-    if (tensor->values) op_store(suite, tensor);
-    return tensor;
-}
 
 static void run_backward(op_suite *suite, const linear_case *c, const op_tensor *in,
                          gradients into) {
@@ -153,7 +94,8 @@ static void expect_backward(op_suite *suite, const linear_case *c, gradients got
     int64_t rows = spec->rows, width = spec->width, hidden = spec->hidden;
     double *din = op_doubles(suite, rows * hidden);
     op_add_product(din, c->dout->values, c->weight->values, rows, hidden, width);
-    if (c->preactivation) din = activate_backward(suite, spec, c->preactivation->values, din);
+    if (c->preactivation)
+        din = op_activate_backward(suite, spec->activation, c->preactivation, din);
     // The gradient may be rounded before the activation's slope too.
     double rounding = op_rounding(suite->now.dtype) * (spec->activation ? 1.4 : 1);
     op_expect(suite, got.din, din,
@@ -173,9 +115,9 @@ static void check_recomputation(op_suite *suite, const linear_case *c, gradients
     op_tensor *in =
         op_output(suite, "recomputed", suite->now.dtype, c->spec->rows, c->spec->hidden);
     gradients again;
-    again.din = gradient_like(suite, kept.din);
-    again.dweight = gradient_like(suite, kept.dweight);
-    again.dbias = gradient_like(suite, kept.dbias);
+    again.din = op_place_like(suite, kept.din);
+    again.dweight = op_place_like(suite, kept.dweight);
+    again.dbias = op_place_like(suite, kept.dbias);
     run_backward(suite, c, in, again);
     suite->now.step = "recompute_in";
     op_expect(suite, in, c->activated->values, (op_limits){0});
@@ -209,9 +151,8 @@ static void check_linear(op_suite *suite, const void *untyped) {
 }
 
 static void add_case(op_suite *suite, op_tier tier, const linear_spec *spec) {
-    static const char *const ACTIVATIONS[] = {"plain", "gelu", "swiglu"};
     op_text text = {{0}};
-    op_append(&text, "%s rows=%lld width=%lld hidden=%lld", ACTIVATIONS[spec->activation],
+    op_append(&text, "%s rows=%lld width=%lld hidden=%lld", op_activation_name(spec->activation),
               (long long)spec->rows, (long long)spec->width, (long long)spec->hidden);
     op_flag(&text, "bias", spec->bias);
     op_flag(&text, "accumulate", spec->accumulate);

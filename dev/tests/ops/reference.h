@@ -24,6 +24,13 @@ void op_add_column_sums(double *sum, const double *values, int64_t rows, int64_t
 double *op_project(op_suite *suite, const op_tensor *x, const op_tensor *weight,
                    const op_tensor *bias);
 
+const char *op_activation_name(llmc_activation activation);
+int64_t op_preactivation_width(llmc_activation activation, int64_t width);
+// Both take GELU or SwiGLU.
+double *op_activate(op_suite *suite, llmc_activation activation, const op_tensor *preactivation);
+double *op_activate_backward(op_suite *suite, llmc_activation activation,
+                             const op_tensor *preactivation, const double *dactivated);
+
 typedef struct op_moments {
     double mean, inverse_deviation;
 } op_moments;

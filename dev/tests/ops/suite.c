@@ -108,7 +108,7 @@ static void run_case(op_suite *suite, op_tier tier, llmc_dtype dtype, llmc_dtype
     if (follow && cpu->now.failure[0]) op_fail(suite, "on the CPU, %s", cpu->now.failure);
 
     tally->cases++;
-    tally->cpu_cases += follow;
+    tally->cpu_cases += follow && cpu->now.record_count > 0;
     tally->failures += suite->now.failure[0] != 0;
     tally->float64_error = fmax(tally->float64_error, suite->now.float64_error);
     tally->cpu_error = fmax(tally->cpu_error, suite->now.cpu_error);

@@ -155,6 +155,8 @@ op_tensor *op_input(op_suite *suite, const char *name, llmc_dtype dtype, int64_t
 // An fp32 gradient: random if it is to be added to, else NaN.
 op_tensor *op_gradient(op_suite *suite, const char *name, int64_t rows, int64_t columns,
                        bool accumulate);
+// Dense, with the shape and any input values of `model`; NULL for NULL.
+op_tensor *op_place_like(op_suite *suite, const op_tensor *model);
 // Integers and other bytes, copied from `host` unless that is NULL.
 op_tensor *op_bytes(op_suite *suite, const char *name, const void *host, size_t bytes);
 
@@ -227,6 +229,7 @@ void op_adamw_cases(op_suite *suite);
 void op_embedding_cases(op_suite *suite);
 void op_norm_cases(op_suite *suite);
 void op_linear_cases(op_suite *suite);
+void op_fp8_linear_cases(op_suite *suite);
 void op_rope_cases(op_suite *suite);
 void op_attention_cases(op_suite *suite);
 void op_softmax_cases(op_suite *suite);

@@ -205,3 +205,11 @@ double *op_initial(op_suite *suite, const op_tensor *tensor) {
     if (tensor->values) memcpy(values, tensor->values, (size_t)count * sizeof *values);
     return values;
 }
+
+op_tensor *op_place_like(op_suite *suite, const op_tensor *model) {
+    if (!model) return NULL;
+    op_tensor *tensor = op_output(suite, model->name, model->dtype, model->rows, model->columns);
+    tensor->values = model->values;
+    if (tensor->values) op_store(suite, tensor);
+    return tensor;
+}

@@ -1,0 +1,207 @@
+// How the GPU's linear cross-entropy cuts its work and lays out its workspace. Needs no GPU.
+#include "dev/tests/check.h"
+#include "llmc/base/dtype.h"
+#include "llmc/base/random.h"
+#include "llmc/cuda/loss/plan.h"
+
+#define FUSED_LIMIT (1024 * LLMC_MIB)
+#define LEAN_LIMIT (128 * LLMC_MIB)
+enum { MOST_RANKS = 8 };
+
+// Plans look at addresses, never through them.
+static _Alignas(LLMC_ALIGNMENT) char somewhere[LLMC_ALIGNMENT];
+
+typedef struct shape {
+    int64_t rows, vocabulary, width;
+} shape;
+
+static const shape BENCHMARKS[] = {
+    {65536, 50304, 768}, {32768, 151936, 896}, {16384, 128256, 2048}, {8192, 256000, 2304}};
+
+typedef struct call {
+    llmc_device_info info;
+    llmc_linear_logits logits;
+    llmc_loss loss;
+} call;
+
+static call call_of(shape size, llmc_head_mode mode, bool gradients) {
+    void *gradient = gradients ? somewhere : NULL;
+    call c = {.info = {.kind = LLMC_DEVICE_CUDA, .hopper_kernels = true}, .loss.rows = size.rows};
+    c.logits = (llmc_linear_logits){
+        .dtype = LLMC_BF16,
+        .mode = mode,
+        .vocabulary = size.vocabulary,
+        .width = size.width,
+        .weight = somewhere,
+        .dx = gradient,
+        .dweight = gradient,
+        .dx_dtype = LLMC_BF16,
+        .weight_stride = size.width,
+        .dx_stride = size.width,
+        .dweight_stride = size.width,
+        .workspace_limit = mode == LLMC_HEAD_FUSED && gradients ? FUSED_LIMIT : LEAN_LIMIT,
+        .counted_rows_bound = size.rows};
+    return c;
+}
+
+static llmc_head_plan plan_of(call c) {
+    return llmc_head_plan_of(&c.info, &c.logits, &c.loss, NULL);
+}
+
+static bool the_benchmarks_fit_their_limits_on_the_exponent_path(void) {
+    for (size_t i = 0; i < LLMC_COUNT(BENCHMARKS); i++) {
+        llmc_head_plan fused = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_FUSED, true));
+        llmc_head_plan lean = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_LEAN, true));
+        llmc_head_plan loss = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_FUSED, false));
+        CHECK(fused.path == LLMC_PATH_EXPONENT && fused.bytes <= FUSED_LIMIT && fused.keeps_tile);
+        CHECK(lean.path == LLMC_PATH_EXPONENT && lean.bytes <= LEAN_LIMIT && !lean.second_sweep);
+        CHECK(loss.path == LLMC_PATH_EXPONENT && loss.bytes <= LEAN_LIMIT);
+    }
+    return true;
+}
+
+// Even with no limit to hold it down.
+static bool lean_does_not_grow_with_the_vocabulary(void) {
+    for (int64_t vocabulary = 1 << 16; vocabulary <= 1 << 24; vocabulary *= 4) {
+        for (int hopper = 0; hopper < 2; hopper++) {
+            call c = call_of((shape){16384, vocabulary - 3, 2048}, LLMC_HEAD_LEAN, true);
+            c.info.hopper_kernels = hopper;
+            CHECK(plan_of(c).bytes <= LEAN_LIMIT && plan_of(c).chunk_rows >= 1024);
+            c.logits.workspace_limit = 1024 * FUSED_LIMIT;
+            CHECK(plan_of(c).bytes <= 5 * FUSED_LIMIT / 4);
+        }
+    }
+    return true;
+}
+
+typedef struct dice {
+    uint64_t key, counter;
+} dice;
+
+static int64_t below(dice *d, int64_t bound) {
+    return (int64_t)(llmc_random(d->key, d->counter++) % (uint64_t)bound);
+}
+
+static int64_t any_size(dice *d, int bits) { return 1 + below(d, (int64_t)2 << below(d, bits)); }
+
+static call random_call(dice *d) {
+    shape size = {.rows = any_size(d, 17)};
+    size.vocabulary = MOST_RANKS + any_size(d, 19);
+    size.width = any_size(d, 9);
+    if (below(d, 8)) size.width *= 8;
+    llmc_head_mode mode = below(d, 2) ? LLMC_HEAD_LEAN : LLMC_HEAD_FUSED;
+    call c = call_of(size, mode, below(d, 4));
+    c.info.hopper_kernels = below(d, 4);
+    if (!below(d, 6)) c.logits.dtype = c.logits.dx_dtype = LLMC_F32;
+    if (!below(d, 3)) c.logits.dweight_dtype = c.logits.dtype;
+    if (!below(d, 6)) c.logits.dx = NULL;
+    if (!below(d, 6)) c.logits.dweight = NULL;
+    if (!below(d, 6)) c.logits.bias = somewhere;
+    if (!below(d, 6)) c.logits.filter_eps = 1e-4f;
+    if (!below(d, 6)) c.loss.reuse_saved = true;
+    if (!below(d, 4)) c.logits.counted_rows_bound = 1 + below(d, size.rows);
+    if (!below(d, 2)) c.logits.workspace_limit = (size_t)(48 + below(d, 256)) * LLMC_MIB;
+    return c;
+}
+
+typedef struct span {
+    const void *start;
+    int64_t bytes; // that the kernels use
+} span;
+
+static bool spans_lie_apart(const span *spans, size_t count, size_t bytes) {
+    for (const span *a = spans; a < spans + count; a++) {
+        if (!a->start || !a->bytes) continue;
+        uintptr_t start = (uintptr_t)a->start, end = start + (size_t)a->bytes;
+        CHECK(start % LLMC_ALIGNMENT == 0);
+        CHECK(start >= (uintptr_t)somewhere && end <= (uintptr_t)somewhere + bytes);
+        for (const span *b = spans; b < a; b++) {
+            uintptr_t other = (uintptr_t)b->start;
+            CHECK(!b->start || end <= other || other + (size_t)b->bytes <= start);
+        }
+    }
+    return true;
+}
+
+static bool is_laid_out_soundly(call c) {
+    llmc_head_plan p = llmc_head_plan_of(&c.info, &c.logits, &c.loss, somewhere);
+    int64_t rows = p.chunk_rows, columns = p.tile_columns, all = c.loss.rows;
+    CHECK(p.bytes == plan_of(c).bytes && p.bytes <= c.logits.workspace_limit);
+    CHECK(rows > 0 && rows % LLMC_HEAD_BLOCK == 0 && columns > 0 && columns % LLMC_HEAD_BLOCK == 0);
+    CHECK(!p.keeps_tile || columns >= c.logits.vocabulary);
+
+    bool has_tile = p.gradients || p.path != LLMC_PATH_EXPONENT;
+    int64_t tile = has_tile * rows * columns * (int64_t)llmc_dtype_bytes(p.logits_dtype);
+    int64_t sums = rows * llmc_ceil_div(p.summed_columns, LLMC_HEAD_BLOCK) * 4;
+    if (has_tile && p.block_sums == p.tile) { // they borrow a tile that is not kept
+        CHECK(!p.keeps_tile && sums <= tile);
+        sums = 0;
+    }
+    int64_t classes = p.dweight_sum == LLMC_DWEIGHT_WHOLE ? c.logits.vocabulary : columns;
+    int64_t statistics = rows * (int64_t)sizeof(llmc_row_statistics);
+    const span spans[] = {
+        {p.list.totals, sizeof *p.list.totals},
+        {p.list.source, all * 4},
+        {p.list.label, all * 4},
+        {p.list.loss, all * 4},
+        {p.list.correct, all * 4},
+        {p.list.gradient, all * (int64_t)sizeof *p.list.gradient},
+        {p.list.statistics, statistics},
+        {p.list.gathered, p.range.ranks * statistics},
+        {p.exponents, p.rows * (int64_t)sizeof *p.exponents},
+        {p.x, rows * p.x_pitch * (int64_t)llmc_dtype_bytes(c.logits.dtype)},
+        {tile ? p.tile : NULL, tile},
+        {sums ? p.block_sums : NULL, sums},
+        {p.dx, rows * p.x_pitch * 4},
+        {p.dweight, classes * p.x_pitch * 4},
+        {p.live_blocks, (llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows)) * 4},
+        {p.scratch, (int64_t)p.scratch_bytes},
+    };
+    return spans_lie_apart(spans, LLMC_COUNT(spans), p.bytes);
+}
+
+static bool ranks_agree(call c, dice *d) {
+    int64_t bounds[MOST_RANKS + 1] = {0};
+    llmc_vocabulary_shards shards = {.ranks = 2 + (int32_t)below(d, MOST_RANKS - 1),
+                                     .bounds = bounds};
+    for (int rank = 0; rank < shards.ranks; rank++) {
+        bounds[rank + 1] = bounds[rank] + 1 + below(d, c.logits.vocabulary);
+    }
+    c.loss.shards = &shards;
+    int64_t misaligned = below(d, shards.ranks), chunk_rows = 0;
+    for (shards.rank = 0; shards.rank < shards.ranks; shards.rank++) {
+        c.logits.vocabulary = bounds[shards.rank + 1] - bounds[shards.rank];
+        c.logits.weight = somewhere + (shards.rank == misaligned ? 4 : 0);
+        llmc_head_plan plan = plan_of(c);
+        if (shards.rank == 0) chunk_rows = plan.chunk_rows;
+        CHECK(plan.chunk_rows == chunk_rows);
+        CHECK(shards.rank != misaligned || plan.path == LLMC_PATH_CUBLAS);
+        CHECK(is_laid_out_soundly(c));
+    }
+    return true;
+}
+
+static bool holds_for_random_calls(bool sharded) {
+    int failures = 0;
+    for (uint64_t seed = 0; seed < 4000 && failures < 4; seed++) {
+        dice d = {seed, 0};
+        call c = random_call(&d);
+        if (sharded ? ranks_agree(c, &d) : is_laid_out_soundly(c)) continue;
+        printf("  seed %d: %lld x %lld x %lld in mode %d and %zu MiB\n", (int)seed,
+               (long long)c.loss.rows, (long long)c.logits.vocabulary, (long long)c.logits.width,
+               (int)c.logits.mode, c.logits.workspace_limit / LLMC_MIB);
+        failures++;
+    }
+    return !failures;
+}
+
+static bool buffers_lie_apart_within_the_limit(void) { return holds_for_random_calls(false); }
+static bool uneven_and_misaligned_shards_cut_the_rows_alike(void) {
+    return holds_for_random_calls(true);
+}
+
+int main(void) {
+    int failed = RUN(the_benchmarks_fit_their_limits_on_the_exponent_path);
+    failed += RUN(lean_does_not_grow_with_the_vocabulary) + RUN(buffers_lie_apart_within_the_limit);
+    return failed + RUN(uneven_and_misaligned_shards_cut_the_rows_alike) != 0;
+}
