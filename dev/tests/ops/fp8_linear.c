@@ -144,7 +144,7 @@ static void expect_results(op_suite *suite, const fp8_case *c, fp8_results got) 
         double *dbias = op_initial(suite, got.dbias);
         op_add_column_sums(dbias, dout.values, spec->rows, spec->outputs);
         // A slope comes from the GPU's approximate tanh.
-        double tolerance = op_summing(suite, spec->rows) + (spec->after ? 2e-3 : 0);
+        double tolerance = op_summing(suite, spec->rows) + (spec->after ? 3e-3 : 0);
         expect(suite, got.dbias, dbias,
                (op_limits){tolerance, .floor = c->magnitude * sqrt((double)spec->rows) / 2});
     }

@@ -208,6 +208,22 @@ static void take_path(llmc_head_plan *plan, llmc_head_path path, const llmc_line
     if (path == LLMC_PATH_EXPONENT) plan->scratch_bytes = 0;
 }
 
+static void fall_back(llmc_head_plan *plan, const llmc_linear_logits *logits) {
+    take_path(plan, LLMC_PATH_CUBLAS, logits);
+    if (plan->dweight_sum == LLMC_DWEIGHT_WHOLE) plan->dweight_sum = LLMC_DWEIGHT_BY_TILE;
+    plan->tile_columns = BLOCK;
+}
+
+// A rank that falls back needs more bytes for each row, and must still fit with the same chunks.
+static void leave_room_to_fall_back(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                                    const llmc_loss *loss) {
+    llmc_head_plan other = *plan;
+    fall_back(&other, logits);
+    if (fits(&other, logits, loss)) return;
+    grow(&other, &other.chunk_rows, plan->rows, plan->chunk_rows, logits, loss);
+    plan->chunk_rows = other.chunk_rows;
+}
+
 llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear_logits *logits,
                                  const llmc_loss *loss, void *workspace) {
     llmc_head_plan plan = {
@@ -227,9 +243,9 @@ llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear
                !plan_fused(&plan, logits, loss)) {
         plan_lean(&plan, logits, loss);
     }
+    if (loss->shards && plan.path != LLMC_PATH_CUBLAS) leave_room_to_fall_back(&plan, logits, loss);
     if (plan.path != path) {
-        take_path(&plan, path, logits);
-        if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE) plan.dweight_sum = LLMC_DWEIGHT_BY_TILE;
+        fall_back(&plan, logits);
         widen_lean_tile(&plan, logits, loss);
     }
     lay_out(&plan, logits, loss, workspace);
