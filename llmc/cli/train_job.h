@@ -42,8 +42,8 @@ typedef struct llmc_train_job {
 llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error);
 // Fails on all ranks unless they are set up alike.
 llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error);
-// Ends the process at once, from any thread, when the ranks cannot end together.
-_Noreturn void llmc_job_leave(void *job, const char *message);
+// Ends the process at once, from any thread, when the ranks cannot end together. `user` is the job.
+_Noreturn void llmc_job_leave(void *user, const char *message);
 
 // Rank 0 alone changes the folder.
 // Locks -o, and opens its newest checkpoint if the run resumes.

@@ -185,8 +185,7 @@ llmc_status llmc_exchange_batches(llmc_model *model, const int32_t *targets, llm
 llmc_status llmc_split_embedding_forward(llmc_model *model, llmc_error *error);
 llmc_status llmc_split_embedding_backward(llmc_model *model, llmc_error *error);
 llmc_status llmc_split_head(llmc_model *model, llmc_head_call call, llmc_error *error);
-int llmc_gather_statistics(void *model, const void *send, void *receive, size_t bytes,
-                           void *stream);
+int llmc_gather_statistics(void *user, const void *send, void *receive, size_t bytes, void *stream);
 // Fills in the other ranks' columns of one row.
 llmc_status llmc_exchange_logits(llmc_model *model, float *logits, llmc_error *error);
 
