@@ -15,10 +15,10 @@ typedef enum operand { NOWHERE, IN, WEIGHT, DOUT } operand;
 typedef struct fp8_spec {
     int64_t rows, inputs, outputs;
     llmc_activation before, after;
-    bool bias, accumulate, zero_dout;
     double magnitude; // of in and dout; 0: 1
-    operand spiked;   // one of its elements is `spike`
-    double spike;
+    double spike;     // in deviations: one element of the spiked operand
+    operand spiked;
+    bool bias, accumulate, zero_dout;
 } fp8_spec;
 
 typedef struct fp8_case {

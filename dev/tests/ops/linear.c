@@ -185,7 +185,9 @@ void op_linear_cases(op_suite *suite) {
         {OP_GPU, 8200, 64, 64, 3},
         // Hopper's own products: ragged tiles, and several tiles for each processor
         {OP_SMALL, 260, 712, 264, 2},
-        {OP_GPU, 3400, 704, 1288, 1}, {OP_GPU, 2000, 704, 1096, 2}, {OP_GPU, 5600, 704, 632, 3},
+        {OP_GPU, 3400, 704, 1288, 1},
+        {OP_GPU, 2000, 704, 1096, 2},
+        {OP_GPU, 5600, 704, 632, 3},
     };
     static const linear_spec VARIANTS[] = {
         {.activation = LLMC_ACTIVATION_GELU, .bias = true, .accumulate = true},
