@@ -102,6 +102,8 @@ def write(out: TextIO, row: Row) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
+    # Handing each backward pass to autograd's thread can take longer than a short kernel runs.
+    torch.autograd.set_multithreading_enabled(False)
     only = arguments.only.split(",")
     settings = Settings(arguments.device, only, arguments.rounds, not arguments.no_errors)
     cases = [

@@ -1,6 +1,5 @@
 """Loads libllmc.so and calls it on PyTorch's devices, streams and memory."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -100,26 +99,24 @@ class Call:
 
     def run(self, function: str, *structs: ctypes.Structure, sizing: str | None = None) -> None:
         """`sizing` names the function that gives the workspace's size."""
-        on_gpu = self.device.type == "cuda"
         arguments = [byref(struct) for struct in structs]
-        with torch.cuda.device(self.device.index) if on_gpu else contextlib.nullcontext():
-            opened = _devices.get(self._key) or _devices.setdefault(self._key, _open(*self._key))
-            context = _abi.Context(device=opened.handle)
-            if on_gpu:
-                context.stream = torch.cuda.current_stream(self.device.index).cuda_stream
-            with opened.lock:
-                if sizing:
-                    needed = c_size_t()
-                    _invoke(sizing, opened.handle, *arguments, byref(needed))
-                    context.workspace = self._allocate_workspace(needed.value)
-                    context.workspace_bytes = needed.value
-                try:
-                    _invoke(function, byref(context), *arguments)
-                finally:
-                    self.workspace = None
-                    self._held.clear()
-                    if self.callback_error:
-                        raise self.callback_error
+        opened = _devices.get(self._key) or _devices.setdefault(self._key, _open(*self._key))
+        context = _abi.Context(device=opened.handle)
+        if self.device.type == "cuda":  # the library makes the GPU current by itself
+            context.stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        with opened.lock:
+            if sizing:
+                needed = c_size_t()
+                _invoke(sizing, opened.handle, *arguments, byref(needed))
+                context.workspace = self._allocate_workspace(needed.value)
+                context.workspace_bytes = needed.value
+            try:
+                _invoke(function, byref(context), *arguments)
+            finally:
+                self.workspace = None
+                self._held.clear()
+                if self.callback_error:
+                    raise self.callback_error
 
     def _allocate_workspace(self, size: int) -> int:
         slack = 0 if self.device.type == "cuda" else _abi.WORKSPACE_ALIGNMENT

@@ -13,12 +13,14 @@ constexpr int N = 8;
 // The other entries are below 2^56, so what that adds to them is under fp32's rounding.
 constexpr float LEAST_SCALE = 0x1p-80f;
 
-__global__ void offsets_kernel(Rows rows, llmc_linear_logits in, Chunk chunk, const bf16 *x, int64_t pitch) {
+__global__ void offsets_kernel(Rows rows, llmc_linear_logits in, Chunk chunk, const bf16 *x,
+                               int64_t pitch) {
     int at = int(thread_index() / WARP), listed = chunk.first + at;
     if (at >= chunk.rows || listed >= rows.list.totals->counted) return;
     int label = rows.label_column(listed);
     bool has_label = label >= 0 && label < rows.columns;
-    const bf16 *weight = static_cast<const bf16 *>(in.weight) + (has_label ? label : 0) * in.weight_stride;
+    const bf16 *weight =
+        static_cast<const bf16 *>(in.weight) + (has_label ? label : 0) * in.weight_stride;
     float z = 0;
 #pragma unroll 4
     for (int column = threadIdx.x % WARP * N; column < in.width; column += WARP * N) {
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(WARP *WARP)
 }
 
 __global__ void rescale_kernel(Rows rows, Chunk chunk, bf16 *x, int64_t width, int64_t pitch,
-                               bf16 *tile, int64_t tile_columns) {
+                               bf16 *panels, int64_t panel_rows) {
     int at = int(thread_index() / WARP), listed = chunk.first + at;
     if (at >= chunk.rows || listed >= rows.list.totals->counted) return;
     llmc_exponent_row exponent = rows.exponents[listed];
@@ -74,7 +76,9 @@ __global__ void rescale_kernel(Rows rows, Chunk chunk, bf16 *x, int64_t width, i
 
     if (threadIdx.x % WARP == 0) {
         rows.exponents[listed].scale = scale;
-        if (has_label) tile[at * tile_columns + label] = bf16(scale != 0 ? exponent.label / scale : 0);
+        if (has_label)
+            panels[(label / 64 * panel_rows + at) * 64 + label % 64] =
+                bf16(scale != 0 ? exponent.label / scale : 0);
     }
 #pragma unroll 4
     for (int column = threadIdx.x % WARP * N; column < width; column += WARP * N) {
@@ -93,11 +97,13 @@ llmc_status exponent_statistics(const Head &head, Chunk chunk, llmc_error *error
                     thread_each(int64_t(chunk.rows) * WARP), head.rows, head.in, chunk,
                     static_cast<const bf16 *>(plan.x), plan.x_pitch));
     for (int64_t first = 0; first < head.rows.columns; first += plan.summed_columns) {
-        Columns columns = {int(first), int(llmc_min(plan.summed_columns, head.rows.columns - first))};
+        Columns columns = {int(first),
+                           int(llmc_min(plan.summed_columns, head.rows.columns - first))};
         LLMC_TRY(sm90::sum_exponents(head, chunk, columns, error));
         LLMC_TRY(launch(&head.context, error, "summing exponents", collect_kernel,
                         {unsigned(llmc_ceil_div(chunk.rows, WARP)), WARP * WARP}, head.rows, chunk,
-                        plan.block_sums, int(llmc_ceil_div(columns.count, LLMC_HEAD_BLOCK)), plan.chunk_rows));
+                        plan.block_sums, int(llmc_ceil_div(columns.count, LLMC_HEAD_BLOCK)),
+                        plan.chunk_rows));
     }
     return LLMC_OK;
 }
@@ -105,8 +111,9 @@ llmc_status exponent_statistics(const Head &head, Chunk chunk, llmc_error *error
 llmc_status rescale_exponents(const Head &head, Chunk chunk, llmc_error *error) {
     const llmc_head_plan &plan = head.plan;
     return launch(&head.context, error, "rescaling exponents", rescale_kernel,
-                  thread_each(int64_t(chunk.rows) * WARP), head.rows, chunk, static_cast<bf16 *>(plan.x),
-                  head.in.width, plan.x_pitch, static_cast<bf16 *>(plan.tile), plan.tile_columns);
+                  thread_each(int64_t(chunk.rows) * WARP), head.rows, chunk,
+                  static_cast<bf16 *>(plan.x), head.in.width, plan.x_pitch,
+                  static_cast<bf16 *>(plan.tile), plan.chunk_rows);
 }
 
 } // namespace llmc

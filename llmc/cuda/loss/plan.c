@@ -116,23 +116,9 @@ static bool grow(llmc_head_plan *plan, int64_t *size, int64_t total, int64_t mos
     return fits(plan, logits, loss);
 }
 
-static bool plan_fused(llmc_head_plan *plan, const llmc_linear_logits *logits,
-                       const llmc_loss *loss) {
-    plan->tile_columns = llmc_round_up(plan->range.widest, BLOCK);
-    return grow(plan, &plan->chunk_rows, plan->rows, MOST_FUSED_ROWS, logits, loss) &&
-           plan->chunk_rows >= llmc_min(plan->rows, FEWEST_FUSED_ROWS);
-}
-
-static void widen_lean_tile(llmc_head_plan *plan, const llmc_linear_logits *logits,
-                            const llmc_loss *loss) {
-    bool sums_only = plan->path == LLMC_PATH_EXPONENT && !plan->gradients;
-    grow(plan, &plan->tile_columns, plan->range.widest,
-         sums_only ? MOST_SUMMED_COLUMNS : MOST_LEAN_COLUMNS, logits, loss);
-}
-
 // Steps that Hopper's two launches take on one tile. The number of clusters is an H100's whatever
 // the card, so that ranks with different cards still agree.
-static int64_t lean_tile_time(int64_t rows, int64_t columns, int64_t width) {
+static int64_t tile_time(int64_t rows, int64_t columns, int64_t width) {
     enum { CLUSTERS = 66, DEPTH = 64, LAUNCHES = 16 };
     if (rows == 0 || columns == 0) return 0;
     int32_t down = (int32_t)(rows / BLOCK), across = (int32_t)(columns / BLOCK),
@@ -144,17 +130,41 @@ static int64_t lean_tile_time(int64_t rows, int64_t columns, int64_t width) {
            LAUNCHES;
 }
 
-static int64_t lean_time(const llmc_head_plan *plan, int64_t width) {
+static int64_t sweep_time(const llmc_head_plan *plan, int64_t width) {
     int64_t rows = plan->chunk_rows, all_rows = llmc_round_up(plan->rows, BLOCK);
     int64_t columns = plan->tile_columns, all_columns = llmc_round_up(plan->range.widest, BLOCK);
     int64_t time = 0;
     for (int last = 0; last < 2; last++) {
         int64_t own = last ? all_rows % rows : rows;
-        time += (last ? 1 : all_rows / rows) *
-                (all_columns / columns * lean_tile_time(own, columns, width) +
-                 lean_tile_time(own, all_columns % columns, width));
+        time +=
+            (last ? 1 : all_rows / rows) * (all_columns / columns * tile_time(own, columns, width) +
+                                            tile_time(own, all_columns % columns, width));
     }
     return time;
+}
+
+static bool plan_fused(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                       const llmc_loss *loss) {
+    plan->tile_columns = llmc_round_up(plan->range.widest, BLOCK);
+    if (!grow(plan, &plan->chunk_rows, plan->rows, MOST_FUSED_ROWS, logits, loss) ||
+        plan->chunk_rows < llmc_min(plan->rows, FEWEST_FUSED_ROWS))
+        return false;
+    // Of the sizes that need no more chunks, the one that fills Hopper's rounds of tiles best.
+    llmc_head_plan tried = *plan;
+    while (plan->path == LLMC_PATH_EXPONENT &&
+           tried.chunk_rows < llmc_min(plan->rows, MOST_FUSED_ROWS)) {
+        tried.chunk_rows += BLOCK;
+        if (!fits(&tried, logits, loss)) break;
+        if (sweep_time(&tried, logits->width) < sweep_time(plan, logits->width)) *plan = tried;
+    }
+    return true;
+}
+
+static void widen_lean_tile(llmc_head_plan *plan, const llmc_linear_logits *logits,
+                            const llmc_loss *loss) {
+    bool sums_only = plan->path == LLMC_PATH_EXPONENT && !plan->gradients;
+    grow(plan, &plan->tile_columns, plan->range.widest,
+         sums_only ? MOST_SUMMED_COLUMNS : MOST_LEAN_COLUMNS, logits, loss);
 }
 
 // A lean launch is only a few rounds of tiles, so an ill-filled last round costs much. Tries the
@@ -162,7 +172,7 @@ static int64_t lean_time(const llmc_head_plan *plan, int64_t width) {
 static void fit_lean_tile_to_clusters(llmc_head_plan *plan, const llmc_linear_logits *logits,
                                       const llmc_loss *loss) {
     llmc_head_plan tried = *plan;
-    int64_t best = lean_time(plan, logits->width), rows = plan->chunk_rows,
+    int64_t best = sweep_time(plan, logits->width), rows = plan->chunk_rows,
             widest = plan->tile_columns;
     int64_t most_columns = llmc_min(MOST_LEAN_COLUMNS, llmc_round_up(plan->range.widest, BLOCK));
     for (int64_t fewest = rows < plan->rows ? rows / 2 : rows; tried.chunk_rows >= fewest;
@@ -174,7 +184,7 @@ static void fit_lean_tile_to_clusters(llmc_head_plan *plan, const llmc_linear_lo
         }
         for (tried.tile_columns = llmc_round_up(widest / 2, BLOCK); tried.tile_columns <= widest;
              tried.tile_columns += BLOCK) {
-            int64_t time = lean_time(&tried, logits->width);
+            int64_t time = sweep_time(&tried, logits->width);
             if (time < best && fits(&tried, logits, loss)) best = time, *plan = tried;
         }
     }

@@ -74,7 +74,7 @@ typedef struct llmc_head_plan {
     llmc_row_space list;
     llmc_exponent_row *exponents; // [rows]
     void *x;                      // [chunk_rows, x_pitch]: the chunk's rows, gathered
-    void *tile;                   // [chunk_rows, tile_columns]
+    void *tile;                   // [chunk_rows, tile_columns]; exponents in panels of 64 columns
     float *block_sums;            // [summed_columns / LLMC_HEAD_BLOCK, chunk_rows]
     float *dx;                    // [chunk_rows, x_pitch], unless the matmul writes dx itself
     float *dweight;               // [tile_columns or vocabulary, x_pitch]

@@ -45,6 +45,9 @@ __device__ __forceinline__ void unroll([[maybe_unused]] Body body) {
 struct Epilogue {
     static constexpr int PIECES = 0;
     static constexpr bool HALVES_EDGE = false; // `finish` also takes the first half of a tile alone
+    // The second warpgroup runs a step behind the first, so that part of a long `finish` runs
+    // beside the other's products. Needs pieces.
+    static constexpr bool STAGGERED = false;
     using Held = Nothing;
 
     template <int PIECE>
@@ -73,6 +76,8 @@ struct GemmInputs {
     int live_words;
     // Above 0, B is two matrices, the second from this row on, and a tile takes half from each.
     int second_half;
+    // Above 0, A is stored in panels of 64 columns and this many rows; see set_a_panels.
+    int panel_rows;
     // Optional, for a K-major A and an MN-major B; [m padded to tiles / 64, k]: each 64 rows' sums.
     float *a_sums;
 };
@@ -82,6 +87,7 @@ struct Gemm {
     static constexpr Major A = A_, B = B_;
     static constexpr int COLUMNS = COLUMNS_, PIECES = Out::PIECES;
     static constexpr int EDGE_COLUMNS = Out::HALVES_EDGE ? COLUMNS / 2 : COLUMNS;
+    static constexpr bool STAGGERED = Out::STAGGERED;
     using Held = typename Out::Held;
     GemmInputs in;
     Out out;
@@ -104,8 +110,18 @@ struct Gemm {
         in.m = m, in.k = k, in.n = int(n);
         in.k.most = max(k.most, PIECES * TILE_DEPTH); // each piece needs a step, if only of zeros
         in.band = n > WIDE && n * row_bytes > CACHED_BYTES ? int(band) : 1;
+
         LLMC_TRY(map(&in.a, A, a, m.most));
         return map(&in.b, B, b, n);
+    }
+
+    // A's columns [64 * p, 64 * p + 64) are panel p. Each box is then one run of memory, where the
+    // rows of a very wide matrix would each touch another page.
+    llmc_status set_a_panels(const llmc_context *context, const void *a, int64_t rows,
+                             int64_t columns, llmc_error *error) {
+        in.panel_rows = int(rows);
+        return make_tensor_map(context, &in.a, LLMC_BF16, a, 64, {{columns / 64 * rows, 64, 64}},
+                               error);
     }
 };
 

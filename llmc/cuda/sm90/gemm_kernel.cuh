@@ -37,7 +37,8 @@ struct Worker {
                                                 (in.n + G::COLUMNS - 1) / G::COLUMNS, in.band);
         llmc_tile_load load = {grid.rows * grid.columns, steps};
         llmc_tile_turns turns = llmc_turns_after(blockIdx.x / 2, gridDim.x / 2, earlier, load);
-        for (int tile = llmc_first_turn(turns); tile < load.tiles; tile = llmc_next_turn(turns, tile)) {
+        for (int tile = llmc_first_turn(turns); tile < load.tiles;
+             tile = llmc_next_turn(turns, tile)) {
             body(llmc_place_tile(grid, tile), steps);
         }
         earlier = load;
@@ -54,9 +55,11 @@ struct Producer : Worker {
         for (int box = 0; box < 2; box++) {
             int share = 2 * block + box;
             int m = place.row * TILE_ROWS + 64 * share, n = place.column * G::COLUMNS + 64 * share;
-            if (in.second_half) n = place.column * G::COLUMNS / 2 + 64 * box + block * in.second_half;
-            tma_load(stage() + box * BOX_BYTES, in.a, G::A == Major::K ? depth : m,
-                     G::A == Major::K ? m : depth, ring.full());
+            if (in.second_half)
+                n = place.column * G::COLUMNS / 2 + 64 * box + block * in.second_half;
+            int column = G::A == Major::K ? depth : m, row = G::A == Major::K ? m : depth;
+            if (in.panel_rows) row += column / 64 * in.panel_rows, column = 0;
+            tma_load(stage() + box * BOX_BYTES, in.a, column, row, ring.full());
             tma_load_to_pair(stage() + (2 + share) * BOX_BYTES, in.b, G::B == Major::K ? depth : n,
                              G::B == Major::K ? n : depth, ring.full());
         }
@@ -69,7 +72,8 @@ struct Producer : Worker {
         for_tiles(product, [&](llmc_tile_place place, int steps) {
             uint32_t live = ~0u;
             for (int step = 0; step < steps; step++) {
-                if (in.live && step % 32 == 0) live = in.live[place.row * in.live_words + step / 32];
+                if (in.live && step % 32 == 0)
+                    live = in.live[place.row * in.live_words + step / 32];
                 if (live >> step % 32 & 1) load(product, place, step * TILE_DEPTH);
             }
         });
@@ -159,8 +163,12 @@ struct Consumer : Worker {
     __device__ __forceinline__ void compute(const G &product, WarpTile tile, int steps,
                                             WarpTile last, typename G::Held &held) {
         float d[COLUMNS / 2];
+        // In a tile no longer than the ring, the first warpgroup could lap the second.
+        bool staggered = G::STAGGERED && steps >= 2 * STAGES;
+        if (staggered && warp >= 4) named_sync(1, 2 * WARPGROUP);
         unroll<0, G::PIECES>([&](auto piece) {
             multiply_step<G>(d, piece() == 0);
+            if (piece() == 0 && staggered && warp < 4) named_arrive(1, 2 * WARPGROUP);
             if (last.row >= 0) product.out.template piece<piece()>(held, last, outbox);
         });
         auto prepared = product.out.prepare(tile, outbox);

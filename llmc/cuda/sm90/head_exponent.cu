@@ -23,9 +23,12 @@ __device__ void raise_to(float *target, float value) {
     }
 }
 
+// `finish` does the first half of a tile, for which the outbox has room. The second half waits in
+// registers, and its exponents are taken in pieces.
 template <Output OUTPUT, bool CAPPED>
 struct Exponent : Epilogue {
-    static constexpr int BOXES = COLUMNS / 64, PIECES = OUTPUT == Output::SUMS ? 0 : BOXES;
+    static constexpr int PIECES = 4, HALF = COLUMNS / 2, PIECE_COLUMNS = HALF / PIECES;
+    static constexpr bool STAGGERED = true;
     CUtensorMap map;
     llmc_row_space list;
     llmc_exponent_row *exponents;
@@ -33,25 +36,25 @@ struct Exponent : Epilogue {
     int first_class, columns;
     float per_temperature, cap, per_cap;
     bool second_try;
-    float *block_sums; // [blocks, sums_stride]
-    int64_t sums_stride;
+    float *block_sums; // [blocks, chunk_rows]
+    int chunk_rows;    // as planned
     LiveBlocks live;
     float filter_eps;
 
-    struct OwnRows {
+    // For a lane's two rows.
+    struct Loaded {
         llmc_exponent_row at[2];
         int label[2], counted;
     };
-
     struct Held {
-        Fragment boxes[BOXES][4];
+        float scaled[HALF / 2];
+        float shift[2], sum[2], scale[2], label_entry[2];
         int label[2]; // within the tile
-        float label_entry[2];
     };
 
     // Nothing here waits for a load, which would hold up the products.
-    __device__ OwnRows prepare(WarpTile tile, Outbox &) const {
-        OwnRows own;
+    __device__ Loaded prepare(WarpTile tile, Outbox &) const {
+        Loaded own;
         own.counted = list.totals->counted;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -62,18 +65,27 @@ struct Exponent : Epilogue {
         return own;
     }
 
-    // u = u_scale() * squashed(z)
-    __device__ float u_scale() const { return CAPPED ? cap * per_temperature : per_temperature; }
-    __device__ float squashed(float z) const { return CAPPED ? quick_tanh(z * per_cap) : z; }
+    // A logit becomes a term in three steps: scaled, squashed, and an exponent in base 2. With a
+    // softcap the middle value is the tanh; without, the first step does it all.
+    __device__ float scaled(float z, float shift) const {
+        return CAPPED ? z * per_cap : fmaf(z, per_temperature * LOG2_E, shift);
+    }
+    __device__ float squashed(float x) const { return CAPPED ? quick_tanh(x) : x; }
+    __device__ float exponent(float x, float shift) const {
+        return CAPPED ? fmaf(x, cap * per_temperature * LOG2_E, shift) : x;
+    }
 
-    // Takes the labels, and the columns past the end, out of 64 columns. Few have either.
-    // Says whether this lane's rows had a label there.
-    __device__ bool hide(float (&z)[32], WarpTile tile, const int (&label)[2], int first) const {
-        bool has_label = unsigned(label[0] - first) < 64 || unsigned(label[1] - first) < 64;
-        if (!__any_sync(ALL_LANES, has_label) && tile.column + first + 64 <= columns) return false;
+    // Takes the labels, and the columns past the end, out of the columns from `first` on. Few have
+    // either. Says whether this lane's rows had a label there.
+    template <int COUNT>
+    __device__ bool hide(float (&z)[COUNT], WarpTile tile, const int (&label)[2], int first) const {
+        bool has_label =
+            unsigned(label[0] - first) < 2 * COUNT || unsigned(label[1] - first) < 2 * COUNT;
+        if (!__any_sync(ALL_LANES, has_label) && tile.column + first + 2 * COUNT <= columns)
+            return false;
         int own = tile.own_column() - tile.column + first, end = columns - tile.column - own;
 #pragma unroll
-        for (int i = 0; i < 32; i++) {
+        for (int i = 0; i < COUNT; i++) {
             int column = i / 4 * 8 + i % 2;
             if (column == label[i / 2 % 2] - own || column >= end) z[i] = -INFINITY;
         }
@@ -87,85 +99,107 @@ struct Exponent : Epilogue {
                  1u << row_run % 32);
     }
 
-    // `d` is 64 columns of a row whose sum has overflowed.
-    __device__ void raise_offset(const float *d, WarpTile tile, int first, int half) const {
+    // For a row whose sum has overflowed.
+    template <int COUNT>
+    __device__ void raise_offset(const float (&z)[COUNT], WarpTile tile, int half,
+                                 float shift) const {
         float largest = -INFINITY;
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            bool inside = tile.own_column() + first + i / 2 * 8 + i % 2 < columns;
-            if (inside) largest = fmaxf(largest, d[i / 2 * 4 + 2 * half + i % 2]);
-        }
+        for (int i = 2 * half; i < COUNT; i += 4) largest = fmaxf(largest, fmaxf(z[i], z[i + 1]));
         raise_to(&exponents[chunk.first + tile.own_row(half)].safe_offset,
-                 squashed(largest) * u_scale());
+                 (exponent(largest, shift) - shift) * LN_2);
         list.totals->overflowed = 1;
     }
 
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const OwnRows &own, Held &held,
-                           Outbox &) const {
-        float factor = u_scale() * LOG2_E, shift[2], scale[2], sums[2] = {};
+    __device__ void send_box(const Held &held, WarpTile tile, int box, Outbox &outbox) const {
+        __syncwarp();
+#pragma unroll
+        for (int half = 0; OUTPUT == Output::GRADIENT && half < 2; half++) {
+            unsigned column = held.label[half] - 64 * box;
+            if (column >= 64 || lane_index() % 4 != 0) continue;
+            uint32_t offset = swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(outbox.opened() + offset),
+                         "h"(__bfloat16_as_ushort(bf16(held.label_entry[half])))
+                         : "memory");
+        }
+        outbox.send([&](uint32_t from) {
+            tma_store(map, 0, (tile.column / 64 + box) * chunk_rows + tile.row, from);
+        });
+    }
+
+    // Columns [FIRST, FIRST + WIDTH) of the tile.
+    template <int FIRST, int WIDTH>
+    __device__ void exponentiate(const float *x, Held &held, WarpTile tile, Outbox &outbox) const {
+        float z[WIDTH / 2], largest = 0;
+#pragma unroll
+        for (int i = 0; i < WIDTH / 2; i++) z[i] = squashed(x[i]);
+        bool has_label = hide(z, tile, held.label, FIRST);
+        if (OUTPUT != Output::SUMS && FIRST % 64 == 0) outbox.open();
+#pragma unroll
+        for (int step = 0; step < WIDTH / 16; step++) {
+            float terms[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                terms[i] = fast_exp2(exponent(z[8 * step + i], held.shift[i / 2 % 2]));
+                if (OUTPUT != Output::GRADIENT) held.sum[i / 2 % 2] += terms[i];
+                largest = fmaxf(largest, terms[i]);
+                if (CAPPED) terms[i] *= cap_slope(z[8 * step + i], 1);
+                if (OUTPUT == Output::GRADIENT) terms[i] *= held.scale[i / 2 % 2];
+            }
+            if (OUTPUT == Output::SUMS) continue;
+            store_matrices(outbox.opened() + fragment_offset(FIRST % 64 / 16 + step),
+                           fragment_of<bf16>(terms));
+        }
+
+        if (OUTPUT == Output::GRADIENT) {
+            if (live.dx && __any_sync(ALL_LANES, has_label || largest >= filter_eps) &&
+                lane_index() == 0) {
+                keep_block(tile, tile.column + FIRST);
+            }
+        } else if (fmaxf(held.sum[0], held.sum[1]) > OVERFLOWING_SUM && !second_try) {
+            if (held.sum[0] > OVERFLOWING_SUM) raise_offset(z, tile, 0, held.shift[0]);
+            if (held.sum[1] > OVERFLOWING_SUM) raise_offset(z, tile, 1, held.shift[1]);
+        }
+        __syncwarp();
+        if (OUTPUT != Output::SUMS && (FIRST + WIDTH) % 64 == 0)
+            send_box(held, tile, FIRST / 64, outbox);
+    }
+
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const Loaded &own, Held &held,
+                           Outbox &outbox) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             // Rows that are not counted become zeros.
             bool counted = tile.own_row(half) < min(chunk.rows, own.counted - chunk.first);
             float offset = second_try ? own.at[half].safe_offset : own.at[half].offset;
-            shift[half] = counted ? -LOG2_E * offset : -INFINITY;
-            scale[half] = counted ? own.at[half].scale : 0;
-            held.label[half] = counted ? own.label[half] - first_class - tile.column : -1;
+            held.shift[half] = counted ? -LOG2_E * offset : -INFINITY;
+            held.sum[half] = 0;
+            held.scale[half] = counted ? own.at[half].scale : 0;
             held.label_entry[half] = own.at[half].label;
+            held.label[half] = counted ? own.label[half] - first_class - tile.column : -1;
         }
+        unroll<0, HALF / 64>([&](auto box) {
+            float x[32];
 #pragma unroll
-        for (int first = 0; first < COLUMNS; first += 64) {
-            float terms[32], largest = 0;
+            for (int i = 0; i < 32; i++) x[i] = scaled(d[32 * box() + i], held.shift[i / 2 % 2]);
+            exponentiate<64 * box(), 64>(x, held, tile, outbox);
+        });
 #pragma unroll
-            for (int i = 0; i < 32; i++) terms[i] = squashed(d[first / 2 + i]);
-            bool has_label = hide(terms, tile, held.label, first);
-#pragma unroll
-            for (int i = 0; i < 32; i++) {
-                float z = terms[i];
-                terms[i] = fast_exp2(fmaf(z, factor, shift[i / 2 % 2]));
-                sums[i / 2 % 2] += terms[i];
-                largest = fmaxf(largest, terms[i]);
-                if (CAPPED) terms[i] *= cap_slope(z, 1);
-                if (OUTPUT == Output::GRADIENT) terms[i] *= scale[i / 2 % 2];
-            }
-#pragma unroll
-            for (int step = 0; step < 4; step++)
-                held.boxes[first / 64][step] = fragment_of<bf16>(terms + 8 * step);
-
-            if (OUTPUT == Output::GRADIENT) {
-                if (live.dx && __any_sync(ALL_LANES, has_label || largest >= filter_eps) &&
-                    lane_index() == 0) {
-                    keep_block(tile, tile.column + first);
-                }
-            } else if (fmaxf(sums[0], sums[1]) > OVERFLOWING_SUM && !second_try) {
-                if (sums[0] > OVERFLOWING_SUM) raise_offset(d + first / 2, tile, first, 0);
-                if (sums[1] > OVERFLOWING_SUM) raise_offset(d + first / 2, tile, first, 1);
-            }
-            __syncwarp();
-        }
-#pragma unroll
-        for (int half = 0; OUTPUT != Output::GRADIENT && half < 2; half++) {
-            float sum = warp_sum<4>(sums[half]);
-            if (lane_index() % 4 == 0)
-                block_sums[tile.column / COLUMNS * sums_stride + tile.own_row(half)] = sum;
-        }
+        for (int i = 0; i < HALF / 2; i++)
+            held.scaled[i] = scaled(d[HALF / 2 + i], held.shift[i / 2 % 2]);
     }
 
-    template <int BOX>
+    template <int PIECE>
     __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
-        uint32_t box = outbox.fill(held.boxes[BOX]);
-        __syncwarp();
+        exponentiate<HALF + PIECE * PIECE_COLUMNS, PIECE_COLUMNS>(
+            held.scaled + PIECE * PIECE_COLUMNS / 2, held, tile, outbox);
 #pragma unroll
-        for (int half = 0; OUTPUT == Output::GRADIENT && half < 2; half++) {
-            unsigned column = held.label[half] - 64 * BOX;
-            if (column >= 64 || lane_index() % 4 != 0) continue;
-            uint32_t address =
-                box + swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
-            asm volatile("st.shared.b16 [%0], %1;" ::"r"(address),
-                         "h"(__bfloat16_as_ushort(bf16(held.label_entry[half])))
-                         : "memory");
+        for (int half = 0; OUTPUT != Output::GRADIENT && PIECE == PIECES - 1 && half < 2; half++) {
+            float sum = warp_sum<4>(held.sum[half]);
+            if (lane_index() % 4 == 0)
+                block_sums[tile.column / COLUMNS * int64_t(chunk_rows) + tile.own_row(half)] = sum;
         }
-        outbox.send([&](uint32_t from) { tma_store(map, tile.column + 64 * BOX, tile.row, from); });
+        __syncwarp();
     }
 };
 
@@ -187,12 +221,12 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
                    CAPPED ? 1 / loss.softcap : 0,
                    false,
                    plan.block_sums,
-                   plan.chunk_rows,
+                   int(plan.chunk_rows),
                    live_blocks_of(plan),
                    head.in.filter_eps};
     if (OUTPUT != Output::SUMS) {
-        LLMC_TRY(make_outbox_map(&head.context, &product.out.map, LLMC_BF16, plan.tile, chunk.rows,
-                                 columns.count, plan.tile_columns, error));
+        LLMC_TRY(make_outbox_map(&head.context, &product.out.map, LLMC_BF16, plan.tile,
+                                 plan.tile_columns / 64 * plan.chunk_rows, 64, 64, error));
     }
     const char *name = "the head's exponents";
     LLMC_TRY(launch_gemms(&head.context, error, name, nullptr, product));

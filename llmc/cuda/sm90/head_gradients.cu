@@ -67,9 +67,16 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, const GradientTa
     Gemm<Major::K, Major::MN, COLUMNS, StoreDx> dx = {};
     Gemm<Major::MN, Major::MN, COLUMNS, StoreSums> dweight = {};
 
+    auto read_panels = [&](auto &product) {
+        if (plan.path != LLMC_PATH_EXPONENT) return LLMC_OK;
+        return product.set_a_panels(&head.context, plan.tile, plan.chunk_rows, plan.tile_columns,
+                                    error);
+    };
+
     if (targets.dx) {
         LLMC_TRY(dx.set_inputs(&head.context, head.gradient(), head.weight(columns),
                                counted_rows(head, chunk), in.width, {columns.count}, error));
+        LLMC_TRY(read_panels(dx));
         dx.in.live = live.dx;
         dx.in.live_words = live.dx_words;
         dx.out = {{},
@@ -89,6 +96,7 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, const GradientTa
     if (targets.dweight) {
         LLMC_TRY(dweight.set_inputs(&head.context, head.gradient(), head.x(), {columns.count},
                                     in.width, counted_rows(head, chunk), error));
+        LLMC_TRY(read_panels(dweight));
         dweight.in.live = live.dweight;
         dweight.in.live_words = live.dweight_words;
         LLMC_TRY(set_sums(head, dweight.out, targets.dweight, columns.count, targets.dweight_stride,

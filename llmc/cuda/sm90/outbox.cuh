@@ -20,8 +20,9 @@ struct Outbox {
         turn ^= BOX_BYTES;
         wait_for_stores<1>();
         __syncwarp();
-        return boxes + turn;
+        return opened();
     }
+    __device__ uint32_t opened() const { return boxes + turn; }
 
     // One lane calls copy(box), which starts the TMA's store.
     template <typename Copy>
@@ -29,7 +30,7 @@ struct Outbox {
         fence_shared();
         __syncwarp();
         if (lane_index() == 0) {
-            copy(boxes + turn);
+            copy(opened());
             commit_stores();
         }
         __syncwarp();
