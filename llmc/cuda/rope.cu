@@ -11,6 +11,10 @@ __host__ __device__ int64_t row_width(const llmc_rope &op) {
     return (op.heads + 2 * op.kv_heads) * op.head_size;
 }
 
+__device__ float2 turn(float a, float b, float cosine, float sine) {
+    return {a * cosine - b * sine, b * cosine + a * sine};
+}
+
 // A thread turns N pairs. The gradient turns the other way.
 template <typename T, int N>
 __global__ void rotate_kernel(llmc_rope op, float direction) {
@@ -19,12 +23,13 @@ __global__ void rotate_kernel(llmc_rope op, float direction) {
     if (head >= op.heads + op.kv_heads) return;
     T *first = static_cast<T *>(op.qkv) + row * row_width(op) + head * op.head_size + pair;
     auto low = load<N>(first), high = load<N>(first + pairs);
-    auto turns = load<2 * N>(op.rotations + position_of(op.positions, row) * op.head_size + 2 * pair);
+    auto turns =
+        load<2 * N>(op.rotations + position_of(op.positions, row) * op.head_size + 2 * pair);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        float a = low[i], b = high[i], cosine = turns[2 * i], sine = direction * turns[2 * i + 1];
-        low.set(i, a * cosine - b * sine);
-        high.set(i, b * cosine + a * sine);
+        float2 turned = turn(low[i], high[i], turns[2 * i], direction * turns[2 * i + 1]);
+        low.set(i, turned.x);
+        high.set(i, turned.y);
     }
     store(first, low);
     store(first + pairs, high);
@@ -45,6 +50,9 @@ struct Heads {
         int64_t head = index / count * (op.heads + op.kv_heads) + first + index % count;
         return static_cast<T *>(op.unnormed) + head * op.head_size;
     }
+    __device__ const float *turns(int64_t index) const {
+        return op.rotations + position_of(op.positions, int(index / count)) * op.head_size;
+    }
     __device__ float scale_of(const T *head) const {
         float squares = 0;
         for (int i = threadIdx.x % WARP; i < op.head_size; i += WARP) {
@@ -54,40 +62,56 @@ struct Heads {
     }
 };
 
+// With a norm, the rotation is done here too, so that nothing is rounded between the two.
 template <typename T>
 __global__ void norm_forward_kernel(Heads<T> heads) {
     int64_t index = thread_index() / WARP;
     if (index >= heads.op.rows * heads.count) return;
     T *head = heads.packed(index), *kept = heads.unnormed(index);
+    const float *turns = heads.turns(index);
+    int pairs = int(heads.op.head_size / 2);
     float scale = heads.scale_of(head);
-    for (int i = threadIdx.x % WARP; i < heads.op.head_size; i += WARP) {
-        kept[i] = head[i];
-        head[i] = T(float(head[i]) * scale * float(heads.weight[i]));
+    __syncwarp();
+    for (int i = threadIdx.x % WARP; i < pairs; i += WARP) {
+        kept[i] = head[i], kept[i + pairs] = head[i + pairs];
+        float2 turned = turn(float(head[i]) * scale * float(heads.weight[i]),
+                             float(head[i + pairs]) * scale * float(heads.weight[i + pairs]),
+                             turns[2 * i], turns[2 * i + 1]);
+        head[i] = T(turned.x), head[i + pairs] = T(turned.y);
     }
 }
 
 // partial: [warps, head_size], each warp's share of the weight's gradient.
 template <typename T>
 __global__ void norm_backward_kernel(Heads<T> heads, float *partial) {
-    __shared__ float of_warp[NORM_WARPS][MOST_HEAD_SIZE];
-    int lane = threadIdx.x % WARP, size = int(heads.op.head_size);
-    float *dweight = of_warp[threadIdx.x / WARP];
+    __shared__ float of_warp[NORM_WARPS][2][MOST_HEAD_SIZE];
+    int lane = threadIdx.x % WARP, size = int(heads.op.head_size), pairs = size / 2;
+    float *dweight = of_warp[threadIdx.x / WARP][0], *dnormed = of_warp[threadIdx.x / WARP][1];
     for (int i = lane; i < size; i += WARP) dweight[i] = 0;
 
     int64_t warp = thread_index() / WARP;
-    for (int64_t index = warp; index < heads.op.rows * heads.count; index += gridDim.x * NORM_WARPS) {
+    for (int64_t index = warp; index < heads.op.rows * heads.count;
+         index += gridDim.x * NORM_WARPS) {
         T *gradient = heads.packed(index);
         const T *x = heads.unnormed(index);
+        const float *turns = heads.turns(index);
+        for (int i = lane; i < pairs; i += WARP) {
+            float2 turned = turn(float(gradient[i]), float(gradient[i + pairs]), turns[2 * i],
+                                 -turns[2 * i + 1]);
+            dnormed[i] = turned.x, dnormed[i + pairs] = turned.y;
+        }
+        __syncwarp();
         float scale = heads.scale_of(x), along = 0;
         for (int i = lane; i < size; i += WARP) {
-            float term = float(gradient[i]) * float(x[i]) * scale;
+            float term = dnormed[i] * float(x[i]) * scale;
             dweight[i] += term;
             along += term * float(heads.weight[i]);
         }
         float slope = warp_sum(along) / float(size) * scale;
         for (int i = lane; i < size; i += WARP) {
-            gradient[i] = T((float(gradient[i]) * float(heads.weight[i]) - float(x[i]) * slope) * scale);
+            gradient[i] = T((dnormed[i] * float(heads.weight[i]) - float(x[i]) * slope) * scale);
         }
+        __syncwarp();
     }
     for (int i = lane; i < size; i += WARP) partial[warp * size + i] = dweight[i];
 }
@@ -111,10 +135,10 @@ llmc_status rotate(const llmc_context *context, const llmc_rope *op, float direc
 // Calls body(heads, the gradient of their weight) for the q heads, then the k heads.
 template <typename Body>
 llmc_status for_normed_heads(const llmc_rope *op, Body body) {
-    if (!op->q_weight) return LLMC_OK;
     return with_model_dtype(op->dtype, [&](auto zero) {
         using T = decltype(zero);
-        LLMC_TRY(body(Heads<T>{*op, 0, op->heads, static_cast<const T *>(op->q_weight)}, op->dq_weight));
+        LLMC_TRY(
+            body(Heads<T>{*op, 0, op->heads, static_cast<const T *>(op->q_weight)}, op->dq_weight));
         return body(Heads<T>{*op, op->heads, op->kv_heads, static_cast<const T *>(op->k_weight)},
                     op->dk_weight);
     });
@@ -135,21 +159,22 @@ llmc_status norm_heads_backward(const llmc_context *context, const Heads<T> &hea
         llmc_min(6 * processors_of(context), llmc_ceil_div(op.rows * heads.count, NORM_WARPS));
     LLMC_TRY(launch(context, error, "q/k norm backward", norm_backward_kernel<T>,
                     {unsigned(blocks), NORM_WARPS * WARP}, heads, partial));
-    return short_column_sums(
-        context,
-        {LLMC_F32, partial, blocks * NORM_WARPS, op.head_size, op.head_size, dweight, op.accumulate},
-        error);
+    return short_column_sums(context,
+                             {LLMC_F32, partial, blocks * NORM_WARPS, op.head_size, op.head_size,
+                              dweight, op.accumulate},
+                             error);
 }
 
 } // namespace
 
 llmc_status rope_forward(const llmc_context *context, const llmc_rope *op, llmc_error *error) {
-    LLMC_TRY(for_normed_heads(op, [&](auto heads, float *) { return norm_heads(context, heads, error); }));
-    return rotate(context, op, 1, error);
+    if (!op->q_weight) return rotate(context, op, 1, error);
+    return for_normed_heads(op,
+                            [&](auto heads, float *) { return norm_heads(context, heads, error); });
 }
 
 llmc_status rope_backward(const llmc_context *context, const llmc_rope *op, llmc_error *error) {
-    LLMC_TRY(rotate(context, op, -1, error));
+    if (!op->q_weight) return rotate(context, op, -1, error);
     return for_normed_heads(op, [&](auto heads, float *dweight) {
         return norm_heads_backward(context, heads, dweight, error);
     });
