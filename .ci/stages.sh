@@ -43,11 +43,19 @@ suite() { stage true "$1" timeout -k 10 "$STAGE_SECONDS" "${@:2}"; }
 
 has_failed() { [[ $(cut -d' ' -f2 "$results/$1") != 0 ]]; }
 
+# list_skips NAME: pytest's are added up by their reason.
+list_skips() {
+    awk -v stage="$1" '
+        sub(/^skip /, "") { print stage ": " $0 }
+        /^SKIPPED / { tests = substr($2, 2); sub(/^[^ ]* [^ ]* [^ ]* /, ""); reasons[$0] += tests }
+        END { for (why in reasons) print stage ": " reasons[why] " tests: " why }' "$results/$1.log"
+}
+
 # summarize NAME...: a stage that left no result has failed.
 summarize() {
     local name passed failed skipped seconds all_passed=0 all_failed=0
     printf '\n---- skipped\n'
-    for name in "$@"; do grep -saE '^(skip|SKIPPED) ' "$results/$name.log" | sed "s/^/$name: /"; done
+    for name in "$@"; do [[ ! -e $results/$name ]] || list_skips "$name"; done
     printf '\n%-16s %7s %7s %8s %8s\n' stage passed failed skipped seconds
     for name in "$@"; do
         passed=0 failed=1 skipped=0 seconds=0
