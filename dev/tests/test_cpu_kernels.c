@@ -18,7 +18,7 @@ static llmc_matrix random_matrix(int64_t rows, int64_t columns, llmc_dtype dtype
         float value = (float)(2 * llmc_random_uniform(key, (uint64_t)i) - 1);
         llmc_store(data, dtype, i, i % (length + GAP) < length ? value : NAN);
     }
-    return (llmc_matrix){data, dtype, length + GAP, transposed};
+    return (llmc_matrix){data, length + GAP, dtype, transposed};
 }
 
 static double at(llmc_matrix matrix, int64_t row, int64_t column) {

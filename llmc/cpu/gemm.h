@@ -17,7 +17,7 @@ typedef struct llmc_gemm {
 } llmc_gemm;
 
 static inline llmc_matrix llmc_rows_of(const void *data, llmc_dtype dtype, int64_t stride) {
-    return (llmc_matrix){data, dtype, stride, false};
+    return (llmc_matrix){data, stride, dtype, false};
 }
 
 static inline llmc_matrix llmc_transposed(llmc_matrix matrix) {

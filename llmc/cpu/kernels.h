@@ -9,8 +9,8 @@
 // Element (i, j) is data[i * stride + j], or data[j * stride + i] when transposed.
 typedef struct llmc_matrix {
     const void *data;
-    llmc_dtype dtype;
     int64_t stride;
+    llmc_dtype dtype;
     bool transposed;
 } llmc_matrix;
 
