@@ -8,11 +8,24 @@ llmc_status cross_entropy(const llmc_context *context, const llmc_stored_logits 
                           const llmc_loss *loss, llmc_error *error) {
     llmc_carver carver = {static_cast<char *>(context->workspace), 0};
     llmc_class_range range = llmc_class_range_of(loss, logits->vocabulary);
-    Rows rows = {*loss, llmc_row_space_in(&carver, loss, loss->rows, range), range,
-                 int(logits->vocabulary), logits->probabilities, nullptr};
-    LogitTile tile = {{0, int(loss->rows)}, {0, rows.columns}, true, logits->dtype, logits->dtype,
-                      logits->logits, logits->dlogits, logits->logits_stride, logits->dlogits_stride,
-                      nullptr, logits->soft_labels, logits->soft_labels_stride};
+    Rows rows = {*loss,
+                 llmc_row_space_in(&carver, loss, loss->rows, range),
+                 range,
+                 int(logits->vocabulary),
+                 logits->probabilities,
+                 nullptr};
+    LogitTile tile = {{0, int(loss->rows)},
+                      {0, rows.columns},
+                      true,
+                      logits->dtype,
+                      logits->dtype,
+                      logits->logits,
+                      logits->dlogits,
+                      logits->logits_stride,
+                      logits->dlogits_stride,
+                      nullptr,
+                      logits->soft_labels,
+                      logits->soft_labels_stride};
     auto pass = [&](unsigned passes) {
         return passes ? pass_over_logits(context, rows, tile, passes, error) : LLMC_OK;
     };

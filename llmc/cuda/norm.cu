@@ -27,9 +27,8 @@ struct Shape {
     }
     __device__ static void prefetch(const void *matrix, const llmc_norm &op, int64_t row,
                                     int item) {
- if (!matrix || row < 0 || column(item) >= op.width) return;
- prefetch_to_l2(static_cast<const T *>(matrix) +
-                                                      row * op.width + column(item));
+        if (!matrix || row < 0 || column(item) >= op.width) return;
+        prefetch_to_l2(static_cast<const T *>(matrix) + row * op.width + column(item));
     }
     __device__ static void write(void *matrix, const llmc_norm &op, int64_t row, int item,
                                  const Values &values) {
@@ -61,7 +60,7 @@ template <typename S>
 __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
     int64_t first_row = int64_t(gridDim.x - 1 - blockIdx.x) * ROWS;
- typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
+    typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
 #pragma unroll
     for (int at = 0; at < ROWS * ITEMS; at++) {
         int r = at / ITEMS, item = at % ITEMS;
@@ -127,7 +126,8 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
 
     float per_column = 1.0f / float(op.width);
     int turn = 0;
-    for (int64_t first_row = (llmc_ceil_div(op.rows, ROWS) - 1 - blockIdx.x) * ROWS; first_row >= 0; first_row -= gridDim.x * ROWS, turn ^= 1) {
+    for (int64_t first_row = (llmc_ceil_div(op.rows, ROWS) - 1 - blockIdx.x) * ROWS; first_row >= 0;
+         first_row -= gridDim.x * ROWS, turn ^= 1) {
         typename S::Values x[ROWS][ITEMS], dout[ROWS][ITEMS], dx[ROWS][ITEMS];
         float mean[ROWS], scale[ROWS], sums[2 * ROWS] = {};
 #pragma unroll

@@ -122,7 +122,9 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
                    const __grid_constant__ Tensors<T, Pass::INPUTS> tensors, Team team,
                    int64_t first_row, int64_t rows) {
     int own_row = threadIdx.x >> team.lane_bits, lane = threadIdx.x - (own_row << team.lane_bits);
-    int64_t index = first_row + int64_t(blockIdx.x) * team.rows_per_block + own_row;
+    // The backward pass starts with the last rows, which the kernel before it has left in L2.
+    int64_t block = Pass::INPUTS == 1 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    int64_t index = first_row + block * team.rows_per_block + own_row;
     Row<typename Kind::Position> row(softmax, index, index < rows, tensors.output);
     Segment<T, Pass::INPUTS, Kind> segment(tensors, row, lane, team.lanes);
     Pass pass(softmax.scale);

@@ -13,7 +13,8 @@ __global__ void block_sums_kernel(llmc_sum op, double *of_block) {
     for (int64_t i = thread_index() * N; i < op.count; i += int64_t(gridDim.x) * THREADS * N) {
         auto values = load<N>(op.values + i);
 #pragma unroll
-        for (int j = 0; j < N; j++) total = fma(double(values[j]), op.squares ? values[j] : 1.0, total);
+        for (int j = 0; j < N; j++)
+            total = fma(double(values[j]), op.squares ? values[j] : 1.0, total);
     }
     total = block_sum(total);
     if (threadIdx.x == 0) of_block[blockIdx.x] = total;
@@ -34,8 +35,8 @@ llmc_status sum(const llmc_context *context, const llmc_sum *op, llmc_error *err
     LLMC_TRY(with_vector_width(
         op->count,
         [&](auto n) {
-            return launch(context, error, "sum", block_sums_kernel<n()>, {unsigned(blocks), THREADS},
-                          *op, of_block);
+            return launch(context, error, "sum", block_sums_kernel<n()>,
+                          {unsigned(blocks), THREADS}, *op, of_block);
         },
         op->values));
     return launch(context, error, "sum", total_kernel, {1, THREADS}, *op, of_block, blocks);

@@ -49,7 +49,9 @@ __device__ inline void store(T *to, const Vector<T, N> &values) {
     copy_words<sizeof(T) * N>(to, &values);
 }
 
-__device__ inline void prefetch_to_l2(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+__device__ inline void prefetch_to_l2(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 // Two values as one register of a 16-bit type, `low` at the lower address.
 template <typename T>

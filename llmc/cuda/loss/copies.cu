@@ -42,7 +42,8 @@ __global__ void scatter_kernel(llmc_linear_logits in, llmc_row_space list, Chunk
 }
 
 template <typename T, int N>
-__global__ void round_kernel(llmc_linear_logits in, Columns classes, const float *sums, int64_t pitch) {
+__global__ void round_kernel(llmc_linear_logits in, Columns classes, const float *sums,
+                             int64_t pitch) {
     int64_t at = thread_index() / WARP;
     if (at >= classes.count) return;
     round_row<T, N>(static_cast<T *>(in.dweight) + (classes.first + at) * in.dweight_stride,
@@ -51,9 +52,11 @@ __global__ void round_kernel(llmc_linear_logits in, Columns classes, const float
 
 // Calls body(element, vector width) for one of the caller's matrices.
 template <typename Body>
-llmc_status with_rows(const Head &head, llmc_dtype dtype, const void *matrix, int64_t stride, Body body) {
+llmc_status with_rows(const Head &head, llmc_dtype dtype, const void *matrix, int64_t stride,
+                      Body body) {
     return with_dtype(dtype, [&](auto zero) {
-        return with_vector_width(head.in.width | stride, [&](auto n) { return body(zero, n); }, matrix);
+        return with_vector_width(
+            head.in.width | stride, [&](auto n) { return body(zero, n); }, matrix);
     });
 }
 

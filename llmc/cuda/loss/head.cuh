@@ -15,7 +15,8 @@ struct Head {
 
     Operand x() const { return {plan.x, plan.x_pitch}; }
     Operand weight(Columns columns) const {
-        return {llmc_element(in.weight, in.dtype, columns.first * in.weight_stride), in.weight_stride};
+        return {llmc_element(in.weight, in.dtype, columns.first * in.weight_stride),
+                in.weight_stride};
     }
     // The gradient of the logits, once it has taken their place in the tile.
     Operand gradient() const {

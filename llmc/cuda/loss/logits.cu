@@ -48,17 +48,22 @@ struct Row {
     __device__ float logit_of(float stored, int column) const {
         if (!OPTIONS) return stored * per_temperature;
         if (rows.probabilities) return logf(stored);
-        if (tile.bias) stored += float(static_cast<const Out *>(tile.bias)[tile.columns.first + column]);
+        if (tile.bias)
+            stored += float(static_cast<const Out *>(tile.bias)[tile.columns.first + column]);
         float cap = rows.loss.softcap;
         return (cap > 0 ? cap * tanhf(stored / cap) : stored) * per_temperature;
     }
 
-    __device__ int class_of(int column) const { return int(rows.range.first) + tile.columns.first + column; }
+    __device__ int class_of(int column) const {
+        return int(rows.range.first) + tile.columns.first + column;
+    }
 
     __device__ float target_of(int column) const {
         float target = smoothing_share;
         if (soft_labels) target += (1 - rows.loss.label_smoothing) * soft_labels[column];
-        return rows.loss.class_weights && target != 0 ? target * rows.loss.class_weights[class_of(column)] : target;
+        return rows.loss.class_weights && target != 0
+                   ? target * rows.loss.class_weights[class_of(column)]
+                   : target;
     }
 
     __device__ void add_span(llmc_row_statistics &own, int at, const Vector<In, N> &stored) const {
@@ -153,13 +158,15 @@ __device__ llmc_row_statistics merge_over_warp(llmc_row_statistics own) {
 // A block for each row.
 template <typename In, typename Out, bool OPTIONS>
 __global__ void __launch_bounds__(MOST_THREADS, 2)
-    row_kernel(const __grid_constant__ Rows rows, const __grid_constant__ LogitTile tile, unsigned passes) {
+    row_kernel(const __grid_constant__ Rows rows, const __grid_constant__ LogitTile tile,
+               unsigned passes) {
     __shared__ llmc_row_gradient coefficients;
     int listed = tile.chunk.first + blockIdx.x, count = tile.columns.count;
     int64_t index = tile.callers_rows ? rows.list.source[listed] : blockIdx.x;
     Spans<Out> gradient = {static_cast<Out *>(tile.gradient) + index * tile.gradient_stride, count};
     if (listed >= rows.list.totals->counted) {
-        for (int at = gradient.first() + threadIdx.x * N; (passes & WRITE_GRADIENT) && at < count; at += blockDim.x * N) {
+        for (int at = gradient.first() + threadIdx.x * N; (passes & WRITE_GRADIENT) && at < count;
+             at += blockDim.x * N) {
             gradient.write(at, {});
         }
         return;
@@ -199,12 +206,14 @@ bool has_options(const Rows &rows, const LogitTile &tile) {
 
 llmc_status pass_over_logits(const llmc_context *context, const Rows &rows, const LogitTile &tile,
                              unsigned passes, llmc_error *error) {
-    int64_t threads = llmc_min(MOST_THREADS, llmc_round_up(llmc_ceil_div(tile.columns.count, 4 * N), WARP));
+    int64_t threads =
+        llmc_min(MOST_THREADS, llmc_round_up(llmc_ceil_div(tile.columns.count, 4 * N), WARP));
     return with_dtype(tile.gradient_dtype, [&](auto zero) {
         using Out = decltype(zero);
         bool options = has_options(rows, tile);
         auto kernel = options ? row_kernel<Out, Out, true> : row_kernel<Out, Out, false>;
-        if (tile.dtype == LLMC_F32) kernel = options ? row_kernel<float, Out, true> : row_kernel<float, Out, false>;
+        if (tile.dtype == LLMC_F32)
+            kernel = options ? row_kernel<float, Out, true> : row_kernel<float, Out, false>;
         return launch(context, error, "the loss's row kernel", kernel,
                       {unsigned(tile.chunk.rows), unsigned(threads)}, rows, tile, passes);
     });

@@ -33,8 +33,10 @@ __device__ void write_uncounted(const llmc_loss &loss, int row, bool invalid) {
 }
 
 // About the largest gradient that any of the row's logits can get.
-__device__ float upstream_size(const llmc_loss &loss, int row, int64_t label, llmc_row_shares shares) {
-    float weight = loss.class_weights && label >= 0 ? fmaxf(1, fabsf(loss.class_weights[label])) : 1;
+__device__ float upstream_size(const llmc_loss &loss, int row, int64_t label,
+                               llmc_row_shares shares) {
+    float weight =
+        loss.class_weights && label >= 0 ? fmaxf(1, fabsf(loss.class_weights[label])) : 1;
     float size = fabsf(llmc_loss_upstream_at(&loss, row) * shares.cross_entropy) * weight +
                  fabsf(llmc_upstream_at(loss.log_probability_upstream, row)) +
                  fabsf(llmc_upstream_at(loss.entropy_upstream, row)) +
@@ -75,7 +77,8 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             int64_t row = first + i * WARP;
-            labels[i] = row < end ? int(llmc_row_label(&loss, row, rows.range.classes)) : LLMC_ROW_IGNORED;
+            labels[i] =
+                row < end ? int(llmc_row_label(&loss, row, rows.range.classes)) : LLMC_ROW_IGNORED;
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
@@ -133,7 +136,8 @@ __global__ void finish_kernel(Rows rows, Chunk chunk) {
     exponent.offset = gradient.peak + gradient.log_sum;
     exponent.scale = gradient.softmax / loss.temperature;
     exponent.label = gradient.label / loss.temperature;
-    if (loss.softcap > 0) exponent.label *= cap_slope(statistics.label_logit, loss.temperature / loss.softcap);
+    if (loss.softcap > 0)
+        exponent.label *= cap_slope(statistics.label_logit, loss.temperature / loss.softcap);
 }
 
 __global__ void __launch_bounds__(THREADS) reduce_kernel(Rows rows) {
@@ -161,15 +165,17 @@ llmc_status list_rows(const llmc_context *context, const Rows &rows, int64_t cou
                   int(counted_bound), scale_gradients, device_of(context).fault);
 }
 
-llmc_status finish_rows(const llmc_context *context, const Rows &rows, Chunk chunk, llmc_error *error) {
+llmc_status finish_rows(const llmc_context *context, const Rows &rows, Chunk chunk,
+                        llmc_error *error) {
     const llmc_vocabulary_shards *shards = rows.loss.shards;
     if (shards && !rows.loss.reuse_saved && chunk.rows > 0) {
         int result = shards->all_gather(shards->user, rows.list.statistics, rows.list.gathered,
                                         chunk.rows * sizeof(llmc_row_statistics), context->stream);
-        if (result != 0) return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "all_gather returned %d", result);
+        if (result != 0)
+            return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "all_gather returned %d", result);
     }
-    return launch(context, error, "finishing the loss's rows", finish_kernel, thread_each(chunk.rows),
-                  rows, chunk);
+    return launch(context, error, "finishing the loss's rows", finish_kernel,
+                  thread_each(chunk.rows), rows, chunk);
 }
 
 llmc_status reduce_rows(const llmc_context *context, const Rows &rows, llmc_error *error) {

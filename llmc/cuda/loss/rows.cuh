@@ -39,7 +39,8 @@ llmc_status list_rows(const llmc_context *context, const Rows &rows, int64_t cou
 
 // From the chunk's statistics over this rank's columns, or the saved ones: merges the ranks', and
 // finishes each row.
-llmc_status finish_rows(const llmc_context *context, const Rows &rows, Chunk chunk, llmc_error *error);
+llmc_status finish_rows(const llmc_context *context, const Rows &rows, Chunk chunk,
+                        llmc_error *error);
 
 // The reduced loss and the accuracy, once every chunk is finished.
 llmc_status reduce_rows(const llmc_context *context, const Rows &rows, llmc_error *error);
@@ -49,8 +50,8 @@ __device__ inline llmc_row_gradient finish_row(const Rows &rows, int listed,
                                                const llmc_row_statistics &statistics) {
     const llmc_loss &loss = rows.loss;
     int row = rows.list.source[listed], label = rows.list.label[listed];
-    llmc_row_result result =
-        llmc_row_finish(&loss, row, label, statistics, rows.list.totals->shares, rows.probabilities);
+    llmc_row_result result = llmc_row_finish(&loss, row, label, statistics,
+                                             rows.list.totals->shares, rows.probabilities);
     rows.list.loss[listed] = result.loss;
     rows.list.correct[listed] = statistics.best_class == label;
     rows.list.gradient[listed] = result.gradient;
@@ -59,7 +60,8 @@ __device__ inline llmc_row_gradient finish_row(const Rows &rows, int listed,
     if (loss.entropy) loss.entropy[row] = result.entropy;
     if (loss.log_sum_exp) loss.log_sum_exp[row] = result.log_sum_exp;
     if (loss.predicted) loss.predicted[row] = statistics.best_class;
-    if (loss.saved && !loss.reuse_saved) static_cast<llmc_row_statistics *>(loss.saved)[row] = statistics;
+    if (loss.saved && !loss.reuse_saved)
+        static_cast<llmc_row_statistics *>(loss.saved)[row] = statistics;
     return result.gradient;
 }
 

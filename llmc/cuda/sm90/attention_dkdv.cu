@@ -27,18 +27,18 @@ struct KeyPipeline : Pipeline<Tiles, 2> {
              key += GROUP_ROWS) {
             hidden &= in.template hides_all<GROUP_ROWS>(batch, key);
         }
-        return {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK,
-                     hidden ? 0 : queries.end};
-        }
+        return {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK, hidden ? 0 : queries.end};
+    }
 
     template <typename Hook>
     __device__ void stream(const Work &work, Hook after_each_block) {
         for (int head = work.head * heads_in_group(), stop = head + heads_in_group(); head < stop;
              head++) {
             for (int query = work.begin; query < work.end; query += BLOCK) {
-                this->send_block(QUERIES, work.batch, head, query, in.row_terms(work.batch, head, query));
+                this->send_block(QUERIES, work.batch, head, query,
+                                 in.row_terms(work.batch, head, query));
                 this->send_block(DOUTS, work.batch, head, query);
- after_each_block();
+                after_each_block();
             }
         }
     }

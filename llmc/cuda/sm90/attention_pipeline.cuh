@@ -64,8 +64,8 @@ struct Tiling {
     static constexpr bool IN_REGISTERS = IN_REGISTERS_;
     static constexpr int ROWS = GROUPS * GROUP_ROWS, WARPS = 4 * GROUPS,
                          THREADS = (GROUPS + 1) * WARPGROUP;
- static constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 160 : IN_REGISTERS ? 232 : 240;
- static constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : IN_REGISTERS ? 40 : 24;
+    static constexpr int CONSUMER_REGISTERS = GROUPS == 3 ? 160 : IN_REGISTERS ? 232 : 240;
+    static constexpr int PRODUCER_REGISTERS = GROUPS == 3 ? 32 : IN_REGISTERS ? 40 : 24;
 };
 
 template <typename Tiles, int RESIDENTS_>
@@ -292,7 +292,8 @@ __device__ void produce(Kernel &kernel) {
     const AttentionParameters &in = kernel.in;
     auto send = [&](uint32_t tile) {
         Work work = {-1, 0, 0, 0, 0};
-        if (tile < in.order.heads * in.order.tiles) work = kernel.describe(llmc_tile_at(in.order, tile));
+        if (tile < in.order.heads * in.order.tiles)
+            work = kernel.describe(llmc_tile_at(in.order, tile));
         kernel.send_work(work);
         return work;
     };

@@ -38,7 +38,7 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
         for (int key = work.begin; key < work.end; key = next_block(work, key + BLOCK)) {
             this->send_block(KEYS, work.batch, kv_head, key);
             this->send_block(VALUES, work.batch, kv_head, key);
- after_each_block();
+            after_each_block();
         }
     }
 

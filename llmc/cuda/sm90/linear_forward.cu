@@ -94,8 +94,7 @@ bool linear_serves(const llmc_context *context, const llmc_linear_forward *op) {
                      op->bias, op->out, op->activated) &&
            fills_tiles(op->rows, op->inputs) && !op->out_is_f32 && !(gated && op->bias) &&
            (op->activation != LLMC_ACTIVATION_NONE ||
-            wasted_share(context, op->rows, op->outputs) <
-                TOLERATED_WASTE);
+            wasted_share(context, op->rows, op->outputs) < TOLERATED_WASTE);
 }
 
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
