@@ -48,7 +48,7 @@ struct Chunk {
     }
 
     __device__ void read_whole(const T *from) {
-        uint4 whole = __ldcs(reinterpret_cast<const uint4 *>(from));
+        uint4 whole = *reinterpret_cast<const uint4 *>(from);
         words[0] = whole.x, words[1] = whole.y, words[2] = whole.z, words[3] = whole.w;
     }
 
@@ -62,7 +62,7 @@ struct Chunk {
 
     __device__ void write(T *to, uint32_t which) const {
         if (which == ALL) {
-            __stcs(reinterpret_cast<uint4 *>(to), uint4{words[0], words[1], words[2], words[3]});
+            *reinterpret_cast<uint4 *>(to) = {words[0], words[1], words[2], words[3]};
         } else if (which != 0) {
 #pragma unroll
             for (int i = 0; i < SIZE; i++) {
@@ -154,9 +154,14 @@ class Segment {
         // All whole chunks first, so that no wait for a load comes between two others.
         each_chunk(start, row_.causal_end, [&](int c, Position position, uint32_t which) {
             visible[c] = which;
-            if (!reads_whole(which)) return;
 #pragma unroll
-            for (int i = 0; i < INPUTS; i++) chunks[c][i].read_whole(input(i, position));
+            for (int i = 0; i < INPUTS; i++) {
+                if (reads_whole(which)) {
+                    chunks[c][i].read_whole(input(i, position));
+                } else if (which & 1) { // the diagonal's chunk, which is read later
+                    prefetch_to_l2(input(i, position));
+                }
+            }
         });
         each_chunk(start, row_.causal_end, [&](int c, Position position, uint32_t which) {
             if (which == 0) return;
