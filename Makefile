@@ -10,6 +10,11 @@ NVCCFLAGS ?= -O3
 .SECONDARY:
 .PHONY: all run test test-programs clean FORCE
 
+# The first commands that one types use every core, unless -j says otherwise.
+ifeq ($(MAKELEVEL)$(filter-out all run test %_gpt2 %_gpt2cu bin/llmc,$(MAKECMDGOALS)),0)
+MAKEFLAGS += -j$(shell nproc 2>/dev/null || echo 1)
+endif
+
 include make/toolchain.mk
 
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
@@ -76,8 +81,9 @@ $(CUDA_PROGRAMS): FORCE
 	$(error $@ needs the CUDA Toolkit and nvcc was not found: put it on PATH or set NVCC, or build $(@:cu=) for the CPU)
 endif
 
-run: bin/llmc
-	bin/llmc train
+# With no card, this spares the minutes that the CUDA code takes to compile.
+run: $(if $(FOUND_CAPABILITIES),train_gpt2cu,train_gpt2)
+	./$<
 
 # ---- Tests
 

@@ -75,6 +75,7 @@ LLMC_API llmc_status llmc_device_describe(llmc_device *device, llmc_device_info 
 // Memory aligned to 256 bytes, for callers with no CUDA code of their own.
 LLMC_API llmc_status llmc_device_allocate(llmc_device *device, size_t bytes, void **memory,
                                           llmc_error *error);
+// Releases what llmc_device_allocate gave.
 LLMC_API void llmc_device_free(llmc_device *device, void *memory);
 
 // Where an operation runs.
@@ -180,7 +181,7 @@ typedef enum llmc_head_mode {
     LLMC_HEAD_FUSED = 0,
     // Four matmuls on tiles, in a workspace that does not grow with the vocabulary.
     LLMC_HEAD_LEAN = 1,
-    // All logits at once in the inputs' type, with no limit: the baseline for comparisons.
+    // All logits at once, with no limit and on a GPU in the inputs' type: the baseline.
     LLMC_HEAD_FULL = 2,
 } llmc_head_mode;
 
@@ -234,10 +235,12 @@ LLMC_API llmc_status llmc_linear_cross_entropy_workspace(llmc_device *device,
                                                          const llmc_linear_logits *logits,
                                                          const llmc_loss *loss, size_t *bytes,
                                                          llmc_error *error);
+// The outputs that `loss` asks for, and the gradients that `logits` asks for.
 LLMC_API llmc_status llmc_linear_cross_entropy(const llmc_context *context,
                                                const llmc_linear_logits *logits,
                                                const llmc_loss *loss, llmc_error *error);
 
+// The same two, for logits that the caller holds.
 LLMC_API llmc_status llmc_cross_entropy_workspace(llmc_device *device,
                                                   const llmc_stored_logits *logits,
                                                   const llmc_loss *loss, size_t *bytes,
@@ -267,8 +270,10 @@ typedef struct llmc_softmax {
     void *dscores; // may be `dprobabilities`
 } llmc_softmax;
 
+// probabilities = softmax(scale * scores), over the keys that are not hidden.
 LLMC_API llmc_status llmc_softmax_forward(const llmc_context *context, const llmc_softmax *softmax,
                                           llmc_error *error);
+// dscores, from probabilities and dprobabilities.
 LLMC_API llmc_status llmc_softmax_backward(const llmc_context *context, const llmc_softmax *softmax,
                                            llmc_error *error);
 
@@ -306,8 +311,10 @@ typedef struct llmc_attention {
 // The workspace serves both directions. Nothing in it passes from one to the other.
 LLMC_API llmc_status llmc_attention_workspace(llmc_device *device, const llmc_attention *attention,
                                               size_t *bytes, llmc_error *error);
+// out and, unless it is NULL, log_sum_exp, from q, k and v.
 LLMC_API llmc_status llmc_attention_forward(const llmc_context *context,
                                             const llmc_attention *attention, llmc_error *error);
+// dq, dk and dv, from dout and the forward pass's inputs and outputs.
 LLMC_API llmc_status llmc_attention_backward(const llmc_context *context,
                                              const llmc_attention *attention, llmc_error *error);
 

@@ -42,9 +42,9 @@ endif
 
 ifneq ($(NVCC),)
 # The cards in this machine; with none, code that runs on every supported card.
-ifeq ($(GPU_COMPUTE_CAPABILITY),)
 FOUND_CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
     tr -d . | grep -E '^([89][0-9]|[0-9]{3})$$' | sort -nu)
+ifeq ($(GPU_COMPUTE_CAPABILITY),)
 override GPU_COMPUTE_CAPABILITY := $(or $(FOUND_CAPABILITIES),80 90)
 endif
 ifneq ($(filter 35 37 5% 6% 7%,$(GPU_COMPUTE_CAPABILITY)),)
