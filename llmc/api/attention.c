@@ -25,7 +25,8 @@ static llmc_status complete_shape(llmc_attention *op, llmc_error *error) {
     LLMC_REQUIRE(op->heads == 0 || op->heads % op->kv_heads == 0, error,
                  "attention->heads (%" PRId64 ") must be a multiple of kv_heads (%" PRId64 ")",
                  op->heads, op->kv_heads);
-    const int64_t shape[] = {op->batch, op->key_length, op->heads, op->head_size};
+    int64_t most_heads = llmc_max(op->heads, op->kv_heads);
+    const int64_t shape[] = {op->batch, op->key_length, most_heads, op->head_size};
     LLMC_TRY(llmc_check_volume(shape, LLMC_COUNT(shape),
                                "attention->batch * key_length * heads * head_size", error));
     LLMC_TRY(llmc_check_amount(op->scale, "attention->scale", error));
@@ -82,6 +83,38 @@ static llmc_status import_attention(llmc_attention *op, const llmc_attention *at
     return LLMC_OK;
 }
 
+static llmc_status zero_keys(const llmc_context *context, const llmc_attention *op,
+                             const llmc_heads *view, llmc_error *error) {
+    llmc_axis axes[] = {{op->batch, view->batch_stride},
+                        {op->key_length, view->token_stride},
+                        {op->kv_heads, view->head_stride}};
+    int64_t run = op->head_size; // the dense axes are filled at once
+    for (int i = 2; i >= 0 && axes[i].stride == run; i--) run *= axes[i].length, axes[i].length = 1;
+    size_t run_bytes = (size_t)run * llmc_dtype_bytes(op->dtype);
+    for (int64_t index = 0; index < axes[0].length * axes[1].length * axes[2].length; index++) {
+        int64_t offset = index / axes[2].length / axes[1].length * axes[0].stride +
+                         index / axes[2].length % axes[1].length * axes[1].stride +
+                         index % axes[2].length * axes[2].stride;
+        void *to = llmc_element(view->data, op->dtype, offset);
+        LLMC_TRY(context->device->backend->set_bytes(context, to, 0, run_bytes, error));
+    }
+    return LLMC_OK;
+}
+
+// With no queries, keys and values have gradients of 0. An empty call needs no pointer.
+static llmc_status backward_when_empty(const llmc_context *context, llmc_attention *op,
+                                       llmc_error *error) {
+    if (op->batch == 0 || op->key_length == 0 || op->kv_heads == 0) return LLMC_OK;
+    const head_tensor tensors[] = {{"attention->dk", &op->dk, true, BACKWARD, BACKWARD},
+                                   {"attention->dv", &op->dv, true, BACKWARD, BACKWARD}};
+    for (size_t i = 0; i < LLMC_COUNT(tensors); i++) {
+        if (!tensors[i].view->data) continue;
+        LLMC_TRY(complete_tensor(op, &tensors[i], BACKWARD, error));
+        LLMC_TRY(zero_keys(context, op, tensors[i].view, error));
+    }
+    return LLMC_OK;
+}
+
 static size_t workspace_bytes(const llmc_device *device, const llmc_attention *op) {
     return llmc_sizing_for(&device->info)->attention(&device->info, op);
 }
@@ -92,7 +125,7 @@ static llmc_status run_attention(const llmc_context *context, const llmc_attenti
     llmc_attention op;
     LLMC_TRY(llmc_import_context(&where, context, error));
     LLMC_TRY(import_attention(&op, attention, call, error));
-    if (is_empty(&op)) return LLMC_OK;
+    if (is_empty(&op)) return call == BACKWARD ? backward_when_empty(&where, &op, error) : LLMC_OK;
     const llmc_pointer pointers[] = {
         {"attention->log_sum_exp", op.log_sum_exp, sizeof(float), call == BACKWARD},
         {"attention->document_starts", op.document_starts, sizeof(int32_t), false},

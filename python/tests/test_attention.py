@@ -61,6 +61,13 @@ def test_a_broadcast_upstream(device):
     )
 
 
+@pytest.mark.parametrize("empty", ["queries", "heads"])
+def test_keys_with_no_queries_get_zero_gradients(device, empty):
+    q, k, v = qkv(device, **{empty: 0})
+    for gradient in torch.autograd.grad(causal_attention(q, k, v).sum(), (k, v)):
+        assert torch.equal(gradient, torch.zeros_like(k))
+
+
 def test_autocast(device):
     inputs = qkv(device)
     with torch.autocast(device, torch.bfloat16):

@@ -183,6 +183,21 @@ static void check_hidden_keys_do_not_matter(op_suite *suite, const attention_cas
     }
 }
 
+static void check_no_queries(op_suite *suite, const attention_case *c, llmc_attention attention) {
+    op_tensor *dk = c->gradients[ATTENTION_K], *dv = c->gradients[ATTENTION_V];
+    const double *zeros = op_doubles(suite, dk->rows * dk->columns);
+    llmc_attention calls[] = {attention, attention};
+    calls[0].query_length = calls[1].heads = 0;
+    for (size_t i = 0; i < LLMC_COUNT(calls); i++) {
+        op_randomize(suite, dk, 0, 1);
+        op_randomize(suite, dv, 0, 1);
+        OP_RUN(suite, i ? "no heads" : "no tokens",
+               llmc_attention_backward(&suite->context, &calls[i], &suite->error), dk, dv);
+        op_expect(suite, dk, zeros, (op_limits){0});
+        op_expect(suite, dv, zeros, (op_limits){0});
+    }
+}
+
 static void check_attention(op_suite *suite, const void *untyped) {
     static const char *const VALUES[] = {"q", "k", "v", "out", "qkv"};
     static const char *const GRADIENTS[] = {"dq", "dk", "dv", "dout", "dqkv"};
@@ -204,6 +219,10 @@ static void check_attention(op_suite *suite, const void *untyped) {
     size_t bytes = 0;
     op_succeeded(suite, llmc_attention_workspace(suite->device, &attention, &bytes, &suite->error));
     op_reserve_workspaces(suite, bytes, 1);
+    if (spec->no_queries) {
+        check_no_queries(suite, &c, attention);
+        return;
+    }
     run_both_ways(suite, &c, &attention);
     expect_results(suite, &c);
     if (spec->mask && !suite->now.failure[0])

@@ -50,6 +50,8 @@ static void add_shapes(op_suite *suite) {
         for (attention_layout layout = LAYOUT_PACKED; layout < LAYOUT_KINDS; layout++) {
             ADD(OP_USUAL, dtype, "layouts", 2, 67, 4, 2, 64, .layout = layout, .scale = 0.2f);
             ADD(OP_GPU, dtype, "layouts", 2, 140, 2, 2, 128, .layout = layout);
+            ADD(OP_USUAL, dtype, "no_queries", 3, 1, 4, 2, 8, .layout = layout, .earlier_keys = 4,
+                .no_queries = true);
         }
     }
     for (size_t i = 0; i < LLMC_COUNT(GROUPS); i++) {
