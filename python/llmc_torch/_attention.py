@@ -7,15 +7,9 @@ import torch
 from torch import Tensor
 
 from . import _abi
+from ._checks import matmul_dtype, require_mask, require_positive, require_shape
 from ._library import Call
-from ._operator import (
-    Gradients,
-    differentiable_operator,
-    matmul_dtype,
-    operator,
-    require_mask,
-    require_shape,
-)
+from ._operator import Gradients, differentiable_operator, operator
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? document_starts, float? scale, "
@@ -125,8 +119,7 @@ def causal_attention(
     require_mask("key_mask", key_mask)
     require_shape("key_mask", key_mask, k.shape[:2])
     require_shape("document_ids", document_ids, k.shape[:2])
-    if scale is not None and not scale > 0:
-        raise ValueError(f"scale must be above 0 or None, not {scale}")
+    require_positive("scale", scale)
     dtype = matmul_dtype(q=q, k=k, v=v)
     starts = None if document_ids is None else _document_starts(document_ids, q.shape[1])
     return _forward(q.to(dtype), k.to(dtype), v.to(dtype), key_mask, starts, scale, portable)[0]

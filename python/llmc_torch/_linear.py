@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _abi, _loss, _shards
+from ._checks import matmul_dtype, require_labels, require_shape
 from ._head import GRADIENTS, Head, linear_loss
 from ._loss import Loss, wants_gradient
-from ._operator import matmul_dtype, require_shape
 
 _MIB = 2**20
 # With smaller chunks, sweeping the weight's gradient for each costs more than a fourth matmul.
@@ -26,7 +26,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> No
         )
     require_shape("bias", bias, weight.shape[:1])
     require_shape("target", target, x.shape[:-1])
-    _loss.require_labels(target)
+    require_labels(target)
 
 
 def _plan(

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _abi, _loss, _shards
+from ._checks import require_float, require_labels
 from ._library import Call
 from ._loss import Loss, as_matrix, row_stride
-from ._operator import Gradients, differentiable_operator, may_overwrite, operator, require_float
+from ._operator import Gradients, differentiable_operator, may_overwrite, operator
 
 _SCHEMA = f"Tensor logits, bool probabilities, bool inplace_backward, {_loss.SCHEMA}"
 
@@ -101,7 +102,7 @@ def _classes_last(logits: Tensor, target: Tensor, axis: int | None) -> tuple[Ten
             f"be class indices of shape {list(moved.shape[:-1])} or probabilities shaped like the "
             f"logits, not {target.dtype} of shape {list(target.shape)}"
         )
-    _loss.require_labels(target)
+    require_labels(target)
     return moved, target
 
 

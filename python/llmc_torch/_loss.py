@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _abi, _shards
+from ._checks import require_positive, require_shape
 from ._library import Call, raise_label_errors
-from ._operator import Gradients, require_shape
+from ._operator import Gradients
 
 DIFFERENTIABLE = ("loss", "log_probability", "entropy", "log_sum_exp")
 UPSTREAMS_SCHEMA = ", ".join(f"Tensor? {name}_upstream" for name in DIFFERENTIABLE)
@@ -45,10 +46,8 @@ class Loss(NamedTuple):
         """What the library cannot see, or would read as a default. It checks the rest."""
         if self.reduction not in _abi.REDUCTIONS:
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {self.reduction!r}")
-        if not self.temperature > 0:
-            raise ValueError(f"temperature must be above 0, not {self.temperature}")
-        if self.softcap is not None and not self.softcap > 0:
-            raise ValueError(f"softcap must be above 0 or None, not {self.softcap}")
+        require_positive("temperature", self.temperature)
+        require_positive("softcap", self.softcap)
         classes = sum(self.shard_sizes) if self.shard_sizes else columns
         require_shape("the class weights", self.class_weight, [classes])
         if wants_gradient(self.target) or wants_gradient(self.class_weight):
@@ -67,11 +66,6 @@ SCHEMA = (
 
 def wants_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
-def require_labels(target: Tensor) -> None:
-    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-        raise TypeError(f"target must hold class indices, not {target.dtype}")
 
 
 def output_names(lse: bool, predicted: bool, accuracy: bool) -> list[str]:

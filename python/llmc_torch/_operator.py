@@ -1,4 +1,4 @@
-"""Makes a library call into a PyTorch operator, and holds the argument checks that all share.
+"""Makes a library call into a PyTorch operator.
 
 An operator is two functions: `allocate(*arguments)` gives its outputs, and is also its fake
 implementation, and `compute(outputs, *arguments)` fills them. Eager calls skip the dispatcher.
@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from . import _abi
 
 Operator = Callable[..., Sequence[Tensor]]
 Gradients = Sequence[Tensor | None]
@@ -95,36 +93,3 @@ def differentiable_operator(
     }
     function: Any = type(f"llmc_{name}", (torch.autograd.Function,), methods)
     return _choose(function.apply, registered)
-
-
-def require_float(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in _abi.DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
-
-
-def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
-    if tensor is not None and tuple(tensor.shape) != tuple(shape):
-        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
-
-
-def require_mask(name: str, mask: Tensor | None) -> None:
-    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
-        raise TypeError(f"{name} must be a bool tensor in which True hides, not {mask.dtype}")
-
-
-def matmul_dtype(**tensors: Tensor | None) -> torch.dtype:
-    """The type that these tensors are multiplied in: autocast's, or else the one they share."""
-    given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
-    for name, tensor in given:
-        require_float(name, tensor)
-    first_name, first = given[0]
-    kind = "cuda" if first.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    for name, tensor in given:
-        if tensor.dtype != first.dtype:
-            raise TypeError(
-                f"{first_name} is {first.dtype} and {name} is {tensor.dtype}: "
-                "outside autocast they must have one type"
-            )
-    return first.dtype

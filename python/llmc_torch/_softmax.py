@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _abi
+from ._checks import SMALLEST_FLOAT, require_float, require_mask
 from ._library import Call
-from ._operator import Gradients, differentiable_operator, operator, require_float, require_mask
+from ._operator import Gradients, differentiable_operator, operator
 
 _SCHEMA = "Tensor? mask, float scale, bool causal"
 
@@ -107,6 +108,6 @@ def scaled_masked_softmax(
         raise ValueError(
             f"a mask of shape {list(mask.shape)} does not broadcast to {list(scores.shape)}"
         )
-    if scale == 0:
-        raise ValueError("scale must not be 0")
+    if abs(scale) < SMALLEST_FLOAT:
+        raise ValueError("scale must not be 0 in float32")
     return _forward(scores, mask, scale, causal)[0]

@@ -101,6 +101,8 @@ def test_wrong_calls():
         causal_attention(q[:, :, :3], k, v)
     with pytest.raises(ValueError, match="length"):
         causal_attention(q, k[:, :5], v[:, :5])
+    with pytest.raises(ValueError, match="scale"):
+        causal_attention(q, k, v, scale=1e-60)
     with pytest.raises(TypeError, match="one type"):
         causal_attention(q, k.half(), v)
     with pytest.raises(TypeError, match="True hides"):

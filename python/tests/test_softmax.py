@@ -50,5 +50,6 @@ def test_wrong_calls():
         scaled_masked_softmax(scores, torch.zeros(2, 4).bool())
     with pytest.raises(TypeError, match="True hides"):
         scaled_masked_softmax(scores, torch.zeros(3, 4))
-    with pytest.raises(ValueError, match="scale"):
-        scaled_masked_softmax(scores, scale=0)
+    for scale in (0, -1e-60):
+        with pytest.raises(ValueError, match="scale"):
+            scaled_masked_softmax(scores, scale=scale)
