@@ -39,7 +39,7 @@ def library_call(
     """What the trainer runs: one call gives the loss, dx and an fp32 dweight."""
     x, weight = inputs.x.detach(), inputs.weight.detach()
     head = Head(x, weight, None, x.dtype, mode, filter_eps, 0, 0, portable)
-    loss = Loss(inputs.labels, None, "loss dx dweight", "mean", -100, 0, 0, 0, None, 1, None, None)
+    loss = Loss(inputs.labels, outputs="loss dx dweight")
     gradients = [torch.empty_like(x), torch.empty_like(weight, dtype=torch.float32)]
     compute([x.new_empty((), dtype=torch.float32), *gradients], *head, *loss)
     return gradients

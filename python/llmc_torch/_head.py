@@ -20,7 +20,7 @@ class Head(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    dtype: torch.dtype  # of the matmuls. Inputs are cast inside, so that gradients are not
+    dtype: torch.dtype  # of the matmuls. Casting inside the operator leaves gradients unrounded
     mode: str
     filter_eps: float
     workspace_bytes: int
@@ -35,9 +35,7 @@ _SCHEMA = (
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Head, Loss, Sequence[Any]]:
-    """The rest is empty in the forward call, and `saved` and the upstreams in the backward."""
-    first, second = len(Head._fields), len(Head._fields) + len(Loss._fields)
-    return Head(*arguments[:first]), Loss(*arguments[first:second]), arguments[second:]
+    return Head(*arguments[: len(Head._fields)]), *_loss.split(arguments[len(Head._fields) :])
 
 
 def _allocate(*arguments: Any) -> list[Tensor]:
@@ -86,9 +84,7 @@ def compute(outputs: Sequence[Tensor], *arguments: Any) -> None:
     named = loss.named(outputs)
     tf32 = head.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     call = Call(head.x.device, head.portable, tf32)
-    struct = _loss.describe(call, loss, head.x, named)
-    if resumed:
-        _loss.resume(call, struct, resumed[0], resumed[1:])
+    struct = _loss.describe(call, loss, head.x, named, resumed)
     logits = _describe(call, head, named)
     call.run(
         "llmc_linear_cross_entropy", logits, struct, sizing="llmc_linear_cross_entropy_workspace"
@@ -140,10 +136,7 @@ def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
 
 
 _backward = operator(
-    "linear_loss_backward",
-    f"{_SCHEMA}, Tensor saved, {_loss.UPSTREAMS_SCHEMA}",
-    _allocate,
-    compute,
+    "linear_loss_backward", f"{_SCHEMA}, {_loss.RESUMED_SCHEMA}", _allocate, compute
 )
 # With "saved" among its outputs, backward recomputes the logits. With gradients among them,
 # backward only scales those.

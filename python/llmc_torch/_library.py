@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _abi
 
-# By llmc_status. Any other failure is a RuntimeError.
+# For LLMC_ERROR_ARGUMENT, _DATA, _MEMORY and _UNSUPPORTED. Any other failure is a RuntimeError.
 _EXCEPTIONS = {1: ValueError, 3: ValueError, 4: MemoryError, 6: NotImplementedError}
 
 
@@ -49,7 +49,7 @@ def _open(device: torch.device, portable: bool, tf32: bool) -> _Device:
         raise ValueError(f"llmc_torch takes CPU and CUDA tensors, not tensors on {device}")
     options = _abi.DeviceOptions(index=device.index or 0, portable=portable, tf32=tf32)
     handle = c_void_p()
-    _library()
+    _library()  # outside the try: a missing library is not a missing GPU
     try:
         _invoke(f"llmc_{device.type}_open", byref(options), byref(handle))
     except RuntimeError as error:

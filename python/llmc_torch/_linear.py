@@ -106,18 +106,21 @@ def linear_cross_entropy(
     Returns the loss, or a LossOutput with any `return_` option. docs/pytorch.md has every option.
     """
     _check(x, weight, bias, target)
+    names = _loss.output_names(return_lse, return_predicted, return_accuracy)
+    group, sizes = _shards.identify(process_group, shard_sizes, weight.shape[0], x)
     loss = Loss(
-        target,
-        class_weight,
-        " ".join(_loss.output_names(return_lse, return_predicted, return_accuracy)),
-        reduction,
-        ignore_index,
-        int(shift),
-        label_smoothing,
-        z_loss,
-        softcap,
-        temperature,
-        *_shards.identify(process_group, shard_sizes, weight.shape[0], x),
+        target=target,
+        class_weight=class_weight,
+        outputs=" ".join(names),
+        reduction=reduction,
+        ignore_index=ignore_index,
+        shift=int(shift),
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        temperature=temperature,
+        group=group,
+        shard_sizes=sizes,
     )
     return _loss.result_of(
         _run(x, weight, bias, loss, mode, filter_eps, workspace_mib, counted_rows_bound, portable)
@@ -149,13 +152,10 @@ def linear_logprobs_entropy(
     group, sizes = _shards.identify(process_group, shard_sizes, weight.shape[0], x)
     loss = Loss(
         target=target,
-        class_weight=None,
         outputs="log_probability entropy",
         reduction="none",
         ignore_index=ignore_index,
         shift=int(shift),
-        label_smoothing=0.0,
-        z_loss=0.0,
         softcap=softcap,
         temperature=temperature,
         group=group,

@@ -16,12 +16,8 @@ from ._operator import Gradients, differentiable_operator, may_overwrite, operat
 _SCHEMA = f"Tensor logits, bool probabilities, bool inplace_backward, {_loss.SCHEMA}"
 
 
-def _split(arguments: Sequence[Any]) -> tuple[Loss, Sequence[Any]]:
-    return Loss(*arguments[: len(Loss._fields)]), arguments[len(Loss._fields) :]
-
-
 def _allocate(logits: Tensor, _probabilities: bool, _inplace: bool, *rest: Any) -> list[Tensor]:
-    loss, resumed = _split(rest)
+    loss, resumed = _loss.split(rest)
     if resumed:
         return [logits.new_empty(logits.shape)]
     return [_loss.allocate_output(name, logits, loss) for name in loss.outputs.split()]
@@ -30,7 +26,7 @@ def _allocate(logits: Tensor, _probabilities: bool, _inplace: bool, *rest: Any) 
 def _compute(
     outputs: Sequence[Tensor], logits: Tensor, probabilities: bool, _inplace: bool, *rest: Any
 ) -> None:
-    loss, resumed = _split(rest)
+    loss, resumed = _loss.split(rest)
     call = Call(logits.device)
     matrix = as_matrix(logits, logits.dtype)
     stored = _abi.StoredLogits(
@@ -44,10 +40,9 @@ def _compute(
         soft_labels = as_matrix(loss.target, torch.float32)
         stored.soft_labels = call.address(soft_labels)
         stored.soft_labels_stride = row_stride(soft_labels)
-    struct = _loss.describe(call, loss, logits, {} if resumed else loss.named(outputs))
     if resumed:
         stored.dlogits = call.address(outputs[0])
-        _loss.resume(call, struct, resumed[0], resumed[1:])
+    struct = _loss.describe(call, loss, logits, {} if resumed else loss.named(outputs), resumed)
     call.run("llmc_cross_entropy", stored, struct, sizing="llmc_cross_entropy_workspace")
 
 
@@ -77,10 +72,7 @@ def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
 
 
 _backward = operator(
-    "logits_loss_backward",
-    f"{_SCHEMA}, Tensor saved, {_loss.UPSTREAMS_SCHEMA}",
-    _allocate,
-    _compute,
+    "logits_loss_backward", f"{_SCHEMA}, {_loss.RESUMED_SCHEMA}", _allocate, _compute
 )
 _forward = differentiable_operator(
     "logits_loss", _SCHEMA, _allocate, _compute, _keep, _differentiate
@@ -137,7 +129,19 @@ def cross_entropy(
     if _loss.wants_gradient(logits):
         names.append("saved")
     group, sizes = _shards.identify(process_group, shard_sizes, logits.shape[-1], logits)
-    options = (reduction, ignore_index, int(shift), label_smoothing, z_loss, softcap, temperature)
-    loss = Loss(target, weight, " ".join(names), *options, group, sizes)
+    loss = Loss(
+        target=target,
+        class_weight=weight,
+        outputs=" ".join(names),
+        reduction=reduction,
+        ignore_index=ignore_index,
+        shift=int(shift),
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        temperature=temperature,
+        group=group,
+        shard_sizes=sizes,
+    )
     loss.check(logits.shape[-1])
     return _loss.result_of(loss.named(_forward(logits, probabilities, inplace_backward, *loss)))

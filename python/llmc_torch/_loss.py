@@ -13,7 +13,6 @@ from ._library import Call, raise_label_errors
 from ._operator import Gradients
 
 DIFFERENTIABLE = ("loss", "log_probability", "entropy", "log_sum_exp")
-UPSTREAMS_SCHEMA = ", ".join(f"Tensor? {name}_upstream" for name in DIFFERENTIABLE)
 _LOSS_OUTPUTS = (*DIFFERENTIABLE, "predicted", "accuracy", "saved")
 
 
@@ -30,17 +29,17 @@ class Loss(NamedTuple):
     """The trailing arguments of every loss operator."""
 
     target: Tensor
-    class_weight: Tensor | None
-    outputs: str  # what the operator returns: field names from ops.h, between spaces
-    reduction: str
-    ignore_index: int
-    shift: int
-    label_smoothing: float
-    z_loss: float
-    softcap: float | None
-    temperature: float
-    group: str | None
-    shard_sizes: Sequence[int] | None
+    class_weight: Tensor | None = None
+    outputs: str = "loss"  # what the operator returns: field names from ops.h, between spaces
+    reduction: str = "mean"
+    ignore_index: int = -100
+    shift: int = 0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float | None = None
+    temperature: float = 1.0
+    group: str | None = None
+    shard_sizes: Sequence[int] | None = None
 
     def check(self, columns: int) -> None:
         """What the library cannot see, or would read as a default. It checks the rest."""
@@ -62,6 +61,13 @@ SCHEMA = (
     "SymInt shift, float label_smoothing, float z_loss, float? softcap, float temperature, "
     "str? group, SymInt[]? shard_sizes"
 )
+# What follows the Loss in a backward operator.
+RESUMED_SCHEMA = "Tensor saved" + "".join(f", Tensor? {name}_upstream" for name in DIFFERENTIABLE)
+
+
+def split(arguments: Sequence[Any]) -> tuple[Loss, Sequence[Any]]:
+    """The Loss, and the arguments of RESUMED_SCHEMA, of which a forward call has none."""
+    return Loss(*arguments[: len(Loss._fields)]), arguments[len(Loss._fields) :]
 
 
 def wants_gradient(tensor: Tensor | None) -> bool:
@@ -101,7 +107,9 @@ def row_stride(matrix: Tensor) -> int:
     return max(matrix.stride(0), matrix.shape[1])
 
 
-def describe(call: Call, loss: Loss, rows: Tensor, outputs: Mapping[str, Tensor]) -> _abi.Loss:
+def describe(
+    call: Call, loss: Loss, rows: Tensor, outputs: Mapping[str, Tensor], resumed: Sequence[Any]
+) -> _abi.Loss:
     """`rows` is [..., length, width]."""
     raise_label_errors()
     struct = _abi.Loss(
@@ -121,10 +129,12 @@ def describe(call: Call, loss: Loss, rows: Tensor, outputs: Mapping[str, Tensor]
     )
     if loss.group and loss.shard_sizes:
         struct.shards = _shards.describe(call, loss.group, loss.shard_sizes)
+    if resumed:
+        _resume(call, struct, *resumed)
     return struct
 
 
-def resume(call: Call, struct: _abi.Loss, saved: Tensor, upstreams: Gradients) -> None:
+def _resume(call: Call, struct: _abi.Loss, saved: Tensor, *upstreams: Tensor | None) -> None:
     """Makes `struct` the backward half of the call that wrote `saved`."""
     struct.saved = call.dense(saved, torch.uint8)
     struct.reuse_saved = True
@@ -140,7 +150,7 @@ def mark_outputs(ctx: Any, outputs: Mapping[str, Tensor]) -> None:
 
 
 def keep_for_backward(ctx: Any, loss: Loss, *tensors: Tensor | None) -> None:
-    ctx.loss_options = loss[2:]
+    ctx.loss_options = loss[2:]  # all but its two tensors
     ctx.save_for_backward(*tensors, loss.target, loss.class_weight)
 
 

@@ -39,9 +39,8 @@ def _describe(
             mask = mask.contiguous()
         mask = mask.expand(values.shape).reshape(batch, heads, queries, keys)
         struct.mask = call.address(mask)
-        struct.mask_batch_stride, struct.mask_head_stride, struct.mask_query_stride = mask.stride()[
-            :3
-        ]
+        strides = mask.stride()[:3]
+        struct.mask_batch_stride, struct.mask_head_stride, struct.mask_query_stride = strides
     return struct
 
 

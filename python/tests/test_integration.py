@@ -80,8 +80,7 @@ def test_threads(device):
         assert_same(result, results[0])
 
 
-def test_a_cuda_device_that_cannot_be_opened_is_explained(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
+def test_a_cuda_device_that_cannot_be_opened_is_explained():
     with pytest.raises(RuntimeError, match=r"cannot run on cuda:99: .*nvcc"):
         Call(torch.device("cuda", 99)).run("llmc_synchronize")
 
