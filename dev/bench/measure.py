@@ -85,6 +85,8 @@ def interleave(makers: Mapping[str, Callable[[], Contender]], settings: Settings
 
 
 def timing(samples: list[float]) -> Row:
+    if not samples:  # with no rounds
+        return {}
     median = statistics.median(samples)
     return {"ms": median, "spread": (max(samples) - min(samples)) / median}
 

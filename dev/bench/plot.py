@@ -21,6 +21,7 @@ SERIES = {  # label, colour, and whether the mark is filled
 }
 LEFT, TOP, GAP, BOTTOM = 58, 82, 22, 46
 WIDTH, HEIGHT = 190, 200  # of a panel
+LEGEND_PANELS = 4  # the legend is as wide as this many
 LEAST_MIB, MOST_MIB = 0.5, 32768
 MEMORY_TICKS = (1, 16, 256, 4096)
 
@@ -74,7 +75,7 @@ def legend(names: list[str], y: int) -> Iterator[str]:
 
 
 def draw(shapes: dict[str, dict[str, tuple[float, float]]]) -> Iterator[str]:
-    width, height = LEFT + 4 * (WIDTH + GAP), TOP + HEIGHT + BOTTOM
+    width, height = LEFT + max(len(shapes), LEGEND_PANELS) * (WIDTH + GAP), TOP + HEIGHT + BOTTOM
     most = math.ceil(max(ratio for marks in shapes.values() for _, ratio in marks.values()) + 0.2)
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '

@@ -95,6 +95,13 @@ def measure_case(bench: str, shape: str, settings: Settings) -> dict[str, Row]:
         torch.cuda.empty_cache()
 
 
+def fill_caches(cases: list[tuple[str, str]], settings: Settings) -> None:
+    for case in cases:
+        for name, row in measure_case(*case, settings).items():
+            if "error" in row:
+                print(*case, name, row["error"], file=sys.stderr)
+
+
 def write(out: TextIO, row: Row) -> None:
     rounded = {key: float(f"{v:.5g}") if isinstance(v, float) else v for key, v in row.items()}
     print(json.dumps(rounded), file=out, flush=True)
@@ -116,10 +123,8 @@ def main() -> int:
         warm([case for case in cases if case[0] == "head"], settings)
         warm([case for case in cases if case[0] != "head"], settings)
     if not settings.rounds:
-        for case in cases if not arguments.warm else ():
-            for name, row in measure_case(*case, settings).items():
-                if "error" in row:
-                    print(*case, name, row["error"], file=sys.stderr)
+        if not arguments.warm:
+            fill_caches(cases, settings)
         return 0
     failed = False
     with arguments.out.open("a" if arguments.append else "w") as out:

@@ -72,6 +72,8 @@ def trainer(shape: str, settings: Settings, flags: str) -> Row:
         command = [str(program), "-i", str(shard), *flags.split()]
         output, memory = run_watching_memory(command, settings.device)
     times = re.findall(r"^step .*\| ([\d.]+) ms", output, re.MULTILINE)
+    if not times:
+        raise RuntimeError(f"no step times in its output: {output[-160:]}")
     return {**timing([float(ms) for ms in times[WARMUP_STEPS:]]), **memory}
 
 
@@ -101,7 +103,7 @@ def pytorch(shape: str, settings: Settings, loss_name: str) -> Row:
         step()
     memory = peak_memory(step, device)
     times = [turn_ms(step, 1, device) for _ in range(settings.rounds)]
-    return {**timing(times), **memory} if times else {}
+    return {**timing(times), **memory}
 
 
 def run(shape: str, settings: Settings) -> dict[str, Row]:
