@@ -33,8 +33,8 @@ typedef struct attention_spec {
     float scale;
     double score_mean, score_deviation; // 0: 0 and 1
     int64_t lead;                       // more sequences, which are not checked
-    int runs;
-    bool no_queries; // calls leave out the queries, and then their heads
+    int runs;                           // of the backward pass, beyond the usual two
+    bool no_queries;                    // calls leave out the queries, and then their heads
 } attention_spec;
 
 enum { ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_OUT, ATTENTION_TENSORS };

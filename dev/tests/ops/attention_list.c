@@ -1,7 +1,9 @@
 // The attention cases. A spec starts: name, batch, length, heads, KV heads, head size.
 #include "dev/tests/ops/attention.h"
 
-#define ADD(tier, dtype, ...) op_add_attention(suite, tier, dtype, (attention_spec){__VA_ARGS__})
+// With one field named, compilers do not warn of those left out.
+#define ADD(tier, dtype, title, ...)                                                               \
+    op_add_attention(suite, tier, dtype, (attention_spec){.name = (title), __VA_ARGS__})
 
 // The two head sizes that have kernels of their own on every GPU.
 static const int64_t MAIN_SIZES[] = {64, 128};
@@ -14,7 +16,7 @@ static void add_each_kernel(op_suite *suite) {
             bool plain_path = dtype == LLMC_F32 || SIZES[i] == 20;
             op_tier tier = dtype == LLMC_F32 && i > 0 ? OP_USUAL : OP_SMALL;
             int64_t length = plain_path ? 37 : dtype == LLMC_BF16 && i < 2 ? 260 : 133;
-            ADD(tier, dtype, "basic", 1, length, 2, 1 + (dtype == LLMC_F16), SIZES[i], .runs = 0);
+            ADD(tier, dtype, "basic", 1, length, 2, 1 + (dtype == LLMC_F16), SIZES[i]);
             ADD(tier, dtype, "basic", 1, length, 2, 1 + (dtype != LLMC_F16), SIZES[i],
                 .mask = MASK_HOLES, .document_length = length / 2);
         }
@@ -25,19 +27,18 @@ static void add_lengths(op_suite *suite) {
     static const int64_t TILE_EDGES[] = {192, 256, 320, 384, 512, 640, 768, 1024};
     for (int64_t length = 1; length <= 130; length++) {
         int64_t other = OTHER_SIZES[length % 2];
-        ADD(OP_USUAL, LLMC_BF16, "short_lengths", 2, length, 1, 1, 64, .runs = 0);
-        ADD(OP_GPU, LLMC_BF16, "short_lengths", 1, length, 2, 1, 128, .runs = 0);
-        ADD(OP_GPU, LLMC_F16, "short_lengths", 1, length, 1, 1, length % 3 ? other : 64, .runs = 0);
-        ADD(OP_USUAL, LLMC_F32, "short_lengths", 1, length, 2, 1, 8 + length % 5, .runs = 0);
+        ADD(OP_USUAL, LLMC_BF16, "short_lengths", 2, length, 1, 1, 64);
+        ADD(OP_GPU, LLMC_BF16, "short_lengths", 1, length, 2, 1, 128);
+        ADD(OP_GPU, LLMC_F16, "short_lengths", 1, length, 1, 1, length % 3 ? other : 64);
+        ADD(OP_USUAL, LLMC_F32, "short_lengths", 1, length, 2, 1, 8 + length % 5);
     }
     for (size_t i = 0; i < 3 * LLMC_COUNT(TILE_EDGES); i++) {
         int64_t length = TILE_EDGES[i / 3] + (int64_t)(i % 3) - 1;
-        ADD(length < 300 ? OP_USUAL : OP_GPU, LLMC_BF16, "tile_edges", 2, length, 1, 1, 64,
-            .runs = 0);
-        ADD(OP_GPU, LLMC_BF16, "tile_edges", 1, length, 2, 1, 128, .runs = 0);
+        ADD(length < 300 ? OP_USUAL : OP_GPU, LLMC_BF16, "tile_edges", 2, length, 1, 1, 64);
+        ADD(OP_GPU, LLMC_BF16, "tile_edges", 1, length, 2, 1, 128);
         ADD(OP_GPU, i % 2 ? LLMC_F16 : LLMC_BF16, "tile_edges", 1, length, 1, 1,
-            OTHER_SIZES[i / 2 % 2], .runs = 0);
-        ADD(OP_USUAL, LLMC_F32, "tile_edges", 1, length, 1, 1, 8, .runs = 0);
+            OTHER_SIZES[i / 2 % 2]);
+        ADD(OP_USUAL, LLMC_F32, "tile_edges", 1, length, 1, 1, 8);
     }
 }
 
@@ -45,7 +46,7 @@ static void add_shapes(op_suite *suite) {
     static const int64_t GROUPS[][2] = {{14, 2}, {9, 3}, {32, 4}, {12, 12}, {8, 1}};
     for (llmc_dtype dtype = LLMC_F32; dtype <= LLMC_F16; dtype++) {
         for (size_t i = 0; i < LLMC_COUNT(OTHER_SIZES); i++) {
-            ADD(OP_USUAL, dtype, "head_sizes", 2, 70, 2, 1, OTHER_SIZES[i], .runs = 0);
+            ADD(OP_USUAL, dtype, "head_sizes", 2, 70, 2, 1, OTHER_SIZES[i]);
         }
         for (attention_layout layout = LAYOUT_PACKED; layout < LAYOUT_KINDS; layout++) {
             ADD(OP_USUAL, dtype, "layouts", 2, 67, 4, 2, 64, .layout = layout, .scale = 0.2f);
@@ -56,10 +57,10 @@ static void add_shapes(op_suite *suite) {
     }
     for (size_t i = 0; i < LLMC_COUNT(GROUPS); i++) {
         const int64_t *group = GROUPS[i];
-        ADD(OP_USUAL, LLMC_F32, "groups", 2, 19, group[0], group[1], 16, .runs = 0);
-        ADD(OP_USUAL, LLMC_F16, "groups", 2, 33, group[0], group[1], 64, .runs = 0);
-        ADD(OP_GPU, LLMC_BF16, "groups", 2, 200, group[0], group[1], 64, .runs = 0);
-        ADD(OP_GPU, LLMC_BF16, "groups", 1, 150, group[0], group[1], 128, .runs = 0);
+        ADD(OP_USUAL, LLMC_F32, "groups", 2, 19, group[0], group[1], 16);
+        ADD(OP_USUAL, LLMC_F16, "groups", 2, 33, group[0], group[1], 64);
+        ADD(OP_GPU, LLMC_BF16, "groups", 2, 200, group[0], group[1], 64);
+        ADD(OP_GPU, LLMC_BF16, "groups", 1, 150, group[0], group[1], 128);
     }
 }
 
@@ -119,9 +120,9 @@ void op_attention_cases(op_suite *suite) {
         int64_t size = MAIN_SIZES[i];
         add_masks(suite, OP_GPU, LLMC_BF16, size);
         // More tiles than processors, so that a persistent kernel's blocks each take several.
-        ADD(OP_GPU, LLMC_BF16, "many_tiles", 23, 130, 1024 / size, 1024 / size, size, .runs = 0);
+        ADD(OP_GPU, LLMC_BF16, "many_tiles", 23, 130, 1024 / size, 1024 / size, size);
         ADD(OP_GPU, LLMC_BF16, "many_tiles", 17, 390, 6, 3, size, .document_length = 250);
-        ADD(OP_GPU, LLMC_BF16, "long", 1, 2100, 2, 1, size, .runs = 0);
+        ADD(OP_GPU, LLMC_BF16, "long", 1, 2100, 2, 1, size);
         ADD(OP_LARGE, LLMC_BF16, "repeats_with_groups", 1, 2048, 1024 / size, 2, size,
             .runs = i ? 20 : 200);
         ADD(OP_LARGE, LLMC_BF16, "offsets_past_int32", 1, 1024, 768 / size, 768 / size, size,

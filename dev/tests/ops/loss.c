@@ -223,11 +223,16 @@ static void run_call(op_suite *suite, const char *step, loss_call call) {
     }
 }
 
-void op_check_loss(op_suite *suite, const void *spec) {
+static void check_loss(op_suite *suite, const void *spec) {
     loss_case c = {.spec = spec};
     op_make_loss_tensors(suite, &c);
     run_call(suite, "call", (loss_call){&c, .outputs = true, .gradients = !c.spec->saved});
     if (c.spec->saved) run_call(suite, "reuse_saved", (loss_call){&c, .gradients = true});
     suite->now.step = "result";
     op_expect_loss(suite, &c);
+}
+
+void op_add_loss(op_suite *suite, op_tier tier, llmc_dtype dtype, loss_spec spec) {
+    op_text name = op_name_loss(&spec);
+    op_case(suite, tier, dtype, check_loss, &spec, &name);
 }

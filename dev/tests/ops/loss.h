@@ -60,7 +60,7 @@ typedef struct loss_spec {
     bool ties;     // stored logits are whole numbers
     int64_t bad_label;
     int64_t lead_rows, lead_classes; // ahead of those above, and of no effect on them
-    int runs;
+    int runs;                        // beyond the usual two
 } loss_spec;
 
 enum { LOSS_IGNORED = -1, LOSS_BAD_LABEL = -2, LOSS_SOFT_LABEL = -3 };
@@ -93,7 +93,7 @@ typedef struct loss_reference {
 void op_make_loss_tensors(op_suite *suite, loss_case *c);
 loss_reference op_loss_reference(op_suite *suite, const loss_case *c);
 void op_expect_loss(op_suite *suite, const loss_case *c);
-void op_check_loss(op_suite *suite, const void *spec);
+op_text op_name_loss(const loss_spec *spec);
 void op_add_loss(op_suite *suite, op_tier tier, llmc_dtype dtype, loss_spec spec);
 void op_add_empty_losses(op_suite *suite, llmc_dtype dtype, bool linear);
 // Cases that stored and linear logits share; `width` is 0 for the first.

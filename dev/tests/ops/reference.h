@@ -24,6 +24,7 @@ void op_add_column_sums(double *sum, const double *values, int64_t rows, int64_t
 double *op_project(op_suite *suite, const op_tensor *x, const op_tensor *weight,
                    const op_tensor *bias);
 
+// These four are in activation.c.
 const char *op_activation_name(llmc_activation activation);
 int64_t op_preactivation_width(llmc_activation activation, int64_t width);
 // Both take GELU or SwiGLU.

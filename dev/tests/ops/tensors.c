@@ -22,8 +22,8 @@ bool op_open_memory(op_suite *suite) {
 
 void op_close_memory(op_suite *suite) {
     for (int rank = 0; rank < OP_MOST_RANKS; rank++) llmc_device_close(suite->rank_devices[rank]);
-    if (suite->workspace) llmc_device_free(suite->device, suite->workspace);
-    if (suite->arena) llmc_device_free(suite->device, suite->arena);
+    llmc_device_free(suite->device, suite->workspace);
+    llmc_device_free(suite->device, suite->arena);
     free(suite->pool);
     free(suite->later_run);
     free(suite->first_run);
