@@ -109,6 +109,7 @@ static bool constants_keep_their_values(void) {
         VALUE(LLMC_PRECISION_DEFAULT, 0),
         VALUE(LLMC_PRECISION_FP32, 1),
         VALUE(LLMC_PRECISION_BF16, 2),
+        VALUE(LLMC_PRECISION_FP8, 3),
         VALUE(LLMC_STATE_WEIGHT, 0),
         VALUE(LLMC_STATE_GRADIENT, 1),
         VALUE(LLMC_STATE_FIRST_MOMENT, 2),

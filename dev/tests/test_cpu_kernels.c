@@ -139,6 +139,20 @@ static bool exponential_is_accurate(const llmc_cpu_kernels *kernels) {
     return true;
 }
 
+static bool softmax_gradient_is_accurate(const llmc_cpu_kernels *kernels) {
+    enum { COUNT = 37 };
+    const llmc_row_gradient row = {.peak = 3, .log_sum = 0.5f, .softmax = 0.75f, .entropy = 0.25f};
+    float values[COUNT + 1] = {-INFINITY, [COUNT] = 7};
+    for (int i = 1; i < COUNT; i++) values[i] = (float)(4 - i);
+    kernels->softmax_gradient(values, COUNT, &row);
+    CHECK(values[0] == 0 && values[COUNT] == 7);
+    for (int i = 1; i < COUNT; i++) {
+        double log_p = 0.5 - i;
+        CHECK(is_near(values[i], exp(log_p) * (0.75 - 0.25 * log_p), 2));
+    }
+    return true;
+}
+
 static bool softcap_is_accurate(const llmc_cpu_kernels *kernels) {
     for (int i = -4000; i < 1500; i++) {
         float z = (float)((i % 2 ? -1 : 1) * exp(i * 0.01)), value = z, slope;
@@ -168,7 +182,7 @@ static bool activations_match_at(const llmc_cpu_kernels *kernels, float x) {
     return true;
 }
 
-static bool activations_stay_finite(const llmc_cpu_kernels *kernels) {
+static bool activations_are_accurate(const llmc_cpu_kernels *kernels) {
     static const float far[] = {10, 50, 1e4f, 1e20f, FLT_MAX};
     for (size_t i = 0; i < LLMC_COUNT(far); i++) {
         CHECK(activations_match_at(kernels, far[i]) && activations_match_at(kernels, -far[i]));
@@ -204,8 +218,8 @@ static int test_set(const char *name, const llmc_cpu_kernels *kernels) {
     }
     return RUN_WITH(gemm_matches_loops) + RUN_WITH(widens_every_16_bit_value) +
            RUN_WITH(reduces_every_length) + RUN_WITH(exponential_is_accurate) +
-           RUN_WITH(softcap_is_accurate) + RUN_WITH(activations_stay_finite) +
-           RUN_WITH(is_chosen_by_name);
+           RUN_WITH(softmax_gradient_is_accurate) + RUN_WITH(softcap_is_accurate) +
+           RUN_WITH(activations_are_accurate) + RUN_WITH(is_chosen_by_name);
 }
 
 int main(void) {
