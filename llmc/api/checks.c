@@ -2,6 +2,9 @@
 
 #include <inttypes.h>
 
+// No tensor spans more elements than this, so that sums of a few byte counts cannot overflow.
+#define LARGEST_SPAN ((int64_t)1 << 56)
+
 llmc_status llmc_import_context(llmc_context *ours, const llmc_context *context,
                                 llmc_error *error) {
     LLMC_REQUIRE(context, error, "context is NULL");
@@ -47,7 +50,7 @@ llmc_status llmc_check_amount(float amount, const char *name, llmc_error *error)
 
 llmc_status llmc_check_volume(const int64_t *lengths, size_t count, const char *name,
                               llmc_error *error) {
-    int64_t room = LLMC_LARGEST_SPAN;
+    int64_t room = LARGEST_SPAN;
     for (size_t i = 0; i < count; i++) room /= llmc_max(lengths[i], 1);
     LLMC_REQUIRE(room > 0, error, "%s is too large: more than 2^56 elements", name);
     return LLMC_OK;
@@ -55,7 +58,7 @@ llmc_status llmc_check_volume(const int64_t *lengths, size_t count, const char *
 
 llmc_status llmc_check_axes(const llmc_axis *axes, size_t count, const char *name,
                             llmc_error *error) {
-    int64_t room = LLMC_LARGEST_SPAN;
+    int64_t room = LARGEST_SPAN;
     for (size_t i = 0; i < count; i++) {
         int64_t stride = axes[i].stride, steps = llmc_max(axes[i].length - 1, 1);
         LLMC_REQUIRE(stride >= 0, error, "%s: a stride of %" PRId64 " is negative", name, stride);

@@ -6,9 +6,6 @@
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
 
-// No tensor spans more elements than this, so that sums of a few byte counts cannot overflow.
-#define LLMC_LARGEST_SPAN ((int64_t)1 << 56)
-
 typedef struct llmc_axis {
     int64_t length, stride;
 } llmc_axis;
@@ -30,10 +27,10 @@ llmc_status llmc_check_dtype(llmc_dtype dtype, const char *name, llmc_error *err
 llmc_status llmc_check_count(int64_t count, int64_t least, const char *name, llmc_error *error);
 // Finite and not negative.
 llmc_status llmc_check_amount(float amount, const char *name, llmc_error *error);
-// The lengths, none negative, multiply to at most LLMC_LARGEST_SPAN.
+// The lengths, none negative, multiply to at most 2^56.
 llmc_status llmc_check_volume(const int64_t *lengths, size_t count, const char *name,
                               llmc_error *error);
-// No stride is negative, and the last element lies within LLMC_LARGEST_SPAN of the first.
+// No stride is negative, and the last element lies within 2^56 elements of the first.
 llmc_status llmc_check_axes(const llmc_axis *axes, size_t count, const char *name,
                             llmc_error *error);
 llmc_status llmc_check_pointers(const llmc_pointer *pointers, size_t count, llmc_error *error);

@@ -5,10 +5,10 @@
 
 #include "llmc/cpu/loss.h"
 
-// Where the fp32 sums of a 16-bit dweight are kept.
+// Where the fp32 sums of dweight are kept. A 16-bit one needs them in the workspace.
 typedef enum llmc_dweight_sums {
-    LLMC_DWEIGHT_IN_PLACE, // or there is no dweight
-    LLMC_DWEIGHT_WHOLE,
+    LLMC_DWEIGHT_IN_PLACE, // dweight is fp32, or there is none
+    LLMC_DWEIGHT_WHOLE,    // a tile spans the vocabulary
     LLMC_DWEIGHT_BY_TILE, // every chunk of rows visits a tile of classes before the next one starts
 } llmc_dweight_sums;
 
@@ -24,7 +24,7 @@ typedef struct llmc_head_buffers {
     float *logits; // [chunk_rows, logits_stride]
     int64_t logits_stride;
     float *dx;      // [chunk_rows, or all counted rows, width]
-    float *dweight; // [tile_columns, or all classes, width]
+    float *dweight; // [tile_columns, width], unless in place
 } llmc_head_buffers;
 
 llmc_head_plan llmc_plan_head(const llmc_linear_logits *op, const llmc_loss *loss);
