@@ -92,6 +92,11 @@ static void add_fast_options(op_suite *suite) {
         spec.rows = 100, spec.vocabulary = 300, spec.width = 64, spec.limit = 0;
         op_add_loss(suite, OP_USUAL, LLMC_BF16, spec);
     }
+    // With the label's entry rounded to bf16, dx would err by 1.7e-3.
+    ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 264, .ignored = 0.2,
+        .hopper_dx_tolerance = 4e-4);
+    ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 72, .ranks = 3, .softcap = 20, .gap = 8,
+        .hopper_dx_tolerance = 4e-4);
     ADD_TWO_MODES(OP_GPU, LLMC_BF16, "fast_filtered", 700, 4096, 128, .peaked = true,
                   .filter_eps = 0x1p-12f);
     ADD(OP_GPU, LLMC_BF16, "fast_filtered", 700, 4096, 64, .mode = LLMC_HEAD_LEAN, .peaked = true,

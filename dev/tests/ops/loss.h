@@ -43,7 +43,8 @@ typedef struct loss_spec {
     float filter_eps;
     double bias_deviation;
     bool no_dx, no_dweight, narrow_dx, narrow_dweight, accumulate, counted_rows_bound;
-    int64_t calls; // micro-batches of equal size that share one denominator
+    int64_t calls;              // micro-batches of equal size that share one denominator
+    double hopper_dx_tolerance; // where Hopper's kernels promise more than the usual
 
     // As in llmc_stored_logits, where no_dx means no dlogits.
     bool in_place, soft_labels, probabilities;

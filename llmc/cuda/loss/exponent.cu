@@ -75,10 +75,10 @@ __global__ void rescale_kernel(Rows rows, Chunk chunk, bf16 *x, int64_t width, i
     __syncwarp();
 
     if (threadIdx.x % WARP == 0) {
+        bf16 entry = bf16(scale != 0 ? exponent.label / scale : 0);
+        if (has_label) panels[(label / 64 * panel_rows + at) * 64 + label % 64] = entry;
         rows.exponents[listed].scale = scale;
-        if (has_label)
-            panels[(label / 64 * panel_rows + at) * 64 + label % 64] =
-                bf16(scale != 0 ? exponent.label / scale : 0);
+        rows.exponents[listed].label = has_label ? fmaf(-scale, float(entry), exponent.label) : 0;
     }
 #pragma unroll 4
     for (int column = threadIdx.x % WARP * N; column < width; column += WARP * N) {

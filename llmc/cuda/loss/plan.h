@@ -43,7 +43,7 @@ typedef struct __attribute__((aligned(16))) llmc_exponent_row {
     float offset;
     float safe_offset; // raised from `offset` by a tile that overflows
     float scale;
-    float label; // the label's entry
+    float label; // the label's entry; once a kept tile has it, what its rounding there lost
 } llmc_exponent_row;
 
 typedef enum llmc_head_path {

@@ -15,7 +15,26 @@ struct StoreDx : Epilogue {
     int64_t stride;
     Chunk chunk;
     llmc_row_space list;
-    const llmc_exponent_row *scales; // optional
+    const llmc_exponent_row *exponents; // of a kept tile of exponents; otherwise null
+    const bf16 *weight;
+    int64_t weight_stride;
+    int first_class;
+
+    // The label's entry is by far a row's largest, so its rounding would scale all of the row's dx
+    // by one error. What it lost is added here.
+    template <int COUNT>
+    __device__ void unscale(float (&d)[COUNT], WarpTile tile, int half, int listed) const {
+        float scale = exponents[listed].scale, lost = exponents[listed].label;
+        int64_t label = lost != 0 ? list.label[listed] - first_class : 0;
+        auto *pairs = reinterpret_cast<const uint32_t *>(weight + label * weight_stride);
+#pragma unroll
+        for (int j = 0; j < COUNT / 4; j++) {
+            int column = min(tile.own_column() + 8 * j, width - 2);
+            float2 own = unpack_pair<bf16>(__ldg(pairs + column / 2));
+            d[4 * j + 2 * half] = fmaf(d[4 * j + 2 * half], scale, lost * own.x);
+            d[4 * j + 2 * half + 1] = fmaf(d[4 * j + 2 * half + 1], scale, lost * own.y);
+        }
+    }
 
     template <int COUNT>
     __device__ void finish(float (&d)[COUNT], WarpTile tile, Nothing, Held &held,
@@ -25,12 +44,12 @@ struct StoreDx : Epilogue {
         for (int half = 0; half < 2; half++) {
             int listed = chunk.first + tile.own_row(half);
             if (tile.own_row(half) >= chunk.rows || listed >= list.totals->counted) continue;
-            float scale = scales ? scales[listed].scale : 1;
+            if (exponents) unscale(d, tile, half, listed);
             int64_t first = list.source[listed] * stride + tile.own_column();
 #pragma unroll
             for (int j = 0; j < COUNT / 4; j++) {
                 if (tile.column + 8 * j >= width) continue;
-                float2 pair = {d[4 * j + 2 * half] * scale, d[4 * j + 2 * half + 1] * scale};
+                float2 pair = {d[4 * j + 2 * half], d[4 * j + 2 * half + 1]};
                 if (is_f32) {
                     static_cast<float2 *>(dx)[first / 2 + 4 * j] = pair;
                 } else {
@@ -87,7 +106,10 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, const GradientTa
                   in.dx_stride,
                   chunk,
                   plan.list,
-                  plan.keeps_tile ? head.rows.exponents : nullptr};
+                  plan.keeps_tile ? head.rows.exponents : nullptr,
+                  static_cast<const bf16 *>(in.weight),
+                  in.weight_stride,
+                  int(plan.range.first)};
         if (plan.dx) {
             LLMC_TRY(set_sums(head, dx.out.sums, plan.dx, chunk.rows, plan.x_pitch,
                               targets.add_to_dx, error));
