@@ -15,6 +15,7 @@ static llmc_status compare(parity_suite *suite, const llmc_model_source *source,
                               error);
     }
     comparison.traces = traces;
+    comparison.tight = suite->tight;
     comparison.verbose = suite->verbose;
     if (status == LLMC_OK) suite->failures += trace_report(&comparison);
     for (int i = 0; i < comparison.count; i++) trace_free(&traces[i]);

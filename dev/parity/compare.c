@@ -6,12 +6,19 @@
 
 #include "dev/parity/trace.h"
 
-// A loss's error is absolute, and any other is relative to the reference's norm.
-static const struct {
+// A loss's error is absolute, and any other is relative to the reference's norm. The usual limits
+// leave room for a trained model's outliers, and the tight ones are for our own random models.
+typedef struct limit {
     double fp32, bf16;
-} LIMITS[TRACE_KINDS] = {
+} limit;
+static const limit USUAL[TRACE_KINDS] = {
     [TRACE_ACTIVATION] = {5e-5, 4e-2}, [TRACE_OUTPUT] = {5e-5, 4e-2}, [TRACE_LOSS] = {1e-4, 5e-2},
     [TRACE_GRADIENT] = {5e-4, 8e-2},   [TRACE_NORM] = {2e-4, 5e-2},   [TRACE_UPDATE] = {2e-3, 2e-1},
+};
+static const limit TIGHT[TRACE_KINDS] = {
+    [TRACE_ACTIVATION] = {1e-5, 2.5e-2}, [TRACE_OUTPUT] = {1e-5, 2.5e-2},
+    [TRACE_LOSS] = {1e-5, 5e-2},         [TRACE_GRADIENT] = {1e-5, 4e-2},
+    [TRACE_NORM] = {1e-5, 5e-2},         [TRACE_UPDATE] = {1e-4, 1e-1},
 };
 
 typedef struct verdict {
@@ -55,8 +62,9 @@ static verdict judge(const trace_comparison *c, int run, const char *name, trace
         return (verdict){true, error == 0 && got->checksum != wanted->checksum ? 1e-99 : error, 0};
     }
     double own = is_bf16(&c->runs[run]) ? wanted->bf16_limit : wanted->fp32_limit;
-    double usual = is_bf16(&c->runs[run]) ? LIMITS[kind].bf16 : LIMITS[kind].fp32;
-    return (verdict){true, error, own > 0 ? own : usual};
+    limit of_kind = (c->tight ? TIGHT : USUAL)[kind];
+    double common = is_bf16(&c->runs[run]) ? of_kind.bf16 : of_kind.fp32;
+    return (verdict){true, error, own > 0 ? own : common};
 }
 
 const trace_entry *trace_first_departure(const trace_comparison *comparison, int run) {

@@ -139,7 +139,9 @@ static llmc_status run_parts(parity_suite *suite, const devices *tested, const s
     if (s->part == ALL || s->part == REFERENCES) {
         LLMC_TRY(check_models(suite, parity_check_reference, s, error));
         if (!s->model && llmc_is_file(stock_model) && llmc_is_file(stock_state)) {
+            suite->tight = false;
             LLMC_TRY(parity_check_reference(suite, stock_model, stock_state, error));
+            suite->tight = true;
         }
     }
     if (all || s->part == OPTIONS) LLMC_TRY(check_models(suite, parity_check_options, s, error));
@@ -165,7 +167,7 @@ int parity_main(llmc_device_kind kind, int argc, char **argv) {
     if (arguments.operand_count > 1) s.reference = arguments.operands[1];
 
     llmc_error error;
-    parity_suite suite = {.verbose = s.verbose};
+    parity_suite suite = {.tight = !s.model, .verbose = s.verbose};
     devices gpus = {0};
     llmc_status status = llmc_cpu_open(NULL, &suite.cpu, &error);
     if (status == LLMC_OK && is_gpu) status = open_gpus(&gpus, &s, &error);

@@ -4,7 +4,7 @@
 // A tensor is kept folded: element i is added, with a pseudo-random sign, to bucket i % buckets.
 // Folding is linear and keeps norms on average, so the distance between two folds measures the
 // distance between the tensors, over all of their elements, in a few kilobytes. A tensor with no
-// more elements than buckets is kept whole. dev/reference/trace.py folds in the same way.
+// more elements than buckets is kept whole. dev/reference/traces.py folds in the same way.
 #ifndef LLMC_PARITY_TRACE_H
 #define LLMC_PARITY_TRACE_H
 
@@ -29,7 +29,7 @@ typedef struct trace_entry {
     int64_t buckets;
     double *fold;
     uint64_t checksum;             // of the elements' bits
-    double fp32_limit, bf16_limit; // in a reference; 0: the kind's usual limit
+    double fp32_limit, bf16_limit; // in a reference; 0: the kind's limit
 } trace_entry;
 
 // What a trace is of. A reference owns its batch, and lends it to the runs that are held to it.
@@ -96,6 +96,7 @@ typedef struct trace_comparison {
     const trace *traces; // one for each run
     int count;
     bool same_bits; // instead of small errors
+    bool tight;     // limits for the committed checkpoints and for random weights
     bool brief;     // no table unless a run fails
     bool verbose;   // a row for each layer and step, instead of the worst
 } trace_comparison;

@@ -71,7 +71,8 @@ static bool departs_at(trace_run run, const llmc_backend *table, const char *fam
     llmc_status status = trace_record(&got, &reference.task, &source, &run, &error);
     run.device->backend = sound;
     CHECK_OK(status);
-    trace_comparison comparison = {.reference = &reference, .runs = &run, .traces = &got};
+    trace_comparison comparison = {
+        .reference = &reference, .runs = &run, .traces = &got, .tight = true};
     const trace_entry *first = trace_first_departure(&comparison, 0);
     bool as_expected = culprit ? first && strstr(first->name, culprit) == first->name : !first;
     if (!as_expected) printf("  the first to depart is %s\n", first ? first->name : "none");
@@ -87,12 +88,12 @@ static bool faults_are_found(trace_run run) {
     llmc_backend table = *sound;
     CHECK(departs_at(run, &table, "llama", 10, NULL));
 
-    factor = is_bf16 ? -1 : 1.01f;
+    factor = is_bf16 ? -1 : 1.001f;
     table.linear_backward = last_row_is_off;
     CHECK(departs_at(run, &table, "llama", 0, "gradient.block.1.mlp_down.weight"));
 
     table = *sound;
-    factor = is_bf16 ? 1.2f : 1.001f;
+    factor = is_bf16 ? 1.05f : 1.00002f;
     table.norm_backward = norm_bias_is_off;
     CHECK(departs_at(run, &table, "gpt2", 0, "gradient.final_norm.bias"));
     factor = NAN;
