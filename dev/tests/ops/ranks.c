@@ -6,7 +6,8 @@
 #include "llmc/base/error.h"
 
 typedef struct team {
-    pthread_mutex_t lock;
+    pthread_mutex_t
+        lock; // held by the one rank that runs: racecheck hangs on launches made at once
     pthread_cond_t changed;
     int ranks, waiting, meetings;
     bool someone_left;
@@ -29,7 +30,6 @@ typedef struct member {
 // A barrier that gives way when a rank has left.
 static bool meet(member *self) {
     team *all = self->team;
-    pthread_mutex_lock(&all->lock);
     int meeting = all->meetings;
     if (++all->waiting == all->ranks) {
         all->waiting = 0;
@@ -40,12 +40,11 @@ static bool meet(member *self) {
         pthread_cond_wait(&all->changed, &all->lock);
     }
     self->abandoned = all->meetings == meeting;
-    pthread_mutex_unlock(&all->lock);
     return !self->abandoned;
 }
 
+// Gives up the lock for good.
 static void leave(team *all) {
-    pthread_mutex_lock(&all->lock);
     all->someone_left = true;
     pthread_cond_broadcast(&all->changed);
     pthread_mutex_unlock(&all->lock);
@@ -83,6 +82,7 @@ static void *run_member(void *user) {
     member *self = user;
     llmc_vocabulary_shards shards = {sizeof shards, self->rank, self->team->ranks,
                                      NULL,          all_gather, self};
+    pthread_mutex_lock(&self->team->lock);
     self->status = self->team->call(self->team->user, &self->context, shards, &self->error);
     if (self->status == LLMC_OK) self->status = llmc_synchronize(&self->context, &self->error);
     leave(self->team);
@@ -132,7 +132,10 @@ llmc_status op_call_ranks(op_suite *suite, int ranks, op_rank_call *call, const 
            !pthread_create(&threads[started], NULL, run_member, &members[started])) {
         started++;
     }
-    if (started < ranks) leave(&all);
+    if (started < ranks) {
+        pthread_mutex_lock(&all.lock);
+        leave(&all);
+    }
     run_member(&members[0]);
     for (int rank = 1; rank < started; rank++) pthread_join(threads[rank], NULL);
     for (int rank = 0; rank < started; rank++) free(members[rank].sent);
