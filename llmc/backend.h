@@ -113,6 +113,8 @@ typedef struct llmc_fp8_linear {
     bool accumulate;
 } llmc_fp8_linear;
 
+enum { LLMC_MOST_HEAD_SIZE = 512 }; // of a model; the GPU's q/k norm keeps a head in shared memory
+
 // Rotary positions on the q and k heads of packed [rows, (heads + 2 * kv_heads) * head_size],
 // after an optional RMSNorm of each head. Element i pairs with i + head_size / 2.
 typedef struct llmc_rope {
@@ -180,9 +182,7 @@ typedef struct llmc_sum {
 // The largest shapes that a model gives to the operations above.
 typedef struct llmc_layer_shape {
     llmc_dtype dtype;
-    int64_t rows, width, vocabulary;
-    int64_t widest; // of any linear layer's inputs and outputs, the head aside
-    int64_t head_size;
+    int64_t rows, width, head_size;
 } llmc_layer_shape;
 
 // Workspace sizes. They are plain C in every build, so that memory is planned without a GPU.

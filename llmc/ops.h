@@ -314,7 +314,8 @@ LLMC_API llmc_status llmc_attention_workspace(llmc_device *device, const llmc_at
 // out and, unless it is NULL, log_sum_exp, from q, k and v.
 LLMC_API llmc_status llmc_attention_forward(const llmc_context *context,
                                             const llmc_attention *attention, llmc_error *error);
-// dq, dk and dv, from dout and the forward pass's inputs and outputs.
+// dq, dk and dv, from dout and the forward pass's inputs and outputs. With no queries, dk and dv
+// become zeros.
 LLMC_API llmc_status llmc_attention_backward(const llmc_context *context,
                                              const llmc_attention *attention, llmc_error *error);
 

@@ -131,7 +131,6 @@ llmc_status describe(Device *device, bool portable, llmc_error *error) {
     info.hopper_kernels = info.compute_capability == 90 && !portable;
     info.total_bytes = properties.totalGlobalMem;
     snprintf(info.name, sizeof info.name, "%.127s", properties.name);
-    device->shared_bytes_per_block = properties.sharedMemPerBlockOptin;
 
     if (info.compute_capability < 80) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE,

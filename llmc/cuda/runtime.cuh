@@ -34,7 +34,6 @@ struct Device {
     llmc_device base;
     int index;
     bool tf32;
-    size_t shared_bytes_per_block; // the most that a kernel may ask for
     cublasLtHandle_t cublas;
     LabelFault *fault;
     Staging staging;

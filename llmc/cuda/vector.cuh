@@ -1,14 +1,13 @@
-// Wide loads and stores with fp32 arithmetic, and reductions in a fixed order.
+// Wide loads and stores, with fp32 arithmetic.
 #pragma once
 
 #include <type_traits>
 
 #include "llmc/cuda/runtime.cuh"
+#include "llmc/cuda/threads.cuh"
 
 namespace llmc {
 
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 
@@ -79,45 +78,6 @@ __device__ inline float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
-}
-
-// Over each aligned group of LANES lanes; every lane gets the result.
-template <int LANES = WARP, typename T>
-__device__ inline T warp_sum(T value) {
-#pragma unroll
-    for (int gap = LANES / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(ALL_LANES, value, gap);
-    return value;
-}
-
-template <int LANES = WARP>
-__device__ inline float warp_max(float value) {
-#pragma unroll
-    for (int gap = LANES / 2; gap > 0; gap /= 2) {
-        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, gap));
-    }
-    return value;
-}
-
-// Over a one-dimensional block of whole warps; every thread calls it and gets the result.
-template <typename T, typename WarpReduce>
-__device__ inline T block_reduce(T value, T neutral, WarpReduce over_warp) {
-    __shared__ T of_warp[WARP];
-    int lane = threadIdx.x % WARP;
-    value = over_warp(value);
-    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
-    __syncthreads();
-    value = lane < int(blockDim.x / WARP) ? of_warp[lane] : neutral;
-    __syncthreads();
-    return over_warp(value);
-}
-
-template <typename T>
-__device__ inline T block_sum(T value) {
-    return block_reduce(value, T(0), [](T own) { return warp_sum(own); });
-}
-
-__device__ inline float block_max(float value) {
-    return block_reduce(value, -INFINITY, [](float own) { return warp_max(own); });
 }
 
 } // namespace llmc

@@ -1,7 +1,6 @@
 // The backward pass. `dresidual` carries the residual stream's gradient down through the blocks.
 #include "llmc/model/layers.h"
 
-// The MLP's last matmul carries its gradient on through the activation.
 static llmc_status linear(llmc_model *model, llmc_tensor_role role, int64_t layer, const void *dout,
                           void *in, void *din, llmc_error *error) {
     if (model->pass.fp8) {
@@ -10,24 +9,9 @@ static llmc_status linear(llmc_model *model, llmc_tensor_role role, int64_t laye
         op.din = din;
         return model->backend->fp8_backward(&model->layers, &op, error);
     }
-    llmc_linear_backward op = {
-        .dtype = model->dtype,
-        .rows = model->pass.rows,
-        .inputs = model->layout.of[role].columns,
-        .outputs = model->layout.of[role].rows,
-        .dout = dout,
-        .in = in,
-        .weight = llmc_weight(model, role, layer),
-        .din = din,
-        .dweight = llmc_gradient(model, role, layer),
-        .dbias = llmc_gradient(model, llmc_bias_role(role), layer),
-        .accumulate = model->micro_batches > 0,
-    };
-    if (role == LLMC_TENSOR_MLP_DOWN_WEIGHT) {
-        op.activation = llmc_activation_of(model);
-        op.preactivation = model->blocks[layer].up;
-        op.recompute_in = model->options.recompute == 1 || model->options.recompute == 2;
-    }
+    llmc_linear_backward op = llmc_linear_backward_of(model, role, layer, in);
+    op.dout = dout;
+    op.din = din;
     return model->backend->linear_backward(&model->layers, &op, error);
 }
 

@@ -1,13 +1,14 @@
 // Defaults and limits of a model's shape.
 #include <math.h>
 
+#include "llmc/backend.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/llmc.h"
 
 // Far above any real model, and low enough that no count of bytes can overflow.
 enum { MOST_LAYERS = 1 << 12, MOST_WIDTH = 1 << 19, MOST_HEADS = 1 << 10, MOST_CLASSES = 1 << 24 };
-enum { MOST_HEAD_SIZE = 512, MOST_POSITIONS = 1 << 24 };
+enum { MOST_POSITIONS = 1 << 24 };
 
 static llmc_status check_range(const char *name, int64_t value, int64_t most, llmc_error *error) {
     LLMC_REQUIRE(value >= 1 && value <= most, error,
@@ -30,7 +31,7 @@ static llmc_status complete_sizes(llmc_config *config, llmc_error *error) {
     }
     if (!config->kv_heads) config->kv_heads = config->heads;
     if (!config->mlp_width) config->mlp_width = 4 * config->width;
-    LLMC_TRY(check_range("head size", config->head_size, MOST_HEAD_SIZE, error));
+    LLMC_TRY(check_range("head size", config->head_size, LLMC_MOST_HEAD_SIZE, error));
     LLMC_TRY(check_range("number of KV heads", config->kv_heads, config->heads, error));
     LLMC_TRY(check_range("MLP width", config->mlp_width, 4 * MOST_WIDTH, error));
     LLMC_REQUIRE(config->heads % config->kv_heads == 0, error,

@@ -3,23 +3,12 @@
 #include "llmc/model/layers.h"
 
 static llmc_status linear(llmc_model *model, llmc_tensor_role role, int64_t layer, const void *in,
-                          void *out, void *activated, llmc_error *error) {
+                          void *out, llmc_error *error) {
     if (model->pass.fp8) {
         llmc_fp8_linear op = llmc_fp8_linear_of(model, role, layer, in, out);
         return model->backend->fp8_forward(&model->layers, &op, error);
     }
-    llmc_linear_forward op = {
-        .dtype = model->dtype,
-        .rows = model->pass.rows,
-        .inputs = model->layout.of[role].columns,
-        .outputs = model->layout.of[role].rows,
-        .in = in,
-        .weight = llmc_weight(model, role, layer),
-        .bias = llmc_weight(model, llmc_bias_role(role), layer),
-        .out = out,
-        .activation = activated ? llmc_activation_of(model) : LLMC_ACTIVATION_NONE,
-        .activated = activated,
-    };
+    llmc_linear_forward op = llmc_linear_forward_of(model, role, layer, in, out);
     return model->backend->linear_forward(&model->layers, &op, error);
 }
 
@@ -59,8 +48,8 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, const void *r
                                  llmc_error *error) {
     const llmc_block *block = &model->blocks[layer];
     LLMC_TRY(add_and_norm(model, llmc_attention_norm_of(model, layer), residual, error));
-    LLMC_TRY(linear(model, LLMC_TENSOR_QKV_WEIGHT, layer, block->attention_norm, block->qkv, NULL,
-                    error));
+    LLMC_TRY(
+        linear(model, LLMC_TENSOR_QKV_WEIGHT, layer, block->attention_norm, block->qkv, error));
     if (!llmc_is_gpt2(&model->config)) {
         llmc_rope rope = llmc_rope_of(model, layer);
         LLMC_TRY(model->backend->rope_forward(&model->layers, &rope, error));
@@ -69,11 +58,10 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, const void *r
     if (model->pass.decoding) LLMC_TRY(attend_to_cache(model, layer, &attention, error));
     LLMC_TRY(model->backend->attention_forward(&model->layers, &attention, error));
     LLMC_TRY(linear(model, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, layer, block->attention,
-                    block->mlp_norm, NULL, error));
+                    block->mlp_norm, error));
 
     LLMC_TRY(add_and_norm(model, llmc_mlp_norm_of(model, layer), block->input, error));
-    return linear(model, LLMC_TENSOR_MLP_UP_WEIGHT, layer, block->mlp_norm, block->up,
-                  block->activated, error);
+    return linear(model, LLMC_TENSOR_MLP_UP_WEIGHT, layer, block->mlp_norm, block->up, error);
 }
 
 llmc_status llmc_block_recompute(llmc_model *model, int64_t layer, llmc_error *error) {
@@ -95,7 +83,7 @@ llmc_status llmc_model_forward(llmc_model *model, llmc_error *error) {
         const llmc_block *block = &model->blocks[layer], *next = block + 1;
         LLMC_TRY(block_forward(model, layer, residual, error));
         LLMC_TRY(linear(model, LLMC_TENSOR_MLP_DOWN_WEIGHT, layer, block->activated,
-                        next->attention_norm, NULL, error));
+                        next->attention_norm, error));
         residual = block->mlp_input;
     }
     return add_and_norm(model, llmc_attention_norm_of(model, model->config.layers), residual,

@@ -1,5 +1,12 @@
 #include "llmc/model/layers.h"
 
+static llmc_activation activation_of(const llmc_model *model) {
+    return llmc_is_gpt2(&model->config) ? LLMC_ACTIVATION_GELU : LLMC_ACTIVATION_SWIGLU;
+}
+
+// Each weight's bias is the next role.
+static llmc_tensor_role bias_role(llmc_tensor_role weight) { return weight + 1; }
+
 static const int32_t *documents_of(const llmc_model *model) {
     return model->pass.has_documents ? model->document_starts : NULL;
 }
@@ -35,11 +42,11 @@ static llmc_norm norm_of(const llmc_model *model, llmc_tensor_role role, int64_t
         .epsilon = (float)model->config.norm_epsilon,
         .x = x,
         .weight = llmc_weight(model, role, layer),
-        .bias = llmc_weight(model, llmc_bias_role(role), layer),
+        .bias = llmc_weight(model, bias_role(role), layer),
         .out = out,
         .statistics = statistics,
         .dweight = llmc_gradient(model, role, layer),
-        .dbias = llmc_gradient(model, llmc_bias_role(role), layer),
+        .dbias = llmc_gradient(model, bias_role(role), layer),
         .accumulate = model->micro_batches > 0,
     };
 }
@@ -58,6 +65,46 @@ llmc_norm llmc_mlp_norm_of(const llmc_model *model, int64_t layer) {
                    block->mlp_statistics);
 }
 
+llmc_linear_forward llmc_linear_forward_of(const llmc_model *model, llmc_tensor_role role,
+                                           int64_t layer, const void *in, void *out) {
+    llmc_linear_forward op = {
+        .dtype = model->dtype,
+        .rows = model->pass.rows,
+        .inputs = model->layout.of[role].columns,
+        .outputs = model->layout.of[role].rows,
+        .in = in,
+        .weight = llmc_weight(model, role, layer),
+        .bias = llmc_weight(model, bias_role(role), layer),
+        .out = out,
+    };
+    if (role == LLMC_TENSOR_MLP_UP_WEIGHT) {
+        op.activation = activation_of(model);
+        op.activated = model->blocks[layer].activated;
+    }
+    return op;
+}
+
+llmc_linear_backward llmc_linear_backward_of(const llmc_model *model, llmc_tensor_role role,
+                                             int64_t layer, void *in) {
+    llmc_linear_backward op = {
+        .dtype = model->dtype,
+        .rows = model->pass.rows,
+        .inputs = model->layout.of[role].columns,
+        .outputs = model->layout.of[role].rows,
+        .in = in,
+        .weight = llmc_weight(model, role, layer),
+        .dweight = llmc_gradient(model, role, layer),
+        .dbias = llmc_gradient(model, bias_role(role), layer),
+        .accumulate = model->micro_batches > 0,
+    };
+    if (role == LLMC_TENSOR_MLP_DOWN_WEIGHT) {
+        op.activation = activation_of(model);
+        op.preactivation = model->blocks[layer].up;
+        op.recompute_in = model->options.recompute == 1 || model->options.recompute == 2;
+    }
+    return op;
+}
+
 llmc_fp8_linear llmc_fp8_linear_of(const llmc_model *model, llmc_tensor_role role, int64_t layer,
                                    const void *in, void *out) {
     llmc_fp8_linear op = {
@@ -66,19 +113,19 @@ llmc_fp8_linear llmc_fp8_linear_of(const llmc_model *model, llmc_tensor_role rol
         .outputs = model->layout.of[role].rows,
         .in = in,
         .weight = llmc_weight(model, role, layer),
-        .bias = llmc_weight(model, llmc_bias_role(role), layer),
+        .bias = llmc_weight(model, bias_role(role), layer),
         .out = out,
         .dweight = llmc_gradient(model, role, layer),
-        .dbias = llmc_gradient(model, llmc_bias_role(role), layer),
+        .dbias = llmc_gradient(model, bias_role(role), layer),
         .accumulate = model->micro_batches > 0,
     };
     const llmc_block *block = &model->blocks[layer];
     if (role == LLMC_TENSOR_MLP_UP_WEIGHT) {
         op.out = block->up;
-        op.after = llmc_activation_of(model);
+        op.after = activation_of(model);
     } else if (role == LLMC_TENSOR_MLP_DOWN_WEIGHT) {
         op.in = block->up;
-        op.before = llmc_activation_of(model);
+        op.before = activation_of(model);
         op.kept = model->options.recompute == 0 ? block->activated : NULL;
     }
     return op;

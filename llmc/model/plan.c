@@ -112,14 +112,7 @@ static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
 static size_t layer_workspace(const llmc_model *model, const llmc_device_info *target) {
     const llmc_config *config = &model->config;
     const llmc_sizing *sizing = llmc_sizing_for(target);
-    llmc_layer_shape shape = {
-        .dtype = model->dtype,
-        .rows = model->pass.rows,
-        .width = config->width,
-        .vocabulary = config->vocabulary,
-        .widest = llmc_max(config->width, llmc_max(llmc_qkv_width(config), llmc_up_width(config))),
-        .head_size = config->head_size,
-    };
+    llmc_layer_shape shape = {model->dtype, model->pass.rows, config->width, config->head_size};
     llmc_attention attention = llmc_attention_of(model, 0);
     attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
     int64_t bytes = llmc_max((int64_t)sizing->layers(target, &shape),

@@ -55,8 +55,7 @@ static void check_embedding(op_suite *suite, const void *untyped) {
     embedding.token_table = table->data;
     embedding.position_table = op_data(position_table);
     embedding.out = out->data;
-    op_reserve_layer_workspace(
-        suite, (llmc_layer_shape){.rows = rows, .width = width, .vocabulary = spec->vocabulary});
+    op_reserve_layer_workspace(suite, (llmc_layer_shape){.rows = rows, .width = width});
     OP_RUN_SLOT(suite, embedding_forward, &embedding, out);
 
     double *wanted = op_doubles(suite, rows * width);

@@ -131,8 +131,7 @@ static void check_linear(op_suite *suite, const void *untyped) {
     llmc_dtype dtype = suite->now.dtype;
     int64_t rows = spec->rows, width = spec->width;
     linear_case c = {.spec = spec};
-    op_reserve_layer_workspace(
-        suite, (llmc_layer_shape){.rows = rows, .width = width, .widest = first_outputs(spec)});
+    op_reserve_layer_workspace(suite, (llmc_layer_shape){.rows = rows, .width = width});
     check_forward(suite, &c);
     if (spec->out_is_f32 || suite->now.failure[0]) return;
 

@@ -127,11 +127,8 @@ static void check_rope(op_suite *suite, const void *untyped) {
     }
     c.rope.q_weight = op_data(c.weights[0]);
     c.rope.k_weight = op_data(c.weights[1]);
-    op_reserve_layer_workspace(suite,
-                               (llmc_layer_shape){.rows = rows,
-                                                  .width = spec->heads * size,
-                                                  .widest = (c.turned + spec->kv_heads) * size,
-                                                  .head_size = size});
+    op_reserve_layer_workspace(
+        suite, (llmc_layer_shape){.rows = rows, .width = spec->heads * size, .head_size = size});
     check_forward(suite, &c);
     check_backward(suite, &c);
 }

@@ -20,7 +20,7 @@ void op_reserve_workspaces(op_suite *suite, size_t bytes, int count) {
     suite->context.workspace_bytes = bytes;
     suite->now.workspaces = count;
     if (workspace_span(suite) > suite->workspace_capacity) {
-        if (suite->workspace) llmc_device_free(suite->device, suite->workspace);
+        llmc_device_free(suite->device, suite->workspace);
         size_t capacity = workspace_span(suite) + 64 * LLMC_MIB;
         void *memory = NULL;
         llmc_status status = llmc_device_allocate(suite->device, capacity, &memory, &suite->error);
@@ -36,8 +36,6 @@ void op_reserve_layer_workspace(op_suite *suite, llmc_layer_shape shape) {
     shape.dtype = suite->now.dtype;
     shape.rows = llmc_max(shape.rows, 1);
     shape.width = llmc_max(shape.width, 1);
-    shape.vocabulary = llmc_max(shape.vocabulary, 1);
-    shape.widest = llmc_max(shape.widest, shape.width);
     shape.head_size = llmc_max(shape.head_size, 1);
     op_reserve_workspaces(suite, llmc_sizing_for(info)->layers(info, &shape), 1);
 }

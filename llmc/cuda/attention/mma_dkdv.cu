@@ -4,7 +4,7 @@
 // Sums of both dk and dv for 32 keys would not fit one warp's registers, so two warps share them:
 //     the first:   p^T from k * q^T, which it hands over;   dv += p^T * dout
 //     the second:  ds^T from v * dout^T and p^T;            dk += ds^T * q
-// The second also starts the copies, while it waits for p^T.
+// The second also starts the copies, while the first makes p^T.
 #include "llmc/cuda/attention/fragments.cuh"
 #include "llmc/cuda/attention/mma_launch.cuh"
 
@@ -100,14 +100,14 @@ __device__ inline Weights<S> probabilities(Scores<S> &scores, float scale2, uint
     scores.each([](float &score, int, int) { score = fast_exp2(score); });
     Weights<S> p = round_to_weights<S>(scores);
     p.each([&](uint4 block, int index, int, int) { handover_slot(handover, index) = block; });
-    announce_handover<S::THREADS>();
+    named_sync(1, S::THREADS);
     return p;
 }
 
 template <typename S>
 __device__ inline Weights<S> score_gradients(Scores<S> &dp, uint32_t deltas, uint32_t handover) {
     with_column_statistics<S>(dp, deltas, [](float &value, float delta) { value -= delta; });
-    await_handover<S::THREADS>();
+    named_sync(1, S::THREADS);
     auto times_dp = [&](uint32_t p_bits, int r, int c) {
         float2 p = unpack_pair<typename S::T>(p_bits);
         return pack_pair<typename S::T>(p.x * dp.at(r, c), p.y * dp.at(r, c + 1));

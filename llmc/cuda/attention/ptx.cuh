@@ -41,17 +41,6 @@ __device__ inline void await_copies() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
-// A barrier of THREADS threads, of which some announce their writes and go on, and the rest wait.
-template <int THREADS>
-__device__ inline void announce_handover() {
-    asm volatile("bar.arrive 1, %0;" : : "n"(THREADS) : "memory");
-}
-
-template <int THREADS>
-__device__ inline void await_handover() {
-    asm volatile("bar.sync 1, %0;" : : "n"(THREADS) : "memory");
-}
-
 // Four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8, and gets from each matrix the two
 // elements at row l / 4, column l % 4 * 2.
 template <bool TRANSPOSED = false>

@@ -34,12 +34,6 @@ struct Shape {
     static_assert((WARP_ROWS == 16 || WARP_ROWS == 32) && COLUMNS % 32 == 0 && STAGES >= 2);
 };
 
-__device__ inline int lane_index() { return threadIdx.x % WARP; }
-
-// For a value that all lanes agree on: tells the compiler so, which then spares their registers.
-__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-__device__ inline int warp_index() { return uniform(threadIdx.x / WARP); }
-
 // The offset in a tile of chunk lane_chunk + common_chunk, where the two have no bit in common.
 // With the second a constant, most of it folds into the instruction.
 template <typename S>

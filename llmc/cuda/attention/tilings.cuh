@@ -17,7 +17,6 @@ struct Tiling {
 
 constexpr Tiling forward_tiling(int head_size) {
     if (head_size == 64) return {4, 32, 64, 3, 64, 2};
-    if (head_size == 128) return {4, 32, 64, 2, 0, 2};
     return {4, 32, 64, 2, 0, 2};
 }
 

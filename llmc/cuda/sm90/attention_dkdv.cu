@@ -1,7 +1,8 @@
 // dv = P^T * dout and dk = scale * dS^T * q. A tile of keys stays put while the queries of every
 // head in its group stream past, so the sums need no atomics. Scores are transposed here: a row is
 // a key, and a column a query.
-#include "llmc/cuda/sm90/attention_pipeline.cuh"
+#include "llmc/cuda/sm90/attention_kernel.cuh"
+#include "llmc/cuda/sm90/attention_mask.cuh"
 
 namespace llmc::sm90 {
 namespace {
@@ -10,8 +11,8 @@ enum { K, V };
 enum { QUERIES, DOUTS };
 
 template <typename Tiles>
-struct KeyPipeline : Pipeline<Tiles, 2> {
-    using Base = Pipeline<Tiles, 2>;
+struct KeyPipeline : Pipeline<Tiles, 2, true> {
+    using Base = Pipeline<Tiles, 2, true>;
     using Base::BLOCK, Base::in;
     static_assert(BLOCK == GROUP_ROWS);
 
@@ -60,7 +61,7 @@ struct KeyPipeline : Pipeline<Tiles, 2> {
 template <typename Tiles>
 struct KeyGradients : KeyPipeline<Tiles> {
     using Base = KeyPipeline<Tiles>;
-    using Base::BLOCK, Base::HEAD, Base::in, Base::streams;
+    using Base::BLOCK, Base::HEAD, Base::in;
     using Resident = typename Base::Resident;
 
     __device__ void add_block(int query, const llmc_span (&spans)[2], Resident &k, Resident &v,
@@ -101,8 +102,8 @@ struct KeyGradients : KeyPipeline<Tiles> {
         pin(dk);
         pin(dv);
         pin(weights);
-        this->release(streams[QUERIES]);
-        this->release(streams[DOUTS]);
+        this->release_block(QUERIES);
+        this->release_block(DOUTS);
     }
 
     __device__ void consume(const Work &work) {

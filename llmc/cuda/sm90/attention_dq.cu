@@ -1,5 +1,7 @@
 // dq = scale * dS * k, where dS = P * (dout * v^T - delta) and delta is a row's sum of dout * out.
 // It also leaves each row's terms for the dk and dv kernel.
+#include "llmc/cuda/sm90/attention_kernel.cuh"
+#include "llmc/cuda/sm90/attention_mask.cuh"
 #include "llmc/cuda/sm90/attention_queries.cuh"
 
 namespace llmc::sm90 {
@@ -10,7 +12,7 @@ enum { Q, DOUT, OUT };
 template <typename Tiles>
 struct QueryGradient : QueryPipeline<Tiles, 3> {
     using Base = QueryPipeline<Tiles, 3>;
-    using Base::BLOCK, Base::HEAD, Base::in, Base::streams;
+    using Base::BLOCK, Base::HEAD, Base::in;
     using T = typename Tiles::T;
 
     struct RowTerms {
@@ -84,7 +86,7 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
 
             wait_for_products<0>();
             pin(dp);
-            this->release(streams[VALUES]);
+            this->release_block(VALUES);
 #pragma unroll
             for (int i = 0; i < BLOCK / 2; i++) p[i] *= dp[i] - terms.delta[i / 2 % 2];
             Fragment ds[BLOCK / 16];
@@ -95,7 +97,7 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
             this->hold_order(KEYS);
             wait_for_products<0>();
             pin(dq);
-            this->release(streams[KEYS]);
+            this->release_block(KEYS);
         }
         this->resident_used();
         this->write_result(0, work, dq, in.op.scale, in.op.scale);

@@ -1,4 +1,6 @@
 // The forward pass: scores, mask, online softmax and the weighted sum of values, all on chip.
+#include "llmc/cuda/sm90/attention_kernel.cuh"
+#include "llmc/cuda/sm90/attention_mask.cuh"
 #include "llmc/cuda/sm90/attention_queries.cuh"
 
 namespace llmc::sm90 {
@@ -47,7 +49,7 @@ struct Forward : QueryPipeline<Tiles, 1> {
         Fragment weights[BLOCK / 16];
         auto weigh = [&](int key, uint32_t allowed) {
             pin(scores);
-            this->release(streams[KEYS]);
+            this->release_block(KEYS);
             mask_scores(scores, spans, key, allowed);
             softmax.exponentiate(scores, in.scale_log2);
         };
@@ -59,7 +61,7 @@ struct Forward : QueryPipeline<Tiles, 1> {
             wait_for_products<0>();
             pin(out);
             pin(weights);
-            this->release(streams[VALUES]);
+            this->release_block(VALUES);
         };
 
         int key = work.begin;

@@ -45,7 +45,6 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
     // Where this warpgroup's own keys end; the blocks from there to work.end are for later ones.
     __device__ int group_end(const Work &work) const {
         int stop = work.first_row + (this->group() + 1) * GROUP_ROWS;
-
         return stop > 0 ? min(work.end, stop + int(in.op.key_length - in.op.query_length)) : 0;
     }
 

@@ -11,10 +11,6 @@ __device__ inline uint32_t shared_address(const void *pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Through a shuffle, so that the compiler knows that it is the same across a warp.
-__device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
-__device__ inline int lane_index() { return threadIdx.x % WARP; }
-
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
     uint32_t elected;
@@ -77,14 +73,6 @@ struct Ring {
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
 };
-
-// Barriers 1 to 15, for some of a block's warps.
-__device__ inline void named_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-__device__ inline void named_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
 
 __device__ inline void cluster_sync() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

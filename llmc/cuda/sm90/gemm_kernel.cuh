@@ -142,7 +142,7 @@ struct Consumer : Worker {
             uint32_t within = steps - 32 * word < 32 ? (1u << steps % 32) - 1 : ~0u;
             count += __popc(in.live[tile_row * in.live_words + word] & within);
         }
-        return __shfl_sync(ALL_LANES, count, 0);
+        return uniform(count);
     }
 
     // Leaves this step's products running, and frees the stage of the one before.
