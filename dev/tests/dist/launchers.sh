@@ -71,18 +71,6 @@ by_tcp() {
     cp rank0.out "$2.out"
 }
 
-# close_metric RUN RUN TOLERANCE EVENT KEY
-close_metric() {
-    local worst
-    equal "$(metric "$1" "$4" step | xargs)" "$(metric "$2" "$4" step | xargs)"
-    worst=$(paste <(metric "$1" "$4" "$5") <(metric "$2" "$4" "$5") | awk '
-        $1 !~ /^[0-9]/ || $2 !~ /^[0-9]/ { worst = 1e9 }
-        { d = $1 > $2 ? $1 - $2 : $2 - $1; if (d > worst) worst = d }
-        END { print NR ? worst + 0 : 1e9 }')
-    echo "$worst" >>differences
-    holds "$worst <= $3" || { echo "$4 $5 of $2" && false; }
-}
-
 same_steps() {
     close_metric "$1" "$2" "${3:-1e-4}" train loss
     close_metric "$1" "$2" "${3:-1e-4}" train gradient_norm

@@ -71,7 +71,7 @@ refused() {
 
 # says FILE WORDS, lacks FILE WORDS, equal GOT WANTED
 says() { grep -qF -- "$2" "$1" || { echo "no \"$2\" in: $(cat "$1")" && false; }; }
-lacks() { ! grep -F -- "$2" "$1"; }
+lacks() { [[ -r $1 ]] && ! grep -F -- "$2" "$1"; }
 equal() { [[ $1 == "$2" ]] || { echo "got \"$1\", wanted \"$2\"" && false; }; }
 # holds CONDITION, on numbers
 holds() { awk "BEGIN { exit !($1) }" || { echo "false: $1" && false; }; }
@@ -90,12 +90,21 @@ same_run() {
     diff <(sed 's/"seconds".*//' "$1/metrics.jsonl") <(sed 's/"seconds".*//' "$2/metrics.jsonl")
 }
 
-# close_losses RUN RUN TOLERANCE
-close_losses() {
-    equal "$(metric "$1" train step | xargs)" "$(metric "$2" train step | xargs)"
-    holds "$(paste <(metric "$1" train loss) <(metric "$2" train loss) |
-        awk '{ d = $1 - $2; if (d * d > worst) worst = d * d } END { print sqrt(worst) }') <= $3"
+# close_metric RUN RUN TOLERANCE EVENT KEY: a value that is missing or not finite is never close.
+# Adds the largest difference to the file `differences`.
+close_metric() {
+    local worst
+    equal "$(metric "$1" "$4" step | xargs)" "$(metric "$2" "$4" step | xargs)"
+    worst=$(paste <(metric "$1" "$4" "$5") <(metric "$2" "$4" "$5") | awk '
+        $1 !~ /^[0-9]/ || $2 !~ /^[0-9]/ { worst = 1e9 }
+        { d = $1 > $2 ? $1 - $2 : $2 - $1; if (d > worst) worst = d }
+        END { print NR ? worst + 0 : 1e9 }')
+    echo "$worst $4/$5" >>differences
+    holds "$worst <= $3" || { echo "$4 $5 of $2" && false; }
 }
+
+# close_losses RUN RUN TOLERANCE
+close_losses() { close_metric "$@" train loss; }
 
 # shard FILE BITS ID...
 shard() { { shard_header "$2" $(($# - 2)); little_endian "$2" "${@:3}"; } >"$1"; }
