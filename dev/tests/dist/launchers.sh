@@ -71,9 +71,19 @@ by_tcp() {
     cp rank0.out "$2.out"
 }
 
+# same_steps RUN RUN [NORM_TOLERANCE]
 same_steps() {
-    close_metric "$1" "$2" "${3:-1e-4}" train loss
+    close_losses "$1" "$2" 1e-4
     close_metric "$1" "$2" "${3:-1e-4}" train gradient_norm
+}
+
+# retrace RUN COPY STEP FLAGS...: one process takes that step again, from RUN's checkpoint before
+# it, and adds it to the logs of COPY.
+retrace() {
+    mkdir -p "$2"
+    rm -rf "$2"/{step,DONE}_*
+    (($3 == 1)) || cp -r "$(printf '%s/step_%08d' "$1" $(($3 - 1)))" "$2"
+    alone "$2" "${@:4}" -x "$3" -y 1
 }
 
 sample_of() { sed -n '/^generating:/,/^total/p' "$1.out" | grep -av '^Writing\|^total'; }
@@ -87,4 +97,8 @@ matches_alone() {
     equal "$(sample_of "$3")" "$(sample_of one)"
 }
 
-report_differences() { echo "measured: ${FUNCNAME[1]}: largest difference $(sort -g differences | tail -n 1)"; }
+# report_differences [LABEL]: each metric's largest since the last report
+report_differences() {
+    echo "measured: ${FUNCNAME[1]}${1:+, $1}: largest differences $(sort -gr differences | sort -suk 2 | xargs)"
+    rm differences
+}

@@ -63,6 +63,29 @@ checkpoints_move_between_rank_counts() {
     same_steps one on3
 }
 
+# In bf16, two runs drift apart once one weight rounds the other way, so each step is compared from
+# the same checkpoint. The last validation follows each side's own update, which lowers it by 0.1.
+each_step_matches_from_the_same_checkpoint() {
+    local flags=(-e llama.json -l 1e-3 -v 1) step
+    if [[ $trainer == *cu ]]; then flags+=(--precision bf16); fi
+
+    # A split head rounds the logits' gradients differently, each by up to 2^-8 of its value.
+    by_tcp 2 split "${flags[@]}" -m 3 -n 1 -x 3 -z 1 --vocab-parallel
+    for step in 1 2 3; do retrace split split_alone $step "${flags[@]}" -m 6; done
+    same_steps split_alone split 5e-3
+    close_metric split_alone split 2e-3 validation loss
+    report_differences 'split head'
+
+    # With a whole head, only the order of fp32 sums differs.
+    mkdir whole
+    cp -r split/step_00000003 whole
+    by_tcp 2 whole "${flags[@]}" -m 3 -n 1 -x 6 -z 1 -y 1
+    for step in 4 5 6; do retrace whole whole_alone $step "${flags[@]}" -m 6; done
+    same_steps whole_alone whole
+    close_metric whole_alone whole 2e-3 validation loss
+    report_differences 'whole head'
+}
+
 # ---- Launching
 
 launchers_are_read_from_the_environment() {
@@ -177,7 +200,7 @@ all_ranks_skip_a_step() {
     fault=nan at=2 pair
     ranks_exit 0 0
     equal "$(grep -c 'skipping update' rank0.out)" 1
-    close_metric one run 1e-4 train loss
+    close_losses one run 1e-4
 }
 
 a_signal_to_one_rank_stops_and_saves_all() {
@@ -246,15 +269,6 @@ nccl_ranks_match_one_process() {
     report_differences
 }
 
-nccl_ranks_match_in_bf16_and_resume() {
-    local flags=(-e llama.json --precision bf16 -x 6)
-    alone one "${flags[@]}"
-    by_tcp 2 two "${flags[@]}" -z 1 --vocab-parallel -x 3
-    by_tcp 2 two "${flags[@]}" -z 1 -y 1
-    same_steps one two 5e-2
-    report_differences
-}
-
 nccl_ranks_meet_by_mpi() {
     has_mpi || skip "no MPI"
     alone one -e untied.json "${WATCHED[@]}" -m 6
@@ -265,12 +279,12 @@ nccl_ranks_meet_by_mpi() {
 if (($# > 0)); then
     run_tests "$@"
 elif [[ $trainer == *cu ]]; then
-    run_tests nccl_ranks_match_one_process nccl_ranks_match_in_bf16_and_resume nccl_ranks_meet_by_mpi \
-        a_rank_that_dies_ends_the_others
+    run_tests nccl_ranks_match_one_process each_step_matches_from_the_same_checkpoint \
+        nccl_ranks_meet_by_mpi a_rank_that_dies_ends_the_others
 else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
-        checkpoints_move_between_rank_counts launchers_are_read_from_the_environment \
-        recipes_run a_slurm_job_requeues_until_it_is_done \
+        checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
+        launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
         a_rank_that_never_comes_is_named rank_0_listens_only_where_told ranks_that_differ_are_refused \
         all_ranks_skip_a_step a_signal_to_one_rank_stops_and_saves_all bad_data_on_one_rank_ends_all \
         a_full_disk_ends_all a_rank_that_dies_ends_the_others an_mpi_rank_that_hangs_ends_the_others
