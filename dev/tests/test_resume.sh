@@ -44,11 +44,15 @@ resumes_from_every_step_with_unequal_shards() {
     done
 }
 
+make_scaled_llama() {
+    sed 's/"llama"/&, "rope_scaling": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1,\
+        "high_freq_factor": 4, "original_max_position_embeddings": 16}/' llama.json >scaled.json
+}
+
 every_family_resumes() {
     sed 's/"llama"/"qwen2"/; s/true/false/' llama.json >qwen2.json
     sed 's/"llama"/"qwen3", "head_dim": 4/' llama.json >qwen3.json
-    sed 's/"llama"/&, "rope_scaling": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1,\
-        "high_freq_factor": 4, "original_max_position_embeddings": 16}/' llama.json >scaled.json
+    make_scaled_llama
     local family flags
     for family in gpt2 qwen2 qwen3 scaled; do
         flags=(-e "$family.json" -x 4 -n 2 --tokenizer "$root/dev/tests/fixtures/text/gpt2.json" --vocab-size 2000)
@@ -116,6 +120,20 @@ changes_are_named() {
     train "${again[@]}" --restart-data
     says err 'the data order restarts'
     says run/step_00000004/trainer.json '"next_sequence": 4,'
+}
+
+changes_of_rope_scaling_are_named() {
+    make_scaled_llama
+    train -e scaled.json -x 1 -o run
+    # named KEY WORDS: after that key of the config becomes 2
+    named() {
+        sed "s/\"$1\": [0-9]*/\"$1\": 2/" scaled.json >changed.json
+        refused 1 "its $2, and is now 2" train -e changed.json -x 2 -y 1 -o run
+    }
+    named factor 'rope_factor was 32'
+    named low_freq_factor 'rope_low_frequency_factor was 1'
+    named high_freq_factor 'rope_high_frequency_factor was 4'
+    named original_max_position_embeddings 'rope_original_length was 16'
 }
 
 a_fresh_run_leaves_an_earlier_one_alone() {
@@ -211,6 +229,6 @@ run_tests the_last_step_is_always_saved old_checkpoints_go_as_in_llm_c \
     resumes_from_every_step_with_unequal_shards every_family_resumes \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \
-    changes_are_named a_fresh_run_leaves_an_earlier_one_alone markers_choose_the_checkpoint \
-    one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish a_closed_output_loses_nothing \
-    continues_a_run_of_llm_c format_1_still_opens
+    changes_are_named changes_of_rope_scaling_are_named a_fresh_run_leaves_an_earlier_one_alone \
+    markers_choose_the_checkpoint one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish \
+    a_closed_output_loses_nothing continues_a_run_of_llm_c format_1_still_opens

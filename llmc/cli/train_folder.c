@@ -1,9 +1,9 @@
 // The run folder of `llmc train`: taking it, resuming from it, and getting ready to save in it.
 #include <inttypes.h>
 
-#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
+#include "llmc/cli/shape.h"
 #include "llmc/cli/train_job.h"
 
 #define RESTART_ADVICE "Undo the change, or add --restart-data to go on in a new data order"
@@ -17,32 +17,12 @@ static llmc_status compare_shapes(const llmc_config *saved, const llmc_config *a
                          "%s: the model has changed: its family was %s, and is now %s", folder,
                          llmc_family_name(saved->family), llmc_family_name(asked->family));
     }
-#define FIELD(name)                                                                                \
-    { #name, (double)saved->name, (double)asked->name }
-    const struct {
-        const char *name;
-        double saved, asked;
-    } fields[] = {FIELD(vocabulary),
-                  FIELD(max_length),
-                  FIELD(layers),
-                  FIELD(width),
-                  FIELD(heads),
-                  FIELD(kv_heads),
-                  FIELD(head_size),
-                  FIELD(mlp_width),
-                  FIELD(untied_head),
-                  FIELD(qkv_bias),
-                  FIELD(attention_output_bias),
-                  FIELD(qk_norm),
-                  FIELD(norm_epsilon),
-                  FIELD(rope_theta),
-                  FIELD(rope_factor)};
-#undef FIELD
-    for (size_t i = 0; i < LLMC_COUNT(fields); i++) {
-        if (fields[i].saved == fields[i].asked) continue;
+    llmc_shape was = llmc_shape_of(saved), now = llmc_shape_of(asked);
+    for (int i = 0; i < LLMC_SHAPE_SETTINGS; i++) {
+        if (was.at[i].value == now.at[i].value) continue;
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: the model has changed: its %s was %.10g, and is now %.10g", folder,
-                         fields[i].name, fields[i].saved, fields[i].asked);
+                         was.at[i].name, was.at[i].value, now.at[i].value);
     }
     return LLMC_OK;
 }

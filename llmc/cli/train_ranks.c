@@ -1,11 +1,11 @@
 // `llmc train` as one of many ranks.
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
+#include "llmc/cli/shape.h"
 #include "llmc/cli/train_job.h"
 
 // Nothing is closed, since that could wait for ever on a collective. Checkpoints survive a kill.
@@ -36,22 +36,47 @@ llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error) {
     return llmc_device_describe(inputs->device, &inputs->device_info, error);
 }
 
+// Fails on all ranks unless each has rank 0's values. `prefix` goes before a setting's name.
+static llmc_status compare(llmc_group *group, const char *prefix, const llmc_setting *settings,
+                           size_t count, llmc_error *error) {
+    llmc_status status = LLMC_OK;
+    for (const llmc_setting *own = settings; own < settings + count; own++) {
+        double first = own->value;
+        LLMC_TRY(llmc_group_broadcast(group, 0, &first, sizeof first, error));
+        if (status != LLMC_OK || first == own->value) continue;
+        status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "%s%s: %.15g here, but %.15g on rank 0",
+                           prefix, own->name, own->value, first);
+    }
+    return llmc_group_agree(group, status, error);
+}
+
 // Ranks that differed in these would wait for each other in different places, or drift apart.
 llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     const llmc_training *run = &job->training;
     const llmc_model_options *options = &job->budget.options;
-    const struct {
-        const char *name;
-        double value;
-    } settings[] = {
+    const llmc_setting settings[] = {
         {"the model's parameters", (double)llmc_parameter_count(&job->budget.config)},
         {"-b", (double)options->batch},
         {"-t", (double)options->length},
         {"-d", (double)llmc_job_step_tokens(job)},
         {"the training data's tokens", (double)llmc_corpus_describe(job->train_corpus).tokens},
+        {"-a", flags->overfit},
+        {"--document-mask", flags->document_mask},
         {"-x", (double)run->stepper.schedule.steps},
         {"-l", flags->schedule.peak},
+        {"-u", (double)flags->schedule.warmup},
+        {"-q", flags->schedule.final_fraction},
+        {"-k", flags->schedule.kind},
+        {"-c", flags->weight_decay},
+        {"--beta1", flags->beta1},
+        {"--beta2", flags->beta2},
+        {"--grad-clip", flags->gradient_clip},
+        {"-sl", flags->loss_z_limit},
+        {"-sg", flags->gradient_z_limit},
+        {"--label-smoothing", flags->label_smoothing},
+        {"--z-loss", flags->z_loss},
+        {"--softcap", flags->compute.softcap},
         {"--seed", (double)flags->seed},
         {"--precision", options->precision},
         {"-w", flags->master_weights},
@@ -68,14 +93,7 @@ llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error)
         {"-h (1 if its file is there)", run->hellaswag != NULL},
         {"the step to resume from, in an -o that all ranks must see", (double)run->state.step},
     };
-    double first[LLMC_COUNT(settings)];
-    for (size_t i = 0; i < LLMC_COUNT(settings); i++) first[i] = settings[i].value;
-    LLMC_TRY(llmc_group_broadcast(job->group, 0, first, sizeof first, error));
-    llmc_status status = LLMC_OK;
-    for (size_t i = 0; status == LLMC_OK && i < LLMC_COUNT(settings); i++) {
-        if (first[i] == settings[i].value) continue;
-        status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "%s: %.15g here, but %.15g on rank 0",
-                           settings[i].name, settings[i].value, first[i]);
-    }
-    return llmc_group_agree(job->group, status, error);
+    LLMC_TRY(compare(job->group, "", settings, LLMC_COUNT(settings), error));
+    llmc_shape shape = llmc_shape_of(&job->budget.config);
+    return compare(job->group, "the model's ", shape.at, LLMC_SHAPE_SETTINGS, error);
 }

@@ -195,6 +195,21 @@ ranks_that_differ_are_refused() {
     says rank0.err 'rank 1: absent.jsonl'
 }
 
+ranks_that_would_drift_apart_are_refused() {
+    local change
+    for change in '-u 2' '-q 0.5' '-k wsd' '-c 0.5' '--beta1 0.5' '--beta2 0.5' '--grad-clip 0.5' '-sl 3' \
+        '-sg 3' '--label-smoothing 0.5' '--z-loss 0.5' '--softcap 9' '-a 1' --document-mask; do
+        # shellcheck disable=SC2086 # a flag and its value
+        pair -j rows.jsonl -- $change
+        ranks_exit 2 2
+        grep -qE -- "rank 1: ${change% *}[: ].* here, but " rank0.err
+    done
+    sed 's/"n_head": 1/"n_head": 2/' gpt2.json >two_heads.json # with as many parameters
+    pair -- -e two_heads.json
+    ranks_exit 2 2
+    says rank0.err "rank 1: the model's heads: 2 here, but 1 on rank 0"
+}
+
 all_ranks_skip_a_step() {
     with_fault nan 2 alone one
     fault=nan at=2 pair
@@ -286,6 +301,7 @@ else
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
         a_rank_that_never_comes_is_named rank_0_listens_only_where_told ranks_that_differ_are_refused \
+        ranks_that_would_drift_apart_are_refused \
         all_ranks_skip_a_step a_signal_to_one_rank_stops_and_saves_all bad_data_on_one_rank_ends_all \
         a_full_disk_ends_all a_rank_that_dies_ends_the_others an_mpi_rank_that_hangs_ends_the_others
 fi
