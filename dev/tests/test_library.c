@@ -139,8 +139,9 @@ static bool two_models_run_on_two_threads(void) {
     learner alone, pair[2];
     pthread_t threads[2];
     CHECK(learn_alone(&alone));
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < 2; i++) {
         CHECK(pthread_create(&threads[i], NULL, learn_alone, &pair[i]) == 0);
+    }
     void *results[2];
     for (int i = 0; i < 2; i++) CHECK(pthread_join(threads[i], &results[i]) == 0);
     CHECK(results[0] && results[1] && agree(&pair[0], &alone) && agree(&pair[1], &alone));

@@ -99,7 +99,11 @@ static int64_t largest_batch(const llmc_budget *budget, llmc_model_options optio
     int64_t fitting = 0, too_large = options.batch + 1;
     while (too_large - fitting > 1) {
         options.batch = (fitting + too_large) / 2;
-        *(fits(budget, &options) ? &fitting : &too_large) = options.batch;
+        if (fits(budget, &options)) {
+            fitting = options.batch;
+        } else {
+            too_large = options.batch;
+        }
     }
     while (fitting > 0 && sequences % fitting != 0) fitting--;
     return fitting;
@@ -113,7 +117,7 @@ static void suggest(const llmc_budget *budget, llmc_model_options options, int64
     if (batch <= *best) return;
     llmc_set_message(error, "%s%s\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s", error->message,
                      *best ? "" : " These would fit, and take the same steps:", batch,
-                     (int)options.recompute, llmc_step_sequences(budget) * asked->length,
+                     (int)options.recompute, llmc_step_tokens(budget),
                      options.head != asked->head ? " --head lean" : "",
                      options.no_master_weights != asked->no_master_weights ? " -w 0" : "");
     *best = batch;

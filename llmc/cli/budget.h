@@ -17,6 +17,10 @@ static inline int64_t llmc_step_sequences(const llmc_budget *budget) {
     return budget->micro_batches * budget->options.batch * budget->options.ranks;
 }
 
+static inline int64_t llmc_step_tokens(const llmc_budget *budget) {
+    return llmc_step_sequences(budget) * budget->options.length;
+}
+
 // Opens -e, or its default, and applies --vocab-size.
 llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpoint *checkpoint,
                                      llmc_error *error);

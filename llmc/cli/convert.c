@@ -44,8 +44,9 @@ static llmc_status refuse_entry(void *user, const char *folder, const char *name
 }
 
 static llmc_status check_vacant(const char *path, bool is_legacy, llmc_error *error) {
-    if (!is_legacy && llmc_is_folder(path))
+    if (!is_legacy && llmc_is_folder(path)) {
         return llmc_list_folder(path, refuse_entry, NULL, error);
+    }
     if (access(path, F_OK) != 0) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: already exists; remove it or choose another name",
                      path);

@@ -95,11 +95,12 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_open_trained(inputs, &s->use, &options, error));
     LLMC_TRY(llmc_open_default_tokenizer(inputs, error));
     LLMC_TRY(encode_prompt(job, s->prompt, error));
-    if (!inputs->bundle.tokenizer && !s->ids)
+    if (!inputs->bundle.tokenizer && !s->ids) {
         llmc_note("with no --tokenizer, the output is token ids");
+    }
 
-    int64_t context = inputs->bundle.checkpoint.source.config.max_length,
-            length = job->prompt.count;
+    int64_t context = inputs->bundle.checkpoint.source.config.max_length;
+    int64_t length = job->prompt.count;
     LLMC_REQUIRE(length <= context, error,
                  "--prompt has %" PRId64 " tokens, and this model takes at most %" PRId64, length,
                  context);
@@ -110,6 +111,7 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_load_trained(inputs, &options, error));
 
     start_printing(job, s->ids);
+    // --top-p 0 keeps the likeliest token alone, whereas the library's 0 keeps all.
     llmc_generation generation = {.size = sizeof generation,
                                   .prompt = job->prompt.ids,
                                   .prompt_length = length,

@@ -36,8 +36,8 @@ typedef struct launcher {
     const char *ranks, *rank, *local_rank; // the names of its variables
 } launcher;
 
-// Each may be started by a later one. A batch script has SLURM_NTASKS too, but only srun's tasks
-// have SLURM_STEP_NUM_TASKS.
+// Innermost first: each may be started by a later one. A batch script has SLURM_NTASKS too, but
+// only srun's tasks have SLURM_STEP_NUM_TASKS.
 static const launcher LAUNCHERS[] = {
     {"WORLD_SIZE", "RANK", "LOCAL_RANK"},
     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"},

@@ -37,8 +37,9 @@ void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes
     if (total_bytes > 0) {
         int64_t percent = llmc_min(100 * done_bytes / total_bytes, 100);
         fputc('[', stderr);
-        for (int i = 0; i < BAR_WIDTH; i++)
+        for (int i = 0; i < BAR_WIDTH; i++) {
             fputc(i < percent * BAR_WIDTH / 100 ? '#' : '.', stderr);
+        }
         fprintf(stderr, "] %3" PRId64 "%%  ", percent);
     }
     fprintf(stderr, "%.1f MB, %" PRId64 " tokens%s", (double)done_bytes / 1e6, tokens,

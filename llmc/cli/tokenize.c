@@ -107,7 +107,7 @@ static llmc_status encode(const settings *s, const llmc_tokenizer *tokenizer,
     if (status == LLMC_OK) {
         status = s->ids ? list_ids(job, &files, error) : write_shards(s, job, &files, error);
     }
-    if (warning.message[0]) fprintf(stderr, "llmc: warning: %s\n", warning.message);
+    if (warning.message[0]) llmc_note("warning: %s", warning.message);
     llmc_paths_free(&files);
     return status;
 }

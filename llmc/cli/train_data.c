@@ -11,8 +11,9 @@ static llmc_status open_demo_text(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
     llmc_note("no -e or -i, and llm.c's default files are absent: a small model learns llmc's own "
               "docs and sources");
-    if (!inputs->bundle.tokenizer)
+    if (!inputs->bundle.tokenizer) {
         LLMC_TRY(llmc_tokenizer_create_bytes(&inputs->bundle.tokenizer, error));
+    }
     llmc_corpus_options options = {.vocabulary = job->budget.config.vocabulary,
                                    .tokenizer = inputs->bundle.tokenizer};
     return llmc_corpus_from_text("the demo's text", (const char *)llmc_demo_text,
@@ -78,7 +79,7 @@ static llmc_status open_training_stream(llmc_train_job *job, llmc_error *error) 
     return LLMC_FAIL(error, LLMC_ERROR_DATA,
                      "%s: has %" PRId64 " tokens to train on, and one step takes %" PRId64
                      ": lower -b, -t or -d, or give -x to repeat the data",
-                     info.name, info.tokens, sequences * job->budget.options.length);
+                     info.name, info.tokens, llmc_step_tokens(&job->budget));
 }
 
 static llmc_status open_validation_stream(llmc_train_job *job, llmc_error *error) {

@@ -1,7 +1,6 @@
 #include "llmc/cli/train_flags.h"
 
 #include <float.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

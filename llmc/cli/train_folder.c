@@ -83,7 +83,7 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
     if (!saved->fingerprint) {
         llmc_note("this checkpoint is llm.c's: the weights, the moments and the step carry over, "
                   "and the data order restarts");
-        state->tokens = saved->step * llmc_step_sequences(&job->budget) * state->length;
+        state->tokens = saved->step * llmc_step_tokens(&job->budget);
         return LLMC_OK;
     }
     llmc_status status = compare_streams(job, saved, error);

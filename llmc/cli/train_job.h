@@ -1,5 +1,4 @@
-// All that `llmc train` holds. train.c sets it up, with train_ranks.c, train_data.c and
-// train_folder.c, and train_settings.c, train_report.c and train_profile.c print.
+// All that `llmc train` holds. train.c takes it through the functions below.
 #ifndef LLMC_CLI_TRAIN_JOB_H
 #define LLMC_CLI_TRAIN_JOB_H
 
@@ -38,6 +37,8 @@ typedef struct llmc_train_job {
     llmc_progress progress;
 } llmc_train_job;
 
+// ---- train_ranks.c
+
 // Opens this rank's device, and meets the other ranks. Rank 0 alone prints from then on.
 llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error);
 // Fails on all ranks unless they are set up alike.
@@ -45,7 +46,8 @@ llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error)
 // Ends the process at once, from any thread, when the ranks cannot end together. `user` is the job.
 _Noreturn void llmc_job_leave(void *user, const char *message);
 
-// Rank 0 alone changes the folder.
+// ---- train_folder.c. Rank 0 alone changes the folder.
+
 // Locks -o, and opens its newest checkpoint if the run resumes.
 llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error);
 // Loads that checkpoint into the model, and takes over its state.
@@ -53,17 +55,26 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error);
 // Readies the folder, the logs and the saver for the step that the run starts from.
 llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error);
 
+// ---- train_data.c
+
 // Opens the corpora and their streams, and settles the number of steps.
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error);
 
+// ---- train_settings.c
+
+// Of dense bf16 matmuls; 0 if it is not known.
+double llmc_job_peak_tflops(const llmc_train_job *job);
 void llmc_job_print_settings(const llmc_train_job *job);
 llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error);
+
+// ---- train_output.c
+
 // All but wants_stop.
 llmc_observer llmc_job_observer(llmc_train_job *job);
 void llmc_job_print_summary(llmc_train_job *job);
+
+// ---- train_profile.c
+
 llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error);
-int64_t llmc_job_step_tokens(const llmc_train_job *job);
-// Of dense bf16 matmuls; 0 if it is not known.
-double llmc_job_peak_tflops(const llmc_train_job *job);
 
 #endif

@@ -59,7 +59,7 @@ llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error)
         {"the model's parameters", (double)llmc_parameter_count(&job->budget.config)},
         {"-b", (double)options->batch},
         {"-t", (double)options->length},
-        {"-d", (double)llmc_job_step_tokens(job)},
+        {"-d", (double)llmc_step_tokens(&job->budget)},
         {"the training data's tokens", (double)llmc_corpus_describe(job->train_corpus).tokens},
         {"-a", flags->overfit},
         {"--document-mask", flags->document_mask},

@@ -8,6 +8,11 @@
 #include "llmc/cli/train_job.h"
 #include "llmc/io/json.h"
 
+double llmc_job_peak_tflops(const llmc_train_job *job) {
+    double given = job->flags.peak_tflops;
+    return given > 0 ? given : llmc_peak_tflops(job->budget.device.name);
+}
+
 // Printed, or with `json`, added there as an object's member and its comma.
 __attribute__((format(printf, 3, 4))) static void row(llmc_buffer *json, const char *label,
                                                       const char *format, ...) {
@@ -47,7 +52,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     corpus_row(json, "training data", job->train_corpus);
     if (job->validation_corpus) corpus_row(json, "validation data", job->validation_corpus);
     row(json, "steps", "%" PRId64 " of %" PRId64 " tokens, in %" PRId64 " x %" PRId64 " x %" PRId64,
-        schedule->steps, llmc_job_step_tokens(job),
+        schedule->steps, llmc_step_tokens(&job->budget),
         job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
         job->budget.options.length);
     if (job->group) row(json, "ranks", "%d", (int)job->budget.options.ranks);

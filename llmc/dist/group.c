@@ -170,11 +170,17 @@ static llmc_status check_kinds(llmc_group *group, llmc_error *error) {
     return LLMC_OK;
 }
 
+static llmc_status open_host_transport(const llmc_group_options *options, llmc_transport **opened,
+                                       llmc_error *error) {
+    switch (options->meeting) {
+    case LLMC_MEET_BY_MPI: return llmc_mpi_open(options, opened, error);
+    case LLMC_MEET_BY_TCP: return llmc_tcp_open(options, opened, error);
+    default: return llmc_folder_open(options, opened, error);
+    }
+}
+
 static llmc_status meet(llmc_group *group, const llmc_group_options *options, llmc_error *error) {
-    LLMC_TRY((options->meeting == LLMC_MEET_BY_MPI ? llmc_mpi_open
-              : options->meeting == LLMC_MEET_BY_TCP
-                  ? llmc_tcp_open
-                  : llmc_folder_open)(options, &group->transport, error));
+    LLMC_TRY(open_host_transport(options, &group->transport, error));
     LLMC_TRY(check_kinds(group, error));
     if (group->device->info.kind == LLMC_DEVICE_CPU) return LLMC_OK;
     llmc_transport *host = group->transport;

@@ -5,7 +5,7 @@
 
 #include "llmc/dist/transport.h"
 
-enum { LLMC_MOST_RANKS = 1 << 16 };
+enum { LLMC_MOST_RANKS = 1 << 16, LLMC_MOST_SUMS = 4 };
 
 // ---- On the device's memory; see llmc_transport
 
@@ -27,8 +27,7 @@ int32_t llmc_group_ranks(const llmc_group *group);
 llmc_status llmc_group_gather(llmc_group *group, void *all, size_t bytes, llmc_error *error);
 llmc_status llmc_group_broadcast(llmc_group *group, int32_t root, void *data, size_t bytes,
                                  llmc_error *error);
-// Every rank gets the same bits.
-enum { LLMC_MOST_SUMS = 4 };
+// Of up to LLMC_MOST_SUMS values. Every rank gets the same bits.
 llmc_status llmc_group_sum(llmc_group *group, double *values, int count, llmc_error *error);
 // Takes each rank's outcome, with its message in `error`, and gives all ranks the first failure.
 llmc_status llmc_group_agree(llmc_group *group, llmc_status status, llmc_error *error);

@@ -60,12 +60,13 @@ typedef llmc_status llmc_gatherer(llmc_transport *, char *all, size_t piece_byte
 llmc_status llmc_run_by_gathering(llmc_transport *transport, llmc_gatherer *gather,
                                   const llmc_collective *op, llmc_error *error);
 
-// Loads the library that $`variable` names, or else the first of `names` that there is, and fills
-// in the functions. It stays loaded, since it may keep threads.
 typedef struct llmc_symbol {
     const char *name;
     void *address; // of the pointer to set
 } llmc_symbol;
+
+// Loads the library that $`variable` names, or else the first of `names` that there is, and fills
+// in the functions. It stays loaded, since it may keep threads.
 llmc_status llmc_load_library(const char *variable, const char *const *names,
                               const llmc_symbol *symbols, llmc_error *error);
 

@@ -60,8 +60,9 @@ static bool read_main_line(llmc_history *history, const char *line) {
     } else if (find_field(line, " trl:", &value)) {
         add_step(history, ++step, value); // this log counts from 0
         if (find_field(line, " lr:", &value)) add(history, LLMC_SERIES_LEARNING_RATE, step, value);
-        if (find_field(line, " norm:", &value))
+        if (find_field(line, " norm:", &value)) {
             add(history, LLMC_SERIES_GRADIENT_NORM, step, value);
+        }
     } else {
         return false;
     }

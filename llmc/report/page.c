@@ -11,8 +11,9 @@
 enum { RECENT_STEPS = 100, OPEN_SAMPLES = 2 };
 
 static void add_string(llmc_buffer *page, const llmc_json *string) {
-    if (llmc_json_is(string, LLMC_JSON_STRING))
+    if (llmc_json_is(string, LLMC_JSON_STRING)) {
         llmc_html_text(page, string->string, string->length);
+    }
 }
 
 // Of the finite values among the last `most`, which it counts.

@@ -131,8 +131,9 @@ llmc_status llmc_log_step(llmc_log *log, const llmc_step_record *record, llmc_er
     add_number(&row, "loss", record->loss);
     add_number(&row, "gradient_norm", record->gradient_norm);
     add_number(&row, "learning_rate", record->learning_rate);
-    if (record->skipped)
+    if (record->skipped) {
         llmc_buffer_printf(&row, ", \"skipped\": \"%s\"", REASONS[record->skipped]);
+    }
     add_number(&row, "seconds", record->seconds);
     LLMC_TRY(put_both(log, &line, &row, error));
     const llmc_scalar scalars[] = {{LLMC_TRAIN_TAG "loss", record->loss},

@@ -6,6 +6,8 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
+// This many steps in a row with a non-finite loss or gradient stop a run.
+enum { MOST_NON_FINITE_STEPS = 10 };
 // How many examples are scored between two looks at whether to stop.
 enum { HELLASWAG_STRETCH = 64 };
 
@@ -118,8 +120,9 @@ static llmc_status step(llmc_training *run, llmc_error *error) {
     run->observer.stepped(run->observer.user, &record);
     LLMC_TRY(agree(run, llmc_log_step(&run->log, &record, error), error));
     int64_t in_a_row = run->state.non_finite_steps;
-    if (in_a_row < llmc_min(LLMC_MOST_NON_FINITE_STEPS, run->stepper.schedule.steps))
+    if (in_a_row < llmc_min(MOST_NON_FINITE_STEPS, run->stepper.schedule.steps)) {
         return LLMC_OK;
+    }
     return LLMC_FAIL(error, LLMC_ERROR_NUMERIC,
                      "stopped at step %" PRId64 ": the loss or the gradient was not finite in the "
                      "last %" PRId64 " steps, whose updates were skipped. A lower learning rate, a "

@@ -8,9 +8,6 @@
 #include "llmc/train/saver.h"
 #include "llmc/train/step.h"
 
-// This many steps in a row with a non-finite loss or gradient stop a run.
-enum { LLMC_MOST_NON_FINITE_STEPS = 10 };
-
 // All are called on the loop's own thread, and none is optional.
 typedef struct llmc_observer {
     void *user;

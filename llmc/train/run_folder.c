@@ -138,8 +138,9 @@ llmc_status llmc_run_open(const char *folder, int64_t before, bool weights_only,
                           llmc_checkpoint *checkpoint, llmc_notice *notice, llmc_error *error) {
     for (int64_t step = before;;) {
         LLMC_TRY(llmc_run_newest(folder, step, &step, error));
-        if (step < 0)
+        if (step < 0) {
             return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: no checkpoint is sound", folder);
+        }
         llmc_error cause;
         llmc_status status = open_step(folder, step, weights_only, checkpoint, &cause);
         if (status == LLMC_OK) return LLMC_OK;

@@ -195,8 +195,9 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
         free(made);
         return status;
     }
-    if (options->retention.every > 0 && llmc_group_rank(made->group) == 0)
+    if (options->retention.every > 0 && llmc_group_rank(made->group) == 0) {
         reserve_snapshot(made, notice);
+    }
     *saver = made;
     return LLMC_OK;
 }

@@ -11,6 +11,8 @@
 
 #define LARGEST_FILE (64 * LLMC_MIB)
 
+enum { FORMAT_VERSION = 1 };
+
 static const struct {
     const char *key;
     size_t offset;
@@ -35,7 +37,7 @@ static void write_window(llmc_buffer *out, const char *key, const llmc_window *w
 llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char *path,
                                      llmc_error *error) {
     llmc_buffer out = {0};
-    llmc_buffer_printf(&out, "{\n  \"format_version\": %d,\n", LLMC_CHECKPOINT_FORMAT);
+    llmc_buffer_printf(&out, "{\n  \"format_version\": %d,\n", FORMAT_VERSION);
     for (size_t i = 0; i < LLMC_COUNT(COUNTS); i++) {
         int64_t count = *(const int64_t *)((const char *)state + COUNTS[i].offset);
         llmc_buffer_printf(&out, "  \"%s\": %" PRId64 ",\n", COUNTS[i].key, count);
@@ -70,11 +72,11 @@ static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root,
                                llmc_error *error) {
     int64_t format = llmc_json_integer(llmc_json_get(root, "format_version"), 0);
     if (format < 1) return bad_field(path, "format_version", error);
-    if (format > LLMC_CHECKPOINT_FORMAT) {
+    if (format > FORMAT_VERSION) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
                          "%s: has format version %" PRId64 ", and this llmc reads up to %d: "
                          "use a later release",
-                         path, format, LLMC_CHECKPOINT_FORMAT);
+                         path, format, FORMAT_VERSION);
     }
     for (size_t i = 0; i < LLMC_COUNT(COUNTS); i++) {
         int64_t count = llmc_json_integer(llmc_json_get(root, COUNTS[i].key), -1);

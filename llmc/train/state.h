@@ -5,7 +5,6 @@
 #include "llmc/ops.h"
 #include "llmc/train/outliers.h"
 
-enum { LLMC_CHECKPOINT_FORMAT = 1 };
 // No count in a run's state may pass this, which keeps sums and products of them in range.
 #define LLMC_LARGEST_COUNT ((int64_t)1 << 53)
 

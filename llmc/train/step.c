@@ -36,8 +36,7 @@ static llmc_status accumulate(llmc_stepper *stepper, int64_t first, int64_t end,
         batch.ends_step = at + stride == end;
         LLMC_TRY(llmc_model_accumulate(stepper->model, &batch, targets, error));
     }
-    // The device is still busy. If this read fails, the step that needs it tries again and says
-    // why.
+    // The device is still busy. If this read fails, the next step tries again and says why.
     fetch(stepper, next + own, NULL);
     return llmc_group_agree(options->group, read, error);
 }

@@ -1,4 +1,4 @@
-// What `llmc train` prints. The lines that llm.c has keep its formats.
+// What `llmc train` prints as it runs and at its end. The lines that llm.c has keep its formats.
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -11,15 +11,6 @@
 #include "llmc/cli/train_job.h"
 
 #define RATE_DECAY 0.95
-
-int64_t llmc_job_step_tokens(const llmc_train_job *job) {
-    return llmc_step_sequences(&job->budget) * job->budget.options.length;
-}
-
-double llmc_job_peak_tflops(const llmc_train_job *job) {
-    double given = job->flags.peak_tflops;
-    return given > 0 ? given : llmc_peak_tflops(job->budget.device.name);
-}
 
 // ---- Steps
 
@@ -42,7 +33,7 @@ static double flops_per_token(const llmc_budget *budget) {
 }
 
 static void print_step(const llmc_train_job *job, const llmc_step_record *record) {
-    double tokens = (double)llmc_job_step_tokens(job);
+    double tokens = (double)llmc_step_tokens(&job->budget);
     double peak = llmc_job_peak_tflops(job) * 1e12 * job->budget.options.ranks;
     double used = peak > 0 ? flops_per_token(&job->budget) * tokens / record->seconds / peak : 0;
     printf("step %4" PRId64 "/%" PRId64 " | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | "
@@ -82,8 +73,9 @@ static void stepped(void *user, const llmc_step_record *record) {
     }
     if (shows_step) print_step(job, record);
     if (shows_memory) print_memory(job);
-    if (record->step < steps && llmc_group_rank(job->group) == 0)
+    if (record->step < steps && llmc_group_rank(job->group) == 0) {
         llmc_progress_show(&job->progress, record->step, steps, record->loss);
+    }
 }
 
 // ---- Between steps
@@ -147,15 +139,21 @@ static llmc_status sample(void *user, llmc_model *model, int64_t step, llmc_erro
         llmc_note("the sample is cut short: %s", error->message);
         status = LLMC_OK;
     }
-    if (status == LLMC_OK)
+    if (status == LLMC_OK) {
         status = llmc_log_sample(&job->training.log, step, text.bytes, text.size, error);
+    }
     llmc_buffer_free(&text);
     return status;
 }
 
 llmc_observer llmc_job_observer(llmc_train_job *job) {
-    return (llmc_observer){job,    stepped, validated, scored_hellaswag,
-                           saving, stalled, sample,    NULL};
+    return (llmc_observer){.user = job,
+                           .stepped = stepped,
+                           .validated = validated,
+                           .scored_hellaswag = scored_hellaswag,
+                           .saving = saving,
+                           .stalled = stalled,
+                           .sample = sample};
 }
 
 // ---- The end
