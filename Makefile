@@ -4,6 +4,8 @@
 BUILD ?= build
 CFLAGS ?= -O3
 NVCCFLAGS ?= -O3
+PYTHON ?= python3
+TRAINER ?= train_gpt2
 
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
@@ -45,7 +47,7 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/cuda.flags
 $(BUILD)/libllmc.a: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
 $(BUILD)/libllmc_cpu.a: $(HOST_OBJECTS) $(NO_CUDA_OBJECTS)
 $(BUILD)/libcli.a: $(CLI_OBJECTS)
-$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS)
+$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS) $(BUILD)/llmc/cli/options.c.o
 $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)

@@ -1,6 +1,5 @@
 # make lint [LINTERS="format tidy ruff mypy shell"] | test-sanitizers
 
-PYTHON ?= python3
 .PHONY: lint test-sanitizers
 
 lint:

@@ -1,7 +1,6 @@
 # make test-docs: the manual's commands. make test-report: the HTML page and the event files, which
 # needs Chromium, and pytest and tensorboard in PYTHON.
 
-PYTHON ?= python3
 .PHONY: test-docs test-report
 
 test-docs: bin/llmc $(BUILD)/libllmc.a $(BUILD)/libllmc.so

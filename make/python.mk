@@ -1,6 +1,5 @@
 # make test-python [PYTEST_FLAGS=...] | bench [BENCH_FLAGS=...]. Both need PyTorch in PYTHON.
 
-PYTHON ?= python3
 WITH_BINDING = LLMC_LIBRARY=$(abspath $(BUILD)/libllmc.so) \
     PYTHONPATH=$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}
 

@@ -1,7 +1,6 @@
 # The tokenizer against the tokenizers library. These need Python with transformers and pytest,
 # and download two real tokenizers.
 
-PYTHON ?= python3
 .PHONY: test-tokenizer test-downloads bench-tokenizer
 
 test-tokenizer: bin/llmc $(BUILD)/tests/test_tokenizer

@@ -16,7 +16,6 @@ $(BUILD)/tests/to_llm_c_folder: $(BUILD)/dev/tests/trainer/to_llm_c_folder.c.o $
 test-programs: $(BUILD)/tests/train_with_faults $(BUILD)/tests/to_llm_c_folder
 
 # On a GPU: make test-endurance TRAINER=train_gpt2cu KILLS=8
-TRAINER ?= train_gpt2
 KILLS ?= 200
 test-endurance: $(TRAINER)
 	TRAINER=$(TRAINER) KILLS=$(KILLS) dev/tests/trainer/endurance.sh

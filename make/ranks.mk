@@ -7,6 +7,5 @@ $(BUILD)/llmc/dist/mpi.c.o: private ALL_CFLAGS += $(MPI_CFLAGS)
 $(BUILD)/llmc/cuda/collectives.cu.o: private ALL_NVCCFLAGS += $(NCCL_FLAGS)
 
 # As two NCCL ranks on one GPU: make test-dist TRAINER=train_gpt2cu
-TRAINER ?= train_gpt2
 test-dist: $(TRAINER) $(BUILD)/tests/train_with_faults
 	@BUILD=$(BUILD) TRAINER=$(TRAINER) HAS_MPI=$(if $(MPI_CFLAGS),1,0) dev/tests/run.sh dev/tests/dist/ranks.sh
