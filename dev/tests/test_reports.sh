@@ -14,6 +14,8 @@ a_report_has_every_part() {
     says run/report.html "<dd>$(printf %.4g "$(metric run validation loss | tail -n 1)")</dd>"
     llmc report run --out - | cmp - run/report.html
     says run/run.json "$(llmc plan "${TINY[@]}" -s 3 -g 8 --device cpu --json)"
+    train -x 1 --head full -o full
+    says <(llmc report full -o -) '<p>The head holds all the logits. It works in '
 }
 
 a_resume_keeps_each_sample_once() {

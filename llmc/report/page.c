@@ -122,13 +122,16 @@ static void write_bar(llmc_buffer *page, const char *kind, const char *label, do
 }
 
 static void write_saving(llmc_buffer *page, const llmc_json *memory, double total, double full) {
+    const llmc_json *head = llmc_json_get(memory, "head");
     llmc_buffer_printf(page, "<p>");
     if (full > total) {
         llmc_buffer_printf(page, "The ");
-        add_string(page, llmc_json_get(memory, "head"));
+        add_string(page, head);
         llmc_buffer_printf(page, " head saved <strong>%s</strong>, %.0f%% of the memory. ",
                            llmc_byte_size(full - total).text, 100 * (full - total) / full);
-    } else if (!llmc_json_equals(llmc_json_get(memory, "head"), "full")) {
+    } else if (llmc_json_equals(head, "full")) {
+        llmc_buffer_printf(page, "The head holds all the logits. ");
+    } else {
         llmc_buffer_printf(page, "At this size the head saves no memory. ");
     }
     llmc_buffer_printf(page, "It works in %s of the scratch, and whole logits take %s.</p>",
