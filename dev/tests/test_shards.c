@@ -32,7 +32,7 @@ static bool put_unequal_shards(void) {
            put_shard("abc/c.bin", 2, 2000, 20);
 }
 
-static bool grouped_order_is_that_of_llmc(void) {
+static bool grouped_order_is_that_of_llm_c(void) {
     static const int32_t FIRSTS[] = {0, 8, 16, 24, 1000, 1008, 1016, 1024, 2000, 2008, 0, 8};
     CHECK(put_unequal_shards());
     CHECK_OK(
@@ -235,7 +235,7 @@ static bool changed_data_is_named(void) {
 
 static int tests(void) {
     int failed = RUN(a_shard_over_two_gib_opens_in_little_memory);
-    failed += RUN(grouped_order_is_that_of_llmc) + RUN(a_shard_one_token_short_of_a_batch_works) +
+    failed += RUN(grouped_order_is_that_of_llm_c) + RUN(a_shard_one_token_short_of_a_batch_works) +
               RUN(each_epoch_is_a_new_permutation) +
               RUN(unequal_shards_resume_anywhere_with_any_batch) +
               RUN(tiny_shards_outnumber_the_open_file_limit) +

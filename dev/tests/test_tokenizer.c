@@ -134,9 +134,10 @@ static bool special_tokens_follow_the_files(void) {
     CHECK(has_ids(TEXT_FIXTURES "llama2.json", 480, 1, 2, 1));
     CHECK(has_ids(TEXT_FIXTURES "llama3.json", 485, 480, 481, 480));
     CHECK(put_text("chat/tokenizer_config.json", "{\"eos_token\": {\"content\": \"<|im_end|>\"}}"));
-    CHECK(!llmc_folder_has_tokenizer("chat"));
+    llmc_tokenizer *none;
+    CHECK_FAILS(llmc_tokenizer_load("chat", &none, &error), LLMC_ERROR_FILE, "holds no");
     CHECK(symlink("../" TEXT_FIXTURES "qwen.json", "chat/tokenizer.json") == 0);
-    return llmc_folder_has_tokenizer("chat") && has_ids("chat", 483, -1, 482, 480);
+    return has_ids("chat", 483, -1, 482, 480);
 }
 
 // Token n is one letter.
@@ -151,7 +152,7 @@ static bool put_legacy(int32_t version, int32_t count, int32_t end, size_t missi
     return put_bytes("old/gpt2_tokenizer.bin", file, 1024 + 2 * (size_t)count - missing_bytes);
 }
 
-static bool llmc_tokenizer_files_decode(void) {
+static bool llm_c_files_decode(void) {
     CHECK(put_legacy(1, 50257, 0, 0) && has_ids("old", 50257, -1, 50256, 50256));
     CHECK(put_legacy(2, 30, 7, 0) && has_ids("old/gpt2_tokenizer.bin", 30, -1, 7, 7));
     llmc_tokenizer *tokenizer;
@@ -198,7 +199,7 @@ static bool bad_files_are_named(void) {
 static int tests(void) {
     return RUN(ids_equal_the_library) + RUN(stray_bytes_survive) +
            RUN(a_word_of_a_megabyte_round_trips) + RUN(decoding_gives_whole_characters) +
-           RUN(special_tokens_follow_the_files) + RUN(llmc_tokenizer_files_decode) +
+           RUN(special_tokens_follow_the_files) + RUN(llm_c_files_decode) +
            RUN(bad_files_are_named);
 }
 

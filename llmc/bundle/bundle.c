@@ -10,8 +10,7 @@
 // ---- The model
 
 static llmc_status describe_demo(llmc_model_source *source, llmc_error *error) {
-    *source = (llmc_model_source){.kind = LLMC_SOURCE_PRESET,
-                                  .config = {.size = sizeof source->config,
+    *source = (llmc_model_source){.config = {.size = sizeof source->config,
                                              .family = LLMC_FAMILY_LLAMA,
                                              .vocabulary = LLMC_BYTE_VOCABULARY,
                                              .max_length = 256,

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
 static const llmc_shard_format FORMATS[] = {

@@ -1,11 +1,11 @@
 // config.json, as transformers 4 and 5 write it. An absent key takes transformers' default.
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
+#include "llmc/io/json.h"
 
 // Keeps the first complaint, so that fields are read one after another and checked once.
 typedef struct reader {
@@ -16,6 +16,7 @@ typedef struct reader {
 } reader;
 
 enum { REQUIRED = -1 };
+enum { MOST_MIB = 4 };
 
 static void complain(reader *r, llmc_status status, const llmc_json *value, const char *problem) {
     if (r->status != LLMC_OK) return;
@@ -254,7 +255,7 @@ static llmc_status read_config(llmc_model_source *source, reader *r) {
 
 llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, LLMC_MAX_CONFIG_BYTES, error);
+    llmc_status status = llmc_json_load(&document, path, MOST_MIB * LLMC_MIB, error);
     if (status == LLMC_OK) {
         status = read_config(source, &(reader){path, document.root, LLMC_OK, error});
     }
@@ -265,7 +266,7 @@ llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llm
 llmc_status llmc_hf_read_generation_config(llmc_model_source *source, const char *path,
                                            llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, LLMC_MAX_CONFIG_BYTES, error);
+    llmc_status status = llmc_json_load(&document, path, MOST_MIB * LLMC_MIB, error);
     if (status == LLMC_OK) add_tokens(source, document.root);
     llmc_json_free(&document);
     return status;

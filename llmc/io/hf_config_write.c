@@ -4,6 +4,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
+#include "llmc/io/json.h"
 
 static void put_key(llmc_buffer *out, const char *key) {
     llmc_buffer_printf(out, ",\n  \"%s\": ", key);

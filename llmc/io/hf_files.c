@@ -3,8 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/io/huggingface.h"
+
+enum { INDEX_MIB = 16, MOST_FILES = 512 };
 
 static const char *without_prefix(const char *name) {
     if (strncmp(name, "model.", 6) == 0) return name + 6;
@@ -34,7 +36,7 @@ static llmc_status open_single(llmc_hf_files *files, const char *path, llmc_erro
 
 typedef struct shard_list {
     const char *folder, *index;
-    const char *names[LLMC_MAX_WEIGHT_FILES];
+    const char *names[MOST_FILES];
     size_t header_bytes;
 } shard_list;
 
@@ -53,11 +55,10 @@ static llmc_status find_shard(llmc_hf_files *files, shard_list *list, const llmc
         *shard = &files->files[found];
         return LLMC_OK;
     }
-    if (files->file_count == LLMC_MAX_WEIGHT_FILES ||
-        list->header_bytes > LLMC_SAFETENSORS_MAX_HEADER) {
+    if (files->file_count == MOST_FILES || list->header_bytes > LLMC_SAFETENSORS_MAX_HEADER) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: is over the limit of %d files, with 16 MiB of headers in all",
-                         list->index, LLMC_MAX_WEIGHT_FILES);
+                         list->index, MOST_FILES);
     }
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, list->folder, name, error));
@@ -74,7 +75,7 @@ static llmc_status open_shards(llmc_hf_files *files, shard_list *list, const llm
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: needs a \"weight_map\" of at most %d tensors",
                          list->index, LLMC_SAFETENSORS_MAX_TENSORS);
     }
-    files->files = calloc(LLMC_MAX_WEIGHT_FILES, sizeof *files->files);
+    files->files = calloc(MOST_FILES, sizeof *files->files);
     files->entries = calloc(map->length + 1, sizeof *files->entries);
     if (!files->files || !files->entries) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", list->index);
@@ -95,7 +96,7 @@ static llmc_status open_shards(llmc_hf_files *files, shard_list *list, const llm
 static llmc_status open_indexed(llmc_hf_files *files, const char *folder, const char *index,
                                 llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, index, LLMC_MAX_INDEX_BYTES, error);
+    llmc_status status = llmc_json_load(&document, index, INDEX_MIB * LLMC_MIB, error);
     if (status == LLMC_OK) {
         shard_list list = {.folder = folder, .index = index};
         status = open_shards(files, &list, llmc_json_get(document.root, "weight_map"), error);

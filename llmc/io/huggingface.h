@@ -2,12 +2,7 @@
 #ifndef LLMC_IO_HUGGINGFACE_H
 #define LLMC_IO_HUGGINGFACE_H
 
-#include "llmc/io/json.h"
 #include "llmc/io/model_source.h"
-
-#define LLMC_MAX_CONFIG_BYTES ((size_t)4 << 20)
-#define LLMC_MAX_INDEX_BYTES ((size_t)16 << 20)
-#define LLMC_MAX_WEIGHT_FILES 512
 
 // The class that transformers builds for a family, such as "LlamaForCausalLM".
 const char *llmc_hf_architecture(llmc_family family);

@@ -57,10 +57,7 @@ static llmc_status open_file(llmc_model_source *source, llmc_error *error) {
             "%s: holds no config; name a folder with config.json and model.safetensors",
             source->path);
     }
-    if (llmc_ends_with(name, ".json")) {
-        source->kind = LLMC_SOURCE_CONFIG;
-        return read_config(source, folder, source->path, error);
-    }
+    if (llmc_ends_with(name, ".json")) return read_config(source, folder, source->path, error);
     source->kind = LLMC_SOURCE_LEGACY;
     LLMC_TRY(look_for_tokenizer(source, folder, "gpt2_tokenizer.bin", error));
     return llmc_legacy_open_source(source, error);
@@ -103,9 +100,7 @@ static llmc_status resolve(llmc_model_source *source, const char *name, llmc_err
     // A folder that is no model hides no shape: `-e d12 -o d12` must work twice.
     if (is_model_folder(name)) return open_folder(source, error);
     if (llmc_is_file(name)) return open_file(source, error);
-    if (llmc_find_descriptor(source, name) || llmc_find_preset(source, name)) {
-        return llmc_config_complete(&source->config, error);
-    }
+    if (llmc_find_shape(source, name)) return llmc_config_complete(&source->config, error);
     if (llmc_is_folder(name)) return open_folder(source, error);
     bool looks_like_file = llmc_ends_with(name, ".bin") || llmc_ends_with(name, ".json") ||
                            llmc_ends_with(name, ".safetensors");

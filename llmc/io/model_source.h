@@ -45,11 +45,9 @@ typedef struct llmc_special_tokens {
 } llmc_special_tokens;
 
 typedef enum llmc_source_kind {
-    LLMC_SOURCE_DESCRIPTOR, // d12, gpt2:d12, gpt3:c768
-    LLMC_SOURCE_PRESET,     // llama3.2-1b, ...
-    LLMC_SOURCE_CONFIG,     // a config.json alone
-    LLMC_SOURCE_FOLDER,     // a Hugging Face folder, perhaps in the hub's cache
-    LLMC_SOURCE_LEGACY,     // an llm.c model file
+    LLMC_SOURCE_SHAPE = 0, // with no weights: a descriptor, a preset or a config.json alone
+    LLMC_SOURCE_FOLDER,    // a Hugging Face folder, perhaps in the hub's cache
+    LLMC_SOURCE_LEGACY,    // an llm.c model file
 } llmc_source_kind;
 
 typedef struct llmc_model_source {
@@ -74,8 +72,6 @@ llmc_status llmc_source_load(const llmc_model_source *source, llmc_model *model,
 // Closes the weights' files; the other fields stay. Accepts a zeroed, failed or closed source.
 void llmc_source_close(llmc_model_source *source);
 
-// The presets' names in turn, then NULL.
-const char *llmc_preset_name(int index);
 // "gpt2", "llama", "qwen2" or "qwen3"
 const char *llmc_family_name(llmc_family family);
 

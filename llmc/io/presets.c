@@ -61,11 +61,10 @@ static const struct preset {
 };
 // clang-format on
 
-bool llmc_find_descriptor(llmc_model_source *source, const char *name) {
+static bool find_descriptor(llmc_model_source *source, const char *name) {
     if (strncmp(name, "gpt2:d", 6) == 0) name += 5;
     for (const struct descriptor *d = DESCRIPTORS; d < DESCRIPTORS + LLMC_COUNT(DESCRIPTORS); d++) {
         if (strcmp(name, d->name) != 0) continue;
-        source->kind = LLMC_SOURCE_DESCRIPTOR;
         source->config = (llmc_config){.size = sizeof source->config,
                                        .vocabulary = LLMC_GPT2_VOCABULARY,
                                        .max_length = d->max_length,
@@ -82,10 +81,9 @@ bool llmc_find_descriptor(llmc_model_source *source, const char *name) {
     return false;
 }
 
-bool llmc_find_preset(llmc_model_source *source, const char *name) {
+static bool find_preset(llmc_model_source *source, const char *name) {
     for (const struct preset *preset = PRESETS; preset < PRESETS + LLMC_COUNT(PRESETS); preset++) {
         if (strcasecmp(name, preset->name) != 0) continue;
-        source->kind = LLMC_SOURCE_PRESET;
         source->config = preset->config;
         source->config.size = sizeof source->config;
         source->tokens = preset->tokens;
@@ -94,8 +92,8 @@ bool llmc_find_preset(llmc_model_source *source, const char *name) {
     return false;
 }
 
-const char *llmc_preset_name(int index) {
-    return index >= 0 && index < (int)LLMC_COUNT(PRESETS) ? PRESETS[index].name : NULL;
+bool llmc_find_shape(llmc_model_source *source, const char *name) {
+    return find_descriptor(source, name) || find_preset(source, name);
 }
 
 void llmc_list_shape_names(llmc_buffer *out) {

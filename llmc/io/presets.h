@@ -8,9 +8,8 @@
 #define LLMC_GPT2_TOKENS                                                                           \
     ((llmc_special_tokens){LLMC_GPT2_VOCABULARY - 1, {LLMC_GPT2_VOCABULARY - 1}, 1})
 
-// Both set the source's kind, config (not yet completed) and tokens if they know the name.
-bool llmc_find_descriptor(llmc_model_source *source, const char *name);
-bool llmc_find_preset(llmc_model_source *source, const char *name);
+// Sets the source's config (not yet completed) and tokens if it knows the name.
+bool llmc_find_shape(llmc_model_source *source, const char *name);
 // Adds all the names, for a message.
 void llmc_list_shape_names(llmc_buffer *out);
 

@@ -58,7 +58,7 @@ struct llmc_tokenizer {
     LLMC_FAIL(error, status, "%s: " format, (tokenizer)->info.name, __VA_ARGS__)
 #define LLMC_NO_MEMORY(error) LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory")
 
-// ---- Loading, in this order. `root` is tokenizer.json, and `config` is tokenizer_config.json.
+// ---- Loading, in this order. `root` is tokenizer.json.
 
 llmc_status llmc_read_pipeline(llmc_tokenizer *tokenizer, const llmc_json *root, llmc_error *error);
 llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_json *root,

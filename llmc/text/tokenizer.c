@@ -235,11 +235,6 @@ static bool find_in_folder(const char *folder, char *path) {
            (llmc_path_join(path, folder, LEGACY_FILE, NULL) == LLMC_OK && llmc_is_file(path));
 }
 
-bool llmc_folder_has_tokenizer(const char *folder) {
-    char path[LLMC_PATH_BYTES];
-    return find_in_folder(folder, path);
-}
-
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
     LLMC_REQUIRE(path && tokenizer, error, "path or tokenizer is NULL");
     *tokenizer = NULL;

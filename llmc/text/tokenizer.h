@@ -4,9 +4,6 @@
 
 #include "llmc/llmc.h"
 
-// Whether a folder holds a file that llmc_tokenizer_load would read.
-bool llmc_folder_has_tokenizer(const char *folder);
-
 // The built-in tokenizer: id n is byte n, and id 256 is <|endoftext|>.
 enum { LLMC_BYTE_VOCABULARY = 257 };
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error);

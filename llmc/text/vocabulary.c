@@ -1,6 +1,4 @@
 // Reads the tokens, merges and added tokens of tokenizer.json.
-#include <stdio.h>
-
 #include "llmc/text/parts.h"
 #include "llmc/text/unicode.h"
 
