@@ -25,10 +25,8 @@ static llmc_status describe_demo(llmc_model_source *source, llmc_error *error) {
 
 llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_notice *notice,
                             llmc_error *error) {
-    char config[LLMC_PATH_BYTES];
     int64_t newest = -1;
-    LLMC_TRY(llmc_path_join(config, name, "config.json", error));
-    bool has_config = llmc_is_file(config);
+    bool has_config = llmc_is_model_folder(name);
     if (llmc_is_folder(name) && !has_config) {
         LLMC_TRY(llmc_run_newest(name, INT64_MAX, &newest, error));
     }

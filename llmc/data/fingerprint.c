@@ -6,8 +6,8 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
+#include "llmc/base/utf8.h"
 #include "llmc/data/store.h"
-#include "llmc/io/json.h"
 
 // A large shard is sampled, so that starting takes the same time whatever the shards' size.
 enum { WHOLLY_HASHED_BLOCKS = 128, SAMPLED_BLOCKS = 16 };

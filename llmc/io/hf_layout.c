@@ -1,7 +1,6 @@
 // How our tensors lie in those of transformers.
 #include <stdio.h>
 
-#include "llmc/base/common.h"
 #include "llmc/io/huggingface.h"
 
 const char *llmc_family_name(llmc_family family) {
@@ -81,17 +80,4 @@ llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor) {
         first += piece->count;
     }
     return pieces;
-}
-
-void llmc_transpose(const float *from, int64_t rows, int64_t columns, float *to,
-                    int64_t to_stride) {
-    enum { BAND = 16 }; // rows that fill one cache line of `to`
-    for (int64_t band = 0; band < rows; band += BAND) {
-        int64_t end = llmc_min(band + BAND, rows);
-        for (int64_t column = 0; column < columns; column++) {
-            for (int64_t row = band; row < end; row++) {
-                to[column * to_stride + row] = from[row * columns + column];
-            }
-        }
-    }
 }

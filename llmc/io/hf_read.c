@@ -26,19 +26,18 @@ static const llmc_stored_tensor *find_piece(folder_weights *w, int64_t tensor,
     return !stored && tensor == w->embedding ? w->tied_head : stored;
 }
 
+static llmc_status read_stored(void *stored, int64_t tensor, int64_t first, int64_t count,
+                               float *values, llmc_error *error) {
+    (void)tensor;
+    return llmc_safetensors_read(stored, first, count, values, error);
+}
+
 static llmc_status turn(folder_weights *w, const llmc_stored_tensor *stored, llmc_error *error) {
-    enum { BAND = 64 };
-    int64_t rows = stored->shape[0], columns = stored->shape[1];
+    llmc_tensor_reader reader = {read_stored, (void *)stored};
     w->turned = NULL;
     free(w->turned_values);
-    w->turned_values = malloc(sizeof(float) * (size_t)((rows + llmc_min(rows, BAND)) * columns));
-    if (!w->turned_values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
-    float *band = w->turned_values + stored->count;
-    for (int64_t row = 0; row < rows; row += BAND) {
-        int64_t height = llmc_min(BAND, rows - row);
-        LLMC_TRY(llmc_safetensors_read(stored, row * columns, height * columns, band, error));
-        llmc_transpose(band, height, columns, w->turned_values + row, rows);
-    }
+    LLMC_TRY(llmc_read_transposed(reader, 0, stored->shape[0], stored->shape[1], &w->turned_values,
+                                  error));
     w->turned = stored;
     return LLMC_OK;
 }

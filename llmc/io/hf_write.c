@@ -1,7 +1,6 @@
 // A Hugging Face folder, out of our tensors.
 #include <stdlib.h>
 
-#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/safetensors.h"
@@ -14,17 +13,9 @@ static llmc_status write_values(void *writer, const float *values, int64_t first
 
 static llmc_status write_transposed(llmc_safetensors_writer *writer, llmc_tensor_reader reader,
                                     int64_t tensor, const llmc_hf_piece *piece, llmc_error *error) {
-    enum { BAND = 64 };
-    int64_t rows = piece->shape[1], columns = piece->shape[0]; // in our layout
-    float *turned = malloc(sizeof(float) * (size_t)((rows + llmc_min(rows, BAND)) * columns));
-    if (!turned) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
-    float *band = turned + piece->count;
-    llmc_status status = LLMC_OK;
-    for (int64_t row = 0; status == LLMC_OK && row < rows; row += BAND) {
-        int64_t height = llmc_min(BAND, rows - row);
-        status = reader.read(reader.user, tensor, row * columns, height * columns, band, error);
-        if (status == LLMC_OK) llmc_transpose(band, height, columns, turned + row, rows);
-    }
+    float *turned;
+    llmc_status status =
+        llmc_read_transposed(reader, tensor, piece->shape[1], piece->shape[0], &turned, error);
     if (status == LLMC_OK) status = llmc_safetensors_write(writer, turned, piece->count, error);
     free(turned);
     return status;

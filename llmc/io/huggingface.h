@@ -33,9 +33,6 @@ typedef struct llmc_hf_pieces {
 
 llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor);
 
-// to[column * to_stride + row] = from[row * columns + column]
-void llmc_transpose(const float *from, int64_t rows, int64_t columns, float *to, int64_t to_stride);
-
 // Whether `name` could be a model's name on the hub: NAME or OWNER/NAME.
 bool llmc_is_hub_name(const char *name);
 // Sets `folder` to the cached snapshot of the model's main branch, or to "" if there is none.

@@ -9,13 +9,18 @@
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
 
+llmc_status llmc_json_parse_file(llmc_json_document *document, const char *text, size_t size,
+                                 const char *path, llmc_error *error) {
+    size_t mark = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    return llmc_json_parse(document, text + mark, size - mark, path, 1, error);
+}
+
 llmc_status llmc_json_load(llmc_json_document *document, const char *path, size_t limit,
                            llmc_error *error) {
     char *text;
     size_t size;
     LLMC_TRY(llmc_read_file(path, limit, &text, &size, error));
-    size_t mark = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    llmc_status status = llmc_json_parse(document, text + mark, size - mark, path, 1, error);
+    llmc_status status = llmc_json_parse_file(document, text, size, path, error);
     free(text);
     return status;
 }
@@ -62,22 +67,6 @@ double llmc_json_number(const llmc_json *value, double fallback) {
 
 const char *llmc_json_string(const llmc_json *value, const char *fallback) {
     return llmc_json_is(value, LLMC_JSON_STRING) ? value->string : fallback;
-}
-
-size_t llmc_utf8_length(const char *text, size_t size) {
-    const unsigned char *bytes = (const unsigned char *)text;
-    unsigned lead = bytes[0];
-    if (lead < 0x80) return 1;
-    size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-    if (lead < 0xc2 || lead > 0xf4 || length > size) return 0;
-    // The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
-    unsigned lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    unsigned highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    if (bytes[1] < lowest || bytes[1] > highest) return 0;
-    for (size_t i = 2; i < length; i++) {
-        if (bytes[i] >> 6 != 2) return 0;
-    }
-    return length;
 }
 
 void llmc_json_write_string(llmc_buffer *out, const char *string, size_t size) {

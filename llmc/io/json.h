@@ -3,6 +3,7 @@
 #define LLMC_IO_JSON_H
 
 #include "llmc/base/buffer.h"
+#include "llmc/base/utf8.h"
 
 #define LLMC_JSON_MAX_BYTES ((size_t)256 << 20)
 #define LLMC_JSON_MAX_VALUES (1 << 22)
@@ -47,7 +48,10 @@ typedef struct llmc_json_document {
 // text starts on `first_line`. Free the document after a failure too.
 llmc_status llmc_json_parse(llmc_json_document *document, const char *text, size_t size,
                             const char *name, int64_t first_line, llmc_error *error);
-// Parses a file of at most `limit` bytes, after any UTF-8 byte-order mark.
+// The same for a whole file's bytes, which may start with a UTF-8 byte-order mark.
+llmc_status llmc_json_parse_file(llmc_json_document *document, const char *text, size_t size,
+                                 const char *path, llmc_error *error);
+// Reads and parses a file of at most `limit` bytes.
 llmc_status llmc_json_load(llmc_json_document *document, const char *path, size_t limit,
                            llmc_error *error);
 void llmc_json_free(llmc_json_document *document);
@@ -88,8 +92,5 @@ const char *llmc_json_string(const llmc_json *value, const char *fallback);
 void llmc_json_write_string(llmc_buffer *out, const char *string, size_t size);
 // Digits enough to read back the same double, in any locale; null if it is not finite.
 void llmc_json_write_number(llmc_buffer *out, double number);
-
-// The bytes, 1 to 4, of the valid UTF-8 character that starts `text`, or 0. `size` is at least 1.
-size_t llmc_utf8_length(const char *text, size_t size);
 
 #endif

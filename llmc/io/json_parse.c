@@ -71,10 +71,7 @@ static bool unescape_code_point(parser *p) {
         }
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
     }
-    static const uint8_t lead[] = {0, 0xc0, 0xe0, 0xf0};
-    int trailing = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *p->next_string++ = (char)(lead[trailing] | code >> 6 * trailing);
-    while (trailing-- > 0) *p->next_string++ = (char)(0x80 | (code >> 6 * trailing & 0x3f));
+    p->next_string += llmc_utf8_write(p->next_string, code);
     return true;
 }
 

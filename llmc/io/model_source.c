@@ -89,7 +89,7 @@ static llmc_status open_cached(llmc_model_source *source, const char *name, llmc
                      name, DOWNLOAD, name);
 }
 
-static bool is_model_folder(const char *folder) {
+bool llmc_is_model_folder(const char *folder) {
     char config[LLMC_PATH_BYTES];
     return llmc_path_join(config, folder, "config.json", NULL) == LLMC_OK && llmc_is_file(config);
 }
@@ -98,7 +98,7 @@ static llmc_status resolve(llmc_model_source *source, const char *name, llmc_err
     LLMC_REQUIRE(name && name[0], error, "the model's name is empty");
     LLMC_TRY(llmc_path_format(source->path, error, "%s", name));
     // A folder that is no model hides no shape: `-e d12 -o d12` must work twice.
-    if (is_model_folder(name)) return open_folder(source, error);
+    if (llmc_is_model_folder(name)) return open_folder(source, error);
     if (llmc_is_file(name)) return open_file(source, error);
     if (llmc_find_shape(source, name)) return llmc_config_complete(&source->config, error);
     if (llmc_is_folder(name)) return open_folder(source, error);

@@ -27,6 +27,9 @@ typedef llmc_status llmc_values_taker(void *user, const float *values, int64_t f
 llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_t first,
                                int64_t count, llmc_values_taker *take, void *user,
                                llmc_error *error);
+// Reads a [rows, columns] tensor whole, as [columns, rows]. Free `*values` after a failure too.
+llmc_status llmc_read_transposed(llmc_tensor_reader reader, int64_t tensor, int64_t rows,
+                                 int64_t columns, float **values, llmc_error *error);
 // LLMC_ERROR_DATA, starting with `name`, unless the two have tensors of the same roles and shapes.
 llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config *wanted,
                                     const char *name, llmc_error *error);
@@ -64,6 +67,8 @@ typedef struct llmc_model_source {
     char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
 } llmc_model_source;
 
+// Whether the folder has a config.json.
+bool llmc_is_model_folder(const char *folder);
 // Resolves a --model argument, and checks every tensor's name, shape and span. A model's path
 // wins over a descriptor, a preset or a hub name. LLMC_ERROR_ARGUMENT: `name` is none of them.
 llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error);

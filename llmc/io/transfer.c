@@ -32,6 +32,34 @@ llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_
     return status;
 }
 
+// to[column * to_stride + row] = from[row * columns + column]
+static void transpose(const float *from, int64_t rows, int64_t columns, float *to,
+                      int64_t to_stride) {
+    enum { BAND = 16 }; // rows that fill one cache line of `to`
+    for (int64_t band = 0; band < rows; band += BAND) {
+        int64_t end = llmc_min(band + BAND, rows);
+        for (int64_t column = 0; column < columns; column++) {
+            for (int64_t row = band; row < end; row++) {
+                to[column * to_stride + row] = from[row * columns + column];
+            }
+        }
+    }
+}
+
+llmc_status llmc_read_transposed(llmc_tensor_reader reader, int64_t tensor, int64_t rows,
+                                 int64_t columns, float **values, llmc_error *error) {
+    enum { READ_ROWS = 64 };
+    *values = malloc(sizeof(float) * (size_t)((rows + llmc_min(rows, READ_ROWS)) * columns));
+    if (!*values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    float *band = *values + rows * columns;
+    for (int64_t row = 0; row < rows; row += READ_ROWS) {
+        int64_t height = llmc_min(READ_ROWS, rows - row);
+        LLMC_TRY(reader.read(reader.user, tensor, row * columns, height * columns, band, error));
+        transpose(band, height, columns, *values + row, rows);
+    }
+    return LLMC_OK;
+}
+
 typedef struct filling {
     llmc_model *model;
     llmc_tensor_state state;

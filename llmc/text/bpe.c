@@ -1,6 +1,6 @@
 #include "llmc/text/bpe.h"
 
-#include "llmc/io/json.h"
+#include "llmc/base/utf8.h"
 
 enum { WINDOW_SYMBOLS = 256, OVERLAP_TOKENS = 4 };
 

@@ -46,8 +46,7 @@ static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
         LLMC_TRY(llmc_path_parent(path, path, error));
         LLMC_TRY(llmc_path_join(path, path, name, error));
     }
-    size_t mark = strncmp(file->bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    return llmc_json_parse(document, file->bytes + mark, file->length - mark, path, 1, error);
+    return llmc_json_parse_file(document, file->bytes, file->length, path, error);
 }
 
 static int32_t configured_eos(const llmc_tokenizer *tokenizer, const llmc_json *config) {

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "llmc/io/json.h"
+#include "llmc/base/utf8.h"
 #include "llmc/text/unicode_tables.h"
 
 uint32_t llmc_range_value(const uint32_t *ranges, size_t count, uint32_t code) {
@@ -55,9 +55,6 @@ const char *llmc_find_stray_byte(const char *text, const char *end) {
 }
 
 void llmc_append_character(llmc_buffer *out, uint32_t code) {
-    size_t bytes = 1u + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    char *to = llmc_buffer_extend(out, bytes);
-    if (!to) return;
-    for (size_t i = bytes - 1; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));
-    to[0] = (char)(bytes == 1 ? code : 0xff00u >> bytes | code);
+    char bytes[4];
+    llmc_buffer_append(out, bytes, llmc_utf8_write(bytes, code));
 }

@@ -1,0 +1,24 @@
+#include "llmc/base/utf8.h"
+
+size_t llmc_utf8_length(const char *text, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    unsigned lead = bytes[0];
+    if (lead < 0x80) return 1;
+    size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+    if (lead < 0xc2 || lead > 0xf4 || length > size) return 0;
+    // The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
+    unsigned lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    unsigned highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    if (bytes[1] < lowest || bytes[1] > highest) return 0;
+    for (size_t i = 2; i < length; i++) {
+        if (bytes[i] >> 6 != 2) return 0;
+    }
+    return length;
+}
+
+size_t llmc_utf8_write(char *to, uint32_t code) {
+    size_t bytes = 1u + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    for (size_t i = bytes - 1; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));
+    to[0] = (char)(bytes == 1 ? code : 0xff00u >> bytes | code);
+    return bytes;
+}
