@@ -5,6 +5,7 @@
 #include "llmc/data/hellaswag.h"
 #include "llmc/data/shard.h"
 #include "llmc/data/stream.h"
+#include "llmc/io/magic.h"
 
 enum { VOCABULARY = 50257 };
 
@@ -51,7 +52,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     memcpy(header, data, 16);
     size -= 16;
     if (header[0] == LLMC_NOT_A_SHARD) {
-        memcpy(header, (uint32_t[]){20240522, 1}, 8);
+        memcpy(header, (uint32_t[]){LLMC_HELLASWAG_MAGIC, 1}, 8);
     } else if (header[0] <= LLMC_SHARD_EXAMPLES) {
         llmc_shard_format format = llmc_shard_format_of((llmc_shard_kind)header[0]);
         size -= size % (size_t)format.token_bytes;

@@ -67,7 +67,7 @@ foreign_files_are_named() {
     echo '<!DOCTYPE html>' >page.bin
     touch empty.bin
     shard tokens.bin 16 1 2 3
-    refused 1 'page.bin: is not an llm.c GPT-2 model file: it is an HTML page' llmc convert page.bin a
+    refused 1 'page.bin: is not an llm.c GPT-2 model file: it is a web page' llmc convert page.bin a
     refused 1 'it is empty' llmc convert empty.bin a
     refused 1 'it is a token shard' llmc convert tokens.bin a
     copy llama

@@ -103,6 +103,7 @@ static bool damaged_models_are_refused(void) {
         const char *message;
     } cases[] = {
         {0, 20240520, "is not an llm.c GPT-2 model file: it is a token shard"},
+        {0, 0x58454c4c, "it is a token shard"},
         {0, 20240803, "use the model's Hugging Face folder"},
         {1, 1, "version 1"},
         {2, T + 1, "is cut short"},

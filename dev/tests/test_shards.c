@@ -156,11 +156,14 @@ static bool bad_shards_are_named(void) {
     CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "bad.bin: is empty");
     CHECK(put_text("bad.bin", "<html>Not found</html>"));
     CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a web page");
+    CHECK(put_text("bad.bin", "version https://git-lfs.github.com/spec/v1\n"));
+    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a Git LFS pointer");
     static const struct {
         long offset;
         int32_t word;
         const char *message;
     } CASES[] = {{0, 20240326, "is an llm.c model"},
+                 {0, 7, "bad.bin: has no shard header (magic 7)"},
                  {4, 2, "version 2; expected 1"},
                  {8, 11, "is cut short"},
                  {8, 9, "is damaged"},

@@ -175,6 +175,7 @@ static bool bad_files_are_named(void) {
     static const char *const CASES[][2] = {
         {"", "bad.json: is empty"},
         {"<!DOCTYPE html>", "is a web page"},
+        {"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"},
         {"{\n\"model\": {", "bad.json:2"},
         {"{\"model_type\": \"gpt2\"}", "not a tokenizer.json"},
         {"{\"model\": {\"type\": \"Unigram\"}}", "Unigram"},

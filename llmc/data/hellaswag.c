@@ -2,13 +2,13 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
+#include "llmc/io/magic.h"
 
-enum { MAGIC = 20240522, HEADER_BYTES = 1024, MOST_EXAMPLES = 65535, MOST_MIB = 256 };
+enum { HEADER_BYTES = 1024, MOST_EXAMPLES = 65535, MOST_MIB = 256 };
 enum { ENDINGS = 4, RECORD_MARK = 65535 };
 // A record's 16-bit words. The context and each ending are a length, then that many tokens.
 enum { MARK_WORD, BYTES_WORD, INDEX_WORD, LABEL_WORD, ENDINGS_WORD, CONTEXT_WORD };
@@ -53,14 +53,14 @@ static llmc_status read_set(llmc_hellaswag *set, const char *path, int64_t vocab
                             int64_t length, llmc_error *error) {
     size_t size;
     LLMC_TRY(llmc_read_file(path, MOST_MIB * LLMC_MIB, &set->bytes, &size, error));
-    int32_t header[3] = {0};
-    memcpy(header, set->bytes, size < sizeof header ? size : sizeof header);
-    if (size < HEADER_BYTES || header[0] != MAGIC || header[1] != 1 || header[2] < 1 ||
-        header[2] > MOST_EXAMPLES) {
+    llmc_file_start start = llmc_start_of(set->bytes, size);
+    const int32_t *header = start.words;
+    if (size < HEADER_BYTES || header[0] != LLMC_HELLASWAG_MAGIC || header[1] != 1 ||
+        header[2] < 1 || header[2] > MOST_EXAMPLES) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: has %zu bytes, magic %d, version %d and %d examples; expected "
                          "llm.c's HellaSwag file (magic %d, version 1)",
-                         path, size, header[0], header[1], header[2], MAGIC);
+                         path, size, header[0], header[1], header[2], LLMC_HELLASWAG_MAGIC);
     }
     set->count = header[2];
     set->examples = calloc((size_t)set->count, sizeof *set->examples);

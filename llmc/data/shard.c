@@ -4,26 +4,15 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
+#include "llmc/io/magic.h"
 
 static const llmc_shard_format FORMATS[] = {
-    [LLMC_SHARD_16] = {20240520, 1, 2},
-    [LLMC_SHARD_32] = {20240801, 7, 4},
-    [LLMC_SHARD_EXAMPLES] = {0x58454c4c, 1, 4}, // "LLEX"
+    [LLMC_SHARD_16] = {LLMC_SHARD_16_MAGIC, 1, 2},
+    [LLMC_SHARD_32] = {LLMC_SHARD_32_MAGIC, 7, 4},
+    [LLMC_SHARD_EXAMPLES] = {LLMC_SHARD_EXAMPLES_MAGIC, 1, 4},
 };
 
 llmc_shard_format llmc_shard_format_of(llmc_shard_kind kind) { return FORMATS[kind]; }
-
-static const char *name_foreign_file(const int32_t *header, uint64_t size) {
-    if (size == 0) return "is empty";
-    switch (header[0]) {
-    case 20240326:
-    case 20240803: return "is an llm.c model";
-    case 20240328: return "is llm.c's tokenizer file";
-    case 20240522: return "is llm.c's HellaSwag file";
-    case 20240527: return "is an llm.c optimizer state";
-    default: return (header[0] & 0xff) == '<' ? "is a web page" : "has no shard header";
-    }
-}
 
 static llmc_status check_header(const llmc_file *file, const int32_t *header, llmc_shard_kind kind,
                                 llmc_error *error) {
@@ -47,9 +36,9 @@ static llmc_status check_header(const llmc_file *file, const int32_t *header, ll
 
 static llmc_status inspect_file(const llmc_file *file, llmc_shard_kind *kind, int64_t *tokens,
                                 llmc_error *error) {
-    int32_t header[3] = {0};
-    size_t bytes = file->size < sizeof header ? file->size : sizeof header;
-    LLMC_TRY(llmc_file_read(file, 0, header, bytes, error));
+    llmc_file_start start;
+    LLMC_TRY(llmc_read_start(file, &start, error));
+    const int32_t *header = start.words;
     for (llmc_shard_kind known = LLMC_SHARD_16; known <= LLMC_SHARD_EXAMPLES; known++) {
         if (header[0] != FORMATS[known].magic) continue;
         *kind = known;
@@ -57,11 +46,12 @@ static llmc_status inspect_file(const llmc_file *file, llmc_shard_kind *kind, in
         return check_header(file, header, known, error);
     }
     if (!llmc_ends_with(file->path, ".bin")) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                     "%s: %s (magic %d); expected a token shard (magic %d or %d), as llmc tokenize "
-                     "writes",
-                     file->path, name_foreign_file(header, file->size), header[0],
-                     FORMATS[LLMC_SHARD_16].magic, FORMATS[LLMC_SHARD_32].magic);
+    const char *found = llmc_recognize_file(&start, file->size);
+    return LLMC_FAIL(
+        error, LLMC_ERROR_DATA,
+        "%s: %s%s (magic %d); expected a token shard (magic %d or %d), as llmc tokenize writes",
+        file->path, found ? "is " : "has no shard header", found ? found : "", header[0],
+        LLMC_SHARD_16_MAGIC, LLMC_SHARD_32_MAGIC);
 }
 
 llmc_status llmc_shard_inspect(const char *path, llmc_shard_kind *kind, int64_t *tokens,

@@ -1,4 +1,4 @@
-// What the binary formats share.
+// Arrays of floats in files.
 #ifndef LLMC_IO_BINARY_H
 #define LLMC_IO_BINARY_H
 
@@ -9,9 +9,5 @@ llmc_status llmc_read_floats(const llmc_file *file, uint64_t offset, llmc_dtype 
                              int64_t count, float *values, llmc_error *error);
 llmc_status llmc_write_floats(llmc_file *file, llmc_dtype dtype, int64_t count, const float *values,
                               llmc_error *error);
-
-// Fails with "PATH: is not EXPECTED: it is ...", going by the file's first bytes.
-llmc_status llmc_refuse_foreign_file(const llmc_file *file, const char *expected,
-                                     llmc_error *error);
 
 #endif

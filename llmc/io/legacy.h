@@ -2,14 +2,10 @@
 #ifndef LLMC_IO_LEGACY_H
 #define LLMC_IO_LEGACY_H
 
+#include "llmc/io/magic.h"
 #include "llmc/io/model_source.h"
 
-enum {
-    LLMC_LEGACY_MODEL_MAGIC = 20240326,
-    LLMC_LEGACY_DEBUG_MAGIC = 20240327,
-    LLMC_LEGACY_STATE_MAGIC = 20240527,
-    LLMC_LEGACY_VOCABULARY_MULTIPLE = 128,
-};
+enum { LLMC_LEGACY_VOCABULARY_MULTIPLE = 128 };
 
 typedef struct llmc_legacy_header {
     int32_t words[256];

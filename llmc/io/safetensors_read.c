@@ -4,6 +4,7 @@
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
 #include "llmc/io/binary.h"
+#include "llmc/io/magic.h"
 #include "llmc/io/safetensors.h"
 
 static const char METADATA[] = "__metadata__";

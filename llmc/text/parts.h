@@ -65,6 +65,9 @@ llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_json *roo
                                  llmc_error *error);
 // `text` is the chat template, or NULL.
 llmc_status llmc_read_chat_template(llmc_tokenizer *tokenizer, const char *text, llmc_error *error);
+// In place of those three, for llm.c's file, which only decodes.
+llmc_status llmc_read_legacy_vocabulary(llmc_tokenizer *tokenizer, const llmc_named_bytes *file,
+                                        llmc_error *error);
 // The character that stands for a byte in a byte-level vocabulary.
 uint32_t llmc_byte_character(uint8_t byte);
 // The id of the added token with this text, or -1.

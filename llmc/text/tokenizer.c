@@ -3,6 +3,7 @@
 
 #include "llmc/base/file.h"
 #include "llmc/io/huggingface.h"
+#include "llmc/io/magic.h"
 #include "llmc/text/parts.h"
 
 #define MAIN_FILE "tokenizer.json"
@@ -12,7 +13,6 @@
 #define LEGACY_FILE "gpt2_tokenizer.bin"
 #define END_OF_TEXT "<|endoftext|>"
 
-enum { LEGACY_MAGIC = 20240328, LEGACY_HEADER_BYTES = 1024, GPT2_VOCABULARY = 50257 };
 enum { MAIN_FILE_MIB = 128, SIDE_FILE_MIB = 16 };
 
 static llmc_named_bytes *add_file(llmc_tokenizer *tokenizer, const char *name) {
@@ -131,37 +131,6 @@ static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error)
     return status;
 }
 
-// llm.c's file: a header, then each token as a length byte and its bytes.
-static llmc_status read_legacy(llmc_tokenizer *tokenizer, const int32_t *header,
-                               llmc_error *error) {
-    llmc_named_bytes *file = tokenizer->info.files;
-    file->name = LEGACY_FILE;
-    int32_t version = header[1], count = header[2];
-    int32_t end = version == 1 ? GPT2_VOCABULARY - 1 : header[3];
-    if ((version != 2 && (version != 1 || count != GPT2_VOCABULARY)) || end < 0 || end >= count ||
-        count > LLMC_MOST_TOKENS) {
-        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "has version %d, %d tokens and end token %d; expected version 2 "
-                                  "with the end among its tokens, or version 1 with 50257",
-                                  version, count, end);
-    }
-    llmc_token *tokens = tokenizer->bpe.tokens = calloc((size_t)count, sizeof *tokens);
-    llmc_buffer_append(&tokenizer->bpe.spellings, file->bytes, file->length);
-    if (!tokens || tokenizer->bpe.spellings.failed) return LLMC_NO_MEMORY(error);
-    size_t at = LEGACY_HEADER_BYTES;
-    for (int32_t id = 0; id < count; id++) {
-        uint8_t length = at < file->length ? (uint8_t)file->bytes[at] : 0;
-        tokens[id] = (llmc_token){.offset = (uint32_t)at + 1, .length = length};
-        at += 1u + length;
-        if (at <= file->length) continue;
-        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "is cut short in token %d of %d", id, count);
-    }
-    tokenizer->info.vocabulary = count;
-    tokenizer->info.eos = tokenizer->info.delimiter = end;
-    return LLMC_OK;
-}
-
 static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
     static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, TEMPLATE_FILE};
     char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
@@ -180,17 +149,18 @@ static llmc_status read_files(llmc_tokenizer *tokenizer, llmc_error *error) {
     const char *path = tokenizer->info.name;
     llmc_named_bytes *file = add_file(tokenizer, MAIN_FILE);
     LLMC_TRY(llmc_read_file(path, MAIN_FILE_MIB * LLMC_MIB, &file->bytes, &file->length, error));
-    int32_t header[4] = {0};
-    memcpy(header, file->bytes, file->length < sizeof header ? file->length : sizeof header);
-    if (header[0] == LEGACY_MAGIC) return read_legacy(tokenizer, header, error);
+    llmc_file_start start = llmc_start_of(file->bytes, file->length);
+    if (start.words[0] == LLMC_LEGACY_TOKENIZER_MAGIC) {
+        file->name = LEGACY_FILE;
+        return llmc_read_legacy_vocabulary(tokenizer, file, error);
+    }
     if (file->bytes[strspn(file->bytes, " \t\r\n\xef\xbb\xbf")] != '{') {
+        const char *found = llmc_recognize_file(&start, file->length);
         return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "%s (first word %d); expected a tokenizer.json, or llm.c's "
+                                  "is %s (first word %d); expected a tokenizer.json, or llm.c's "
                                   "tokenizer file (magic %d)",
-                                  file->length == 0       ? "is empty"
-                                  : file->bytes[0] == '<' ? "is a web page"
-                                                          : "is not a tokenizer",
-                                  header[0], LEGACY_MAGIC);
+                                  found ? found : "not a tokenizer", start.words[0],
+                                  LLMC_LEGACY_TOKENIZER_MAGIC);
     }
     if (strcmp(llmc_path_name(path), MAIN_FILE) == 0) LLMC_TRY(read_side_files(tokenizer, error));
     return read_json_files(tokenizer, error);

@@ -1,0 +1,71 @@
+#include "llmc/io/magic.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+
+llmc_file_start llmc_start_of(const void *bytes, size_t size) {
+    llmc_file_start start = {{0}};
+    memcpy(&start, bytes, size < sizeof start ? size : sizeof start);
+    return start;
+}
+
+llmc_status llmc_read_start(const llmc_file *file, llmc_file_start *start, llmc_error *error) {
+    *start = (llmc_file_start){{0}};
+    size_t bytes = file->size < sizeof *start ? file->size : sizeof *start;
+    return llmc_file_read(file, 0, start, bytes, error);
+}
+
+static const char *known_by_magic(int32_t magic) {
+    switch (magic) {
+    case LLMC_LEGACY_MODEL_MAGIC: return "an llm.c model";
+    case LLMC_LEGACY_DEBUG_MAGIC: return "an llm.c debug state";
+    case LLMC_LEGACY_STATE_MAGIC: return "an llm.c optimizer state";
+    case LLMC_LEGACY_TOKENIZER_MAGIC: return "an llm.c tokenizer";
+    case LLMC_SHARD_16_MAGIC:
+    case LLMC_SHARD_32_MAGIC:
+    case LLMC_SHARD_EXAMPLES_MAGIC: return "a token shard";
+    case LLMC_HELLASWAG_MAGIC: return "a HellaSwag file";
+    case LLMC_LEGACY_LLAMA3_MAGIC:
+        return "an llm.c Llama 3 file, which several layouts share; use the model's Hugging Face "
+               "folder instead";
+    default: return NULL;
+    }
+}
+
+static const char *known_by_start(const char *start) {
+    static const char *const kinds[][2] = {
+        {"version https://git-lfs", "a Git LFS pointer; fetch the file itself with git lfs pull"},
+        {"PK\3\4", "a zip archive or a PyTorch pickle"},
+        {"\x80\2", "a PyTorch pickle"},
+        {"GGUF", "a GGUF file"},
+        {"<", "a web page, as a failed download leaves"},
+        {"{\"", "JSON text"},
+        {"{\n", "JSON text"},
+    };
+    for (size_t i = 0; i < LLMC_COUNT(kinds); i++) {
+        if (strncmp(start, kinds[i][0], strlen(kinds[i][0])) == 0) return kinds[i][1];
+    }
+    return NULL;
+}
+
+const char *llmc_recognize_file(const llmc_file_start *start, uint64_t size) {
+    const char *found = size == 0 ? "empty" : known_by_magic(start->words[0]);
+    return found ? found : known_by_start(start->bytes);
+}
+
+llmc_status llmc_refuse_foreign_file(const llmc_file *file, const char *expected,
+                                     llmc_error *error) {
+    llmc_file_start start;
+    LLMC_TRY(llmc_read_start(file, &start, error));
+    const char *found = llmc_recognize_file(&start, file->size);
+    if (found) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is not %s: it is %s", file->path, expected,
+                         found);
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: is not %s: it starts with the bytes %08x, and has %" PRIu64 " in all",
+                     file->path, expected, __builtin_bswap32((uint32_t)start.words[0]), file->size);
+}
