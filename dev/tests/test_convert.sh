@@ -46,7 +46,32 @@ the_tokenizer_travels() {
     done
     says deep/export/config.json '"eos_token_id": [2, 5]'
     llmc convert --tokenizer "$root/dev/tests/fixtures/text/gpt2.json" model other
-    equal "$(echo other/*)" "other/config.json other/model.safetensors other/tokenizer.json"
+    equal "$(cd other && echo *)" "config.json model.safetensors tokenizer.json tokenizer_config.json"
+    echo '{"model": {"type": "Unigram"}}' >model/tokenizer.json
+    llmc convert model unread
+    cmp {model,unread}/tokenizer.json
+}
+
+# Without one, transformers rebuilds the tokenizer as that of the model's family.
+a_tokenizer_gets_a_config_or_keeps_its_own() {
+    local lone=$root/dev/tests/fixtures/text/llama3.json repository=hub/models--a--b
+    train -e gpt2.json --vocab-size 512 --tokenizer "$lone" -x 1 -o run
+    says run/step_00000001/tokenizer_config.json '"tokenizer_class": "PreTrainedTokenizerFast"'
+    says run/step_00000001/tokenizer_config.json '"eos_token": "<|end_of_text|>"'
+    mkdir -p $repository/{refs,snapshots/c0ffee}
+    echo c0ffee >$repository/refs/main
+    cp "$lone" $repository/snapshots/c0ffee/tokenizer.json
+    echo '{}' >$repository/snapshots/c0ffee/tokenizer_config.json
+    HF_HUB_CACHE=hub llmc convert --tokenizer a/b run export
+    cmp "$lone" export/tokenizer.json
+    equal "$(cat export/tokenizer_config.json)" '{}'
+}
+
+llm_c_tokenizers_are_known_by_content() {
+    copy llama
+    { little_endian 32 20240328 2 1 0 && head -c 1008 /dev/zero && printf '\1a'; } >old.vocabulary
+    llmc convert --tokenizer old.vocabulary model export
+    equal "$(cd export && echo *)" "config.json gpt2_tokenizer.bin model.safetensors"
 }
 
 nothing_is_overwritten_or_left_behind() {
@@ -111,5 +136,6 @@ an_index_stays_in_its_folder() {
 }
 
 run_tests exports_still_match_the_references llm_c_files_round_trip the_tokenizer_travels \
+    a_tokenizer_gets_a_config_or_keeps_its_own llm_c_tokenizers_are_known_by_content \
     nothing_is_overwritten_or_left_behind foreign_files_are_named tensors_must_fit_the_config \
     an_index_stays_in_its_folder

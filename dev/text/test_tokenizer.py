@@ -181,3 +181,13 @@ def test_transformers_loads_the_byte_tokenizer(tmp_path):
     assert ids == list(kinds.SAMPLE.encode())
     assert library.decode(ids) == kinds.SAMPLE
     assert (len(library), library.eos_token_id) == (257, 256)
+
+
+@pytest.mark.parametrize("kind", ["llama3", "llama2", "qwen"])
+def test_transformers_loads_a_lone_tokenizer_from_an_export(tmp_path, kind):
+    from transformers import AutoTokenizer
+
+    lone, gpt2 = kinds.FIXTURES / f"{kind}.json", kinds.ROOT / "dev/reference/checkpoints/gpt2"
+    subprocess.run([LLMC, "convert", "--tokenizer", lone, gpt2, tmp_path / "export"], check=True)
+    expected = Tokenizer.from_file(str(lone)).encode(kinds.SAMPLE).ids
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").encode(kinds.SAMPLE) == expected

@@ -5,7 +5,6 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/io/huggingface.h"
 
 // ---- The model
 
@@ -42,14 +41,10 @@ llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_
 // ---- Its tokenizer
 
 llmc_status llmc_bundle_open_tokenizer(llmc_bundle *bundle, const char *name, llmc_error *error) {
-    char *path = bundle->tokenizer_path;
     if (!name && !bundle->checkpoint.source.tokenizer[0]) return LLMC_OK;
     if (!name) name = bundle->checkpoint.source.tokenizer;
-    if (!llmc_is_file(name) && !llmc_is_folder(name) && llmc_is_hub_name(name)) {
-        LLMC_TRY(llmc_find_in_hub_cache(path, name, error));
-    }
-    if (!path[0]) LLMC_TRY(llmc_path_format(path, error, "%s", name));
-    return llmc_tokenizer_load(path, &bundle->tokenizer, error);
+    LLMC_TRY(llmc_resolve_tokenizer(bundle->tokenizer_path, name, error));
+    return llmc_tokenizer_load(bundle->tokenizer_path, &bundle->tokenizer, error);
 }
 
 int32_t llmc_start_token(const llmc_bundle *bundle) {
@@ -85,6 +80,29 @@ static llmc_special_tokens special_tokens(const llmc_bundle *bundle) {
                                  .eos_count = info->eos >= 0 && info->eos < vocabulary};
 }
 
+static llmc_status add_files_of(const llmc_tokenizer *tokenizer, llmc_companions *companions,
+                                llmc_error *error) {
+    const llmc_tokenizer_info *info = llmc_tokenizer_describe(tokenizer);
+    for (int i = 0; i < info->file_count; i++) {
+        const llmc_named_bytes *file = &info->files[i];
+        LLMC_TRY(llmc_companions_set(companions, file->name, file->bytes, file->length, error));
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_companions_load(llmc_companions *companions, const char *name, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_resolve_tokenizer(path, name, error));
+    LLMC_TRY(llmc_companions_read(companions, path, error));
+    if (!llmc_companions_lack_config(companions)) return LLMC_OK;
+    // Loading makes the config. A tokenizer that llmc cannot read still travels, as it is.
+    llmc_tokenizer *tokenizer;
+    if (llmc_tokenizer_load(path, &tokenizer, NULL) != LLMC_OK) return LLMC_OK;
+    llmc_status status = add_files_of(tokenizer, companions, error);
+    llmc_tokenizer_destroy(tokenizer);
+    return status;
+}
+
 static llmc_status gather_companions(llmc_bundle *bundle, llmc_error *error) {
     const llmc_model_source *source = &bundle->checkpoint.source;
     if (bundle->tokenizer_path[0]) {
@@ -93,14 +111,8 @@ static llmc_status gather_companions(llmc_bundle *bundle, llmc_error *error) {
     if (source->kind == LLMC_SOURCE_FOLDER) {
         LLMC_TRY(llmc_companions_load(&bundle->companions, source->path, error));
     }
-    if (!bundle->tokenizer) return LLMC_OK;
-    const llmc_tokenizer_info *info = llmc_tokenizer_describe(bundle->tokenizer);
-    for (const llmc_named_bytes *file = info->files; file < info->files + info->file_count;
-         file++) {
-        LLMC_TRY(
-            llmc_companions_set(&bundle->companions, file->name, file->bytes, file->length, error));
-    }
-    return LLMC_OK;
+    return bundle->tokenizer ? add_files_of(bundle->tokenizer, &bundle->companions, error)
+                             : LLMC_OK;
 }
 
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error) {

@@ -30,6 +30,10 @@ llmc_status llmc_bundle_fill(llmc_bundle *bundle, const char *name,
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error);
 void llmc_bundle_clear(llmc_bundle *bundle);
 
+// As llmc_companions_read, but `name` may be a hub name, and a tokenizer.json gets the
+// tokenizer_config.json that transformers needs to load it as it is.
+llmc_status llmc_companions_load(llmc_companions *companions, const char *name, llmc_error *error);
+
 // The token that a sample with no prompt follows.
 int32_t llmc_start_token(const llmc_bundle *bundle);
 

@@ -3,14 +3,15 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/io/json.h"
+#include "llmc/io/magic.h"
 #include "llmc/io/model_source.h"
 
-enum { TOKENIZER, LEGACY_TOKENIZER };
+enum { TOKENIZER, LEGACY_TOKENIZER, TOKENIZER_CONFIG };
 
 static const char *const NAMES[] = {
     [TOKENIZER] = "tokenizer.json",
     [LEGACY_TOKENIZER] = "gpt2_tokenizer.bin",
-    "tokenizer_config.json",
+    [TOKENIZER_CONFIG] = "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -38,7 +39,7 @@ static llmc_status load_folder(llmc_companions *companions, const char *folder, 
     return LLMC_OK;
 }
 
-llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error) {
+llmc_status llmc_companions_read(llmc_companions *companions, const char *path, llmc_error *error) {
     llmc_companions_free(companions);
     if (llmc_is_folder(path)) return load_folder(companions, path, error);
     if (llmc_is_file(path) && strcmp(llmc_path_name(path), NAMES[TOKENIZER]) == 0) {
@@ -46,8 +47,17 @@ llmc_status llmc_companions_load(llmc_companions *companions, const char *path, 
         LLMC_TRY(llmc_path_parent(folder, path, error));
         return load_folder(companions, folder, error);
     }
-    int slot = llmc_ends_with(path, ".bin") ? LEGACY_TOKENIZER : TOKENIZER;
-    return load_file(&companions->files[slot], path, error);
+    llmc_buffer *file = &companions->files[TOKENIZER];
+    LLMC_TRY(load_file(file, path, error));
+    if (llmc_start_of(file->bytes, file->size).words[0] == LLMC_LEGACY_TOKENIZER_MAGIC) {
+        companions->files[LEGACY_TOKENIZER] = *file;
+        *file = (llmc_buffer){0};
+    }
+    return LLMC_OK;
+}
+
+bool llmc_companions_lack_config(const llmc_companions *companions) {
+    return companions->files[TOKENIZER].bytes && !companions->files[TOKENIZER_CONFIG].bytes;
 }
 
 llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,

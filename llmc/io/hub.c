@@ -1,10 +1,10 @@
-// The cache that huggingface_hub and data/download_model.sh fill.
+#include "llmc/io/hub.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/io/huggingface.h"
 
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 

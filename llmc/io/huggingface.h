@@ -33,9 +33,4 @@ typedef struct llmc_hf_pieces {
 
 llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor);
 
-// Whether `name` could be a model's name on the hub: NAME or OWNER/NAME.
-bool llmc_is_hub_name(const char *name);
-// Sets `folder` to the cached snapshot of the model's main branch, or to "" if there is none.
-llmc_status llmc_find_in_hub_cache(char *folder, const char *name, llmc_error *error);
-
 #endif

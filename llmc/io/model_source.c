@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
+#include "llmc/io/hub.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/legacy.h"
 #include "llmc/io/presets.h"

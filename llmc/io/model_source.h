@@ -96,7 +96,9 @@ typedef struct llmc_companions {
 
 // `path` is a folder, or the tokenizer.json in one; a tokenizer file of another name comes alone.
 // What was held before is dropped.
-llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error);
+llmc_status llmc_companions_read(llmc_companions *companions, const char *path, llmc_error *error);
+// Whether there is a tokenizer.json with no tokenizer_config.json.
+bool llmc_companions_lack_config(const llmc_companions *companions);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".
 llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
                                 size_t size, llmc_error *error);

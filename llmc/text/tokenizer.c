@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "llmc/base/file.h"
-#include "llmc/io/huggingface.h"
+#include "llmc/io/hub.h"
 #include "llmc/io/magic.h"
 #include "llmc/text/parts.h"
 
@@ -204,24 +204,27 @@ static bool find_in_folder(const char *folder, char *path) {
            (llmc_path_join(path, folder, LEGACY_FILE, NULL) == LLMC_OK && llmc_is_file(path));
 }
 
+llmc_status llmc_resolve_tokenizer(char *path, const char *name, llmc_error *error) {
+    if (access(name, F_OK) == 0 || !llmc_is_hub_name(name) || llmc_ends_with(name, ".json") ||
+        llmc_ends_with(name, ".bin")) {
+        return llmc_path_format(path, error, "%s", name);
+    }
+    LLMC_TRY(llmc_find_in_hub_cache(path, name, error));
+    if (path[0]) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                     "%s: is not a file, a folder, or a model in the hub cache; to "
+                     "download a model, run: data/download_model.sh %s",
+                     name, name);
+}
+
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
     LLMC_REQUIRE(path && tokenizer, error, "path or tokenizer is NULL");
     *tokenizer = NULL;
-    char cached[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
-    if (access(path, F_OK) != 0 && llmc_is_hub_name(path) && !llmc_ends_with(path, ".json") &&
-        !llmc_ends_with(path, ".bin")) {
-        LLMC_TRY(llmc_find_in_hub_cache(cached, path, error));
-        if (!*cached) {
-            return LLMC_FAIL(error, LLMC_ERROR_FILE,
-                             "%s: is not a file, a folder, or a model in the hub cache; to "
-                             "download a model, run: data/download_model.sh %s",
-                             path, path);
-        }
-        path = cached;
-    }
-    if (!llmc_is_folder(path)) return create(path, read_files, tokenizer, error);
-    if (find_in_folder(path, inside)) return create(inside, read_files, tokenizer, error);
-    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, path);
+    char found[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_resolve_tokenizer(found, path, error));
+    if (!llmc_is_folder(found)) return create(found, read_files, tokenizer, error);
+    if (find_in_folder(found, inside)) return create(inside, read_files, tokenizer, error);
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, found);
 }
 
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error) {

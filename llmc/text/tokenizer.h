@@ -4,6 +4,9 @@
 
 #include "llmc/llmc.h"
 
+// Sets `path`, of LLMC_PATH_BYTES, to a hub name's folder in the cache, or else to `name` itself.
+llmc_status llmc_resolve_tokenizer(char *path, const char *name, llmc_error *error);
+
 // The built-in tokenizer: id n is byte n, and id 256 is <|endoftext|>.
 enum { LLMC_BYTE_VOCABULARY = 257 };
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error);
