@@ -142,7 +142,6 @@ static bool renders(const char *family, const char *template, const char *row,
 
 static bool chatml_marks_each_reply(void) {
     const char *helpful = "'<|im_start|>system\\n' + text, '<|im_start|>system\\nHelp.<|im_end|>'";
-    const char *thinking = "<|im_start|> reasoning_content </think> <|im_end|>";
     CHECK(renders("qwen", NULL, CHAT(EXCHANGE "," EXCHANGE),
                   ML_EXCHANGE "[Yes <|im_end|>]\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
     CHECK(renders("qwen", helpful, CHAT(EXCHANGE),
@@ -151,13 +150,30 @@ static bool chatml_marks_each_reply(void) {
                   ML("system") "No.<|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
     CHECK(renders("qwen", NULL, "{\"prompt\": [" EXCHANGE "], \"completion\": [" EXCHANGE "]}",
                   ML_EXCHANGE "Yes <|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
+    return true;
+}
+
+#define REASONS(reasoning, content)                                                                \
+    "{\"role\": \"assistant\", \"content\": \"" content "\", \"reasoning_content\": \"" reasoning  \
+    "\"}"
+
+static bool qwen3_keeps_the_last_reasoning_in_one_form(void) {
+    const char *thinking = "<|im_start|> reasoning_content </think> <|im_end|>";
     CHECK(renders("qwen", thinking, CHAT(SAYS("assistant", "<think>x</think>\\nA") "," EXCHANGE),
                   ML("assistant") "[A<|im_end|>]\n" ML_EXCHANGE
                                   "<think>\n\n</think>\n\n[Yes <|im_end|>]\n"));
-    return renders(
-        "qwen", thinking,
-        CHAT("{\"role\": \"assistant\", \"content\": \"A\", \"reasoning_content\": \"x\"}"),
-        ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n");
+    static const char *const ROWS[] = {
+        CHAT(REASONS("x", "A")),
+        CHAT(REASONS("\\nx\\n\\n", "\\nA")),
+        CHAT(SAYS("assistant", "<think>\\nx\\n</think>\\n\\nA")),
+        CHAT(SAYS("assistant", "<think>x</think>A")),
+        CHAT(SAYS("assistant", "x\\n</think>\\nA")),
+    };
+    for (size_t i = 0; i < LLMC_COUNT(ROWS); i++) {
+        CHECK(renders("qwen", thinking, ROWS[i],
+                      ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n"));
+    }
+    return true;
 }
 
 static bool llama3_marks_each_reply(void) {
@@ -213,7 +229,8 @@ static int tests(void) {
     int failed = RUN(only_replies_count_and_examples_stay_whole) +
                  RUN(an_epoch_has_each_reply_token_once_at_any_length) +
                  RUN(shards_of_examples_give_the_same_batches) + RUN(chatml_marks_each_reply) +
-                 RUN(llama3_marks_each_reply) + RUN(other_chats_are_refused_by_name) +
+                 RUN(qwen3_keeps_the_last_reasoning_in_one_form) + RUN(llama3_marks_each_reply) +
+                 RUN(other_chats_are_refused_by_name) +
                  RUN(large_text_reads_back_from_the_temporary_file) +
                  RUN(text_must_fit_the_vocabulary);
     close_stream();

@@ -49,23 +49,35 @@ static llmc_status queue_written(row_writer *w, bool is_prompt, llmc_error *erro
 
 typedef struct turn {
     const char *role, *content, *end;
-    const char *reasoning; // optional
+    const char *reasoning, *reasoning_end; // optional
     bool is_assistant, is_reply, is_last;
 } turn;
 
-// What follows the content's last </think>, or NULL.
-static const char *after_thinking(const char *content) {
-    const char *after = NULL;
-    while ((content = strstr(content, "</think>")) != NULL) after = content += strlen("</think>");
-    return after;
+// What follows the last `tag` that starts before `end`, or else the whole text.
+static const char *after_last(const char *text, const char *end, const char *tag) {
+    for (const char *found; (found = strstr(text, tag)) != NULL && found < end;) {
+        text = found + strlen(tag);
+    }
+    return text;
 }
 
-// The last reply gets an empty block as part of its prompt, unless it brings its own reasoning.
+// Parts the reasoning from the answer. The last reply gets an empty block as part of its prompt,
+// unless it brings its own reasoning.
 static void apply_thinking(row_writer *w, turn *t) {
-    const char *answer = after_thinking(t->content);
-    if (!t->is_last && answer) t->content = answer;
-    if (t->is_last || answer) t->content += strspn(t->content, "\n");
-    if (t->is_last && !answer && !t->reasoning) write_text(w, "<think>\n\n</think>\n\n");
+    const char *closing = t->reasoning ? NULL : strstr(t->content, "</think>");
+    if (closing) {
+        t->reasoning = after_last(t->content, closing, "<think>");
+        t->reasoning_end = closing;
+        t->content = after_last(closing, t->end, "</think>");
+    }
+    if (t->is_last || closing) t->content += strspn(t->content, "\n");
+    if (t->is_last && !t->reasoning) write_text(w, "<think>\n\n</think>\n\n");
+}
+
+static void write_reasoning(row_writer *w, const char *text, const char *end) {
+    text += strspn(text, "\n");
+    while (end > text && end[-1] == '\n') end--;
+    llmc_buffer_printf(&w->text, "<think>\n%.*s\n</think>\n\n", (int)(end - text), text);
 }
 
 static llmc_status write_turn(row_writer *w, turn t, llmc_error *error) {
@@ -79,9 +91,7 @@ static llmc_status write_turn(row_writer *w, turn t, llmc_error *error) {
     if (w->turns++ == 0 && chat->is_dated) write_text(w, LLAMA3_DATES);
     if (chat->thinks && t.is_assistant) apply_thinking(w, &t);
     if (t.is_reply) LLMC_TRY(queue_written(w, true, error));
-    if (chat->thinks && t.is_last && t.reasoning) {
-        llmc_buffer_printf(&w->text, "<think>\n%s\n</think>\n\n", t.reasoning);
-    }
+    if (chat->thinks && t.is_last && t.reasoning) write_reasoning(w, t.reasoning, t.reasoning_end);
     llmc_buffer_append(&w->text, t.content, (size_t)(t.end - t.content));
     write_text(w, markers->end);
     if (t.is_reply) LLMC_TRY(queue_written(w, false, error));
@@ -114,6 +124,7 @@ static llmc_status write_message(row_writer *w, const llmc_json *message, bool m
     }
     turn t = {role, content->string, .end = content->string + content->length};
     t.reasoning = llmc_json_string(llmc_json_get(message, "reasoning_content"), NULL);
+    if (t.reasoning) t.reasoning_end = t.reasoning + strlen(t.reasoning);
     t.is_assistant = is_assistant;
     t.is_reply = is_assistant && may_reply;
     t.is_last = t.is_reply && message->is_last;
