@@ -68,7 +68,8 @@ static inline bool llmc_json_is_container(const llmc_json *value) {
 
 // for (const llmc_json *item = llmc_json_first(list); item; item = llmc_json_next(item))
 static inline const llmc_json *llmc_json_first(const llmc_json *container) {
-    return llmc_json_is_container(container) && container->length ? container + 1 : NULL;
+    if (!container || container->type < LLMC_JSON_ARRAY) return NULL;
+    return container->length ? container + 1 : NULL;
 }
 
 static inline const llmc_json *llmc_json_next(const llmc_json *member) {
