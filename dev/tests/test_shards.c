@@ -32,7 +32,7 @@ static bool put_unequal_shards(void) {
            put_shard("abc/c.bin", 2, 2000, 20);
 }
 
-static bool grouped_order_is_that_of_llmc(void) {
+static bool grouped_order_is_that_of_llm_c(void) {
     static const int32_t FIRSTS[] = {0, 8, 16, 24, 1000, 1008, 1016, 1024, 2000, 2008, 0, 8};
     CHECK(put_unequal_shards());
     CHECK_OK(
@@ -156,11 +156,14 @@ static bool bad_shards_are_named(void) {
     CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "bad.bin: is empty");
     CHECK(put_text("bad.bin", "<html>Not found</html>"));
     CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a web page");
+    CHECK(put_text("bad.bin", "version https://git-lfs.github.com/spec/v1\n"));
+    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a Git LFS pointer");
     static const struct {
         long offset;
         int32_t word;
         const char *message;
     } CASES[] = {{0, 20240326, "is an llm.c model"},
+                 {0, 7, "bad.bin: has no shard header (magic 7)"},
                  {4, 2, "version 2; expected 1"},
                  {8, 11, "is cut short"},
                  {8, 9, "is damaged"},
@@ -235,7 +238,7 @@ static bool changed_data_is_named(void) {
 
 static int tests(void) {
     int failed = RUN(a_shard_over_two_gib_opens_in_little_memory);
-    failed += RUN(grouped_order_is_that_of_llmc) + RUN(a_shard_one_token_short_of_a_batch_works) +
+    failed += RUN(grouped_order_is_that_of_llm_c) + RUN(a_shard_one_token_short_of_a_batch_works) +
               RUN(each_epoch_is_a_new_permutation) +
               RUN(unequal_shards_resume_anywhere_with_any_batch) +
               RUN(tiny_shards_outnumber_the_open_file_limit) +

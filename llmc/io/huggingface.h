@@ -2,12 +2,7 @@
 #ifndef LLMC_IO_HUGGINGFACE_H
 #define LLMC_IO_HUGGINGFACE_H
 
-#include "llmc/io/json.h"
 #include "llmc/io/model_source.h"
-
-#define LLMC_MAX_CONFIG_BYTES ((size_t)4 << 20)
-#define LLMC_MAX_INDEX_BYTES ((size_t)16 << 20)
-#define LLMC_MAX_WEIGHT_FILES 512
 
 // The class that transformers builds for a family, such as "LlamaForCausalLM".
 const char *llmc_hf_architecture(llmc_family family);
@@ -37,13 +32,5 @@ typedef struct llmc_hf_pieces {
 } llmc_hf_pieces;
 
 llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor);
-
-// to[column * to_stride + row] = from[row * columns + column]
-void llmc_transpose(const float *from, int64_t rows, int64_t columns, float *to, int64_t to_stride);
-
-// Whether `name` could be a model's name on the hub: NAME or OWNER/NAME.
-bool llmc_is_hub_name(const char *name);
-// Sets `folder` to the cached snapshot of the model's main branch, or to "" if there is none.
-llmc_status llmc_find_in_hub_cache(char *folder, const char *name, llmc_error *error);
 
 #endif

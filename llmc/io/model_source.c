@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
+#include "llmc/io/hub.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/legacy.h"
 #include "llmc/io/presets.h"
@@ -57,10 +58,7 @@ static llmc_status open_file(llmc_model_source *source, llmc_error *error) {
             "%s: holds no config; name a folder with config.json and model.safetensors",
             source->path);
     }
-    if (llmc_ends_with(name, ".json")) {
-        source->kind = LLMC_SOURCE_CONFIG;
-        return read_config(source, folder, source->path, error);
-    }
+    if (llmc_ends_with(name, ".json")) return read_config(source, folder, source->path, error);
     source->kind = LLMC_SOURCE_LEGACY;
     LLMC_TRY(look_for_tokenizer(source, folder, "gpt2_tokenizer.bin", error));
     return llmc_legacy_open_source(source, error);
@@ -92,7 +90,7 @@ static llmc_status open_cached(llmc_model_source *source, const char *name, llmc
                      name, DOWNLOAD, name);
 }
 
-static bool is_model_folder(const char *folder) {
+bool llmc_is_model_folder(const char *folder) {
     char config[LLMC_PATH_BYTES];
     return llmc_path_join(config, folder, "config.json", NULL) == LLMC_OK && llmc_is_file(config);
 }
@@ -101,11 +99,9 @@ static llmc_status resolve(llmc_model_source *source, const char *name, llmc_err
     LLMC_REQUIRE(name && name[0], error, "the model's name is empty");
     LLMC_TRY(llmc_path_format(source->path, error, "%s", name));
     // A folder that is no model hides no shape: `-e d12 -o d12` must work twice.
-    if (is_model_folder(name)) return open_folder(source, error);
+    if (llmc_is_model_folder(name)) return open_folder(source, error);
     if (llmc_is_file(name)) return open_file(source, error);
-    if (llmc_find_descriptor(source, name) || llmc_find_preset(source, name)) {
-        return llmc_config_complete(&source->config, error);
-    }
+    if (llmc_find_shape(source, name)) return llmc_config_complete(&source->config, error);
     if (llmc_is_folder(name)) return open_folder(source, error);
     bool looks_like_file = llmc_ends_with(name, ".bin") || llmc_ends_with(name, ".json") ||
                            llmc_ends_with(name, ".safetensors");

@@ -27,6 +27,9 @@ typedef llmc_status llmc_values_taker(void *user, const float *values, int64_t f
 llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_t first,
                                int64_t count, llmc_values_taker *take, void *user,
                                llmc_error *error);
+// Reads a [rows, columns] tensor whole, as [columns, rows]. Free `*values` after a failure too.
+llmc_status llmc_read_transposed(llmc_tensor_reader reader, int64_t tensor, int64_t rows,
+                                 int64_t columns, float **values, llmc_error *error);
 // LLMC_ERROR_DATA, starting with `name`, unless the two have tensors of the same roles and shapes.
 llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config *wanted,
                                     const char *name, llmc_error *error);
@@ -45,11 +48,9 @@ typedef struct llmc_special_tokens {
 } llmc_special_tokens;
 
 typedef enum llmc_source_kind {
-    LLMC_SOURCE_DESCRIPTOR, // d12, gpt2:d12, gpt3:c768
-    LLMC_SOURCE_PRESET,     // llama3.2-1b, ...
-    LLMC_SOURCE_CONFIG,     // a config.json alone
-    LLMC_SOURCE_FOLDER,     // a Hugging Face folder, perhaps in the hub's cache
-    LLMC_SOURCE_LEGACY,     // an llm.c model file
+    LLMC_SOURCE_SHAPE = 0, // with no weights: a descriptor, a preset or a config.json alone
+    LLMC_SOURCE_FOLDER,    // a Hugging Face folder, perhaps in the hub's cache
+    LLMC_SOURCE_LEGACY,    // an llm.c model file
 } llmc_source_kind;
 
 typedef struct llmc_model_source {
@@ -66,6 +67,8 @@ typedef struct llmc_model_source {
     char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
 } llmc_model_source;
 
+// Whether the folder has a config.json.
+bool llmc_is_model_folder(const char *folder);
 // Resolves a --model argument, and checks every tensor's name, shape and span. A model's path
 // wins over a descriptor, a preset or a hub name. LLMC_ERROR_ARGUMENT: `name` is none of them.
 llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error);
@@ -74,8 +77,6 @@ llmc_status llmc_source_load(const llmc_model_source *source, llmc_model *model,
 // Closes the weights' files; the other fields stay. Accepts a zeroed, failed or closed source.
 void llmc_source_close(llmc_model_source *source);
 
-// The presets' names in turn, then NULL.
-const char *llmc_preset_name(int index);
 // "gpt2", "llama", "qwen2" or "qwen3"
 const char *llmc_family_name(llmc_family family);
 
@@ -95,7 +96,9 @@ typedef struct llmc_companions {
 
 // `path` is a folder, or the tokenizer.json in one; a tokenizer file of another name comes alone.
 // What was held before is dropped.
-llmc_status llmc_companions_load(llmc_companions *companions, const char *path, llmc_error *error);
+llmc_status llmc_companions_read(llmc_companions *companions, const char *path, llmc_error *error);
+// Whether there is a tokenizer.json with no tokenizer_config.json.
+bool llmc_companions_lack_config(const llmc_companions *companions);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".
 llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
                                 size_t size, llmc_error *error);

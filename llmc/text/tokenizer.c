@@ -2,7 +2,8 @@
 #include <unistd.h>
 
 #include "llmc/base/file.h"
-#include "llmc/io/huggingface.h"
+#include "llmc/io/hub.h"
+#include "llmc/io/magic.h"
 #include "llmc/text/parts.h"
 
 #define MAIN_FILE "tokenizer.json"
@@ -12,7 +13,6 @@
 #define LEGACY_FILE "gpt2_tokenizer.bin"
 #define END_OF_TEXT "<|endoftext|>"
 
-enum { LEGACY_MAGIC = 20240328, LEGACY_HEADER_BYTES = 1024, GPT2_VOCABULARY = 50257 };
 enum { MAIN_FILE_MIB = 128, SIDE_FILE_MIB = 16 };
 
 static llmc_named_bytes *add_file(llmc_tokenizer *tokenizer, const char *name) {
@@ -46,8 +46,7 @@ static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
         LLMC_TRY(llmc_path_parent(path, path, error));
         LLMC_TRY(llmc_path_join(path, path, name, error));
     }
-    size_t mark = strncmp(file->bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    return llmc_json_parse(document, file->bytes + mark, file->length - mark, path, 1, error);
+    return llmc_json_parse_file(document, file->bytes, file->length, path, error);
 }
 
 static int32_t configured_eos(const llmc_tokenizer *tokenizer, const llmc_json *config) {
@@ -132,37 +131,6 @@ static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error)
     return status;
 }
 
-// llm.c's file: a header, then each token as a length byte and its bytes.
-static llmc_status read_legacy(llmc_tokenizer *tokenizer, const int32_t *header,
-                               llmc_error *error) {
-    llmc_named_bytes *file = tokenizer->info.files;
-    file->name = LEGACY_FILE;
-    int32_t version = header[1], count = header[2];
-    int32_t end = version == 1 ? GPT2_VOCABULARY - 1 : header[3];
-    if ((version != 2 && (version != 1 || count != GPT2_VOCABULARY)) || end < 0 || end >= count ||
-        count > LLMC_MOST_TOKENS) {
-        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "has version %d, %d tokens and end token %d; expected version 2 "
-                                  "with the end among its tokens, or version 1 with 50257",
-                                  version, count, end);
-    }
-    llmc_token *tokens = tokenizer->bpe.tokens = calloc((size_t)count, sizeof *tokens);
-    llmc_buffer_append(&tokenizer->bpe.spellings, file->bytes, file->length);
-    if (!tokens || tokenizer->bpe.spellings.failed) return LLMC_NO_MEMORY(error);
-    size_t at = LEGACY_HEADER_BYTES;
-    for (int32_t id = 0; id < count; id++) {
-        uint8_t length = at < file->length ? (uint8_t)file->bytes[at] : 0;
-        tokens[id] = (llmc_token){.offset = (uint32_t)at + 1, .length = length};
-        at += 1u + length;
-        if (at <= file->length) continue;
-        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "is cut short in token %d of %d", id, count);
-    }
-    tokenizer->info.vocabulary = count;
-    tokenizer->info.eos = tokenizer->info.delimiter = end;
-    return LLMC_OK;
-}
-
 static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
     static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, TEMPLATE_FILE};
     char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
@@ -181,17 +149,18 @@ static llmc_status read_files(llmc_tokenizer *tokenizer, llmc_error *error) {
     const char *path = tokenizer->info.name;
     llmc_named_bytes *file = add_file(tokenizer, MAIN_FILE);
     LLMC_TRY(llmc_read_file(path, MAIN_FILE_MIB * LLMC_MIB, &file->bytes, &file->length, error));
-    int32_t header[4] = {0};
-    memcpy(header, file->bytes, file->length < sizeof header ? file->length : sizeof header);
-    if (header[0] == LEGACY_MAGIC) return read_legacy(tokenizer, header, error);
+    llmc_file_start start = llmc_start_of(file->bytes, file->length);
+    if (start.words[0] == LLMC_LEGACY_TOKENIZER_MAGIC) {
+        file->name = LEGACY_FILE;
+        return llmc_read_legacy_vocabulary(tokenizer, file, error);
+    }
     if (file->bytes[strspn(file->bytes, " \t\r\n\xef\xbb\xbf")] != '{') {
+        const char *found = llmc_recognize_file(&start, file->length);
         return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "%s (first word %d); expected a tokenizer.json, or llm.c's "
+                                  "is %s (first word %d); expected a tokenizer.json, or llm.c's "
                                   "tokenizer file (magic %d)",
-                                  file->length == 0       ? "is empty"
-                                  : file->bytes[0] == '<' ? "is a web page"
-                                                          : "is not a tokenizer",
-                                  header[0], LEGACY_MAGIC);
+                                  found ? found : "not a tokenizer", start.words[0],
+                                  LLMC_LEGACY_TOKENIZER_MAGIC);
     }
     if (strcmp(llmc_path_name(path), MAIN_FILE) == 0) LLMC_TRY(read_side_files(tokenizer, error));
     return read_json_files(tokenizer, error);
@@ -235,29 +204,27 @@ static bool find_in_folder(const char *folder, char *path) {
            (llmc_path_join(path, folder, LEGACY_FILE, NULL) == LLMC_OK && llmc_is_file(path));
 }
 
-bool llmc_folder_has_tokenizer(const char *folder) {
-    char path[LLMC_PATH_BYTES];
-    return find_in_folder(folder, path);
+llmc_status llmc_resolve_tokenizer(char *path, const char *name, llmc_error *error) {
+    if (access(name, F_OK) == 0 || !llmc_is_hub_name(name) || llmc_ends_with(name, ".json") ||
+        llmc_ends_with(name, ".bin")) {
+        return llmc_path_format(path, error, "%s", name);
+    }
+    LLMC_TRY(llmc_find_in_hub_cache(path, name, error));
+    if (path[0]) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                     "%s: is not a file, a folder, or a model in the hub cache; to "
+                     "download a model, run: data/download_model.sh %s",
+                     name, name);
 }
 
 llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, llmc_error *error) {
     LLMC_REQUIRE(path && tokenizer, error, "path or tokenizer is NULL");
     *tokenizer = NULL;
-    char cached[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
-    if (access(path, F_OK) != 0 && llmc_is_hub_name(path) && !llmc_ends_with(path, ".json") &&
-        !llmc_ends_with(path, ".bin")) {
-        LLMC_TRY(llmc_find_in_hub_cache(cached, path, error));
-        if (!*cached) {
-            return LLMC_FAIL(error, LLMC_ERROR_FILE,
-                             "%s: is not a file, a folder, or a model in the hub cache; to "
-                             "download a model, run: data/download_model.sh %s",
-                             path, path);
-        }
-        path = cached;
-    }
-    if (!llmc_is_folder(path)) return create(path, read_files, tokenizer, error);
-    if (find_in_folder(path, inside)) return create(inside, read_files, tokenizer, error);
-    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, path);
+    char found[LLMC_PATH_BYTES], inside[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_resolve_tokenizer(found, path, error));
+    if (!llmc_is_folder(found)) return create(found, read_files, tokenizer, error);
+    if (find_in_folder(found, inside)) return create(inside, read_files, tokenizer, error);
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, found);
 }
 
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error) {

@@ -4,8 +4,8 @@
 
 #include "llmc/llmc.h"
 
-// Whether a folder holds a file that llmc_tokenizer_load would read.
-bool llmc_folder_has_tokenizer(const char *folder);
+// Sets `path`, of LLMC_PATH_BYTES, to a hub name's folder in the cache, or else to `name` itself.
+llmc_status llmc_resolve_tokenizer(char *path, const char *name, llmc_error *error);
 
 // The built-in tokenizer: id n is byte n, and id 256 is <|endoftext|>.
 enum { LLMC_BYTE_VOCABULARY = 257 };
