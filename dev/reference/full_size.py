@@ -1,7 +1,7 @@
 """Full-size random models, and a slice of the real GPT-2, against transformers on one GPU.
 
 In fp32 they must match. In bf16 each output and gradient may err at most twice as much as it does
-under transformers' bf16 autocast.
+under transformers' bf16 autocast; for the slice, over many batches (see pooled.py).
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
+import pooled
 import samples
 from programs import ROOT
-from traces import Model, Settings, write_reference
+from traces import Settings, write_reference
 
 SEQUENCES, LENGTH = 2, 256
-SLICE, SLICE_LAYERS, SLICE_VOCABULARY = "gpt2-slice", 2, 2048
+SLICE, SLICE_LAYERS, SLICE_VOCABULARY, SLICE_BATCHES = "gpt2-slice", 2, 2048, 16
 
 LLAMA = samples.llama3_rope(32.0, 8192) | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
 TIED = {"tie_word_embeddings": True}
@@ -52,26 +52,49 @@ def make_slice(folder: Path) -> None:
     )
 
 
-def prepare(name: str, arguments: argparse.Namespace) -> tuple[Model, Tensor]:
-    if name == SLICE:
-        tokens = samples.read_tokens(arguments.slice / "tokens.txt")
-        return samples.load(arguments.slice).to(arguments.device), samples.batch_of(
-            tokens, 1, LENGTH
-        )
+def compare(arguments: argparse.Namespace, *operands: Path | str) -> tuple[bool, str]:
+    program = ROOT / ("test_gpt2cu" if arguments.device == "cuda" else "test_gpt2")
+    command = [program, *arguments.flags, *operands]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.returncode == 0, result.stdout + result.stderr
+
+
+def write_random(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     family, config = RANDOM_MODELS[name]
     if arguments.layers:
         config = config | {"num_hidden_layers": arguments.layers}
     with torch.device(arguments.device):
         model = samples.random_model(family, config, lively=False)
-    return model, samples.random_batch(model.config.vocab_size, SEQUENCES, LENGTH)
+    samples.save_in_bf16(model, folder)
+    batch = samples.random_batch(model.config.vocab_size, SEQUENCES, LENGTH)
+    write_reference(folder / "reference.safetensors", model, batch, Settings(steps=0), True)
 
 
-def check(program: str, folder: Path, flags: list[str]) -> bool:
-    command = [str(ROOT / program), *flags, str(folder)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+def check_random(folder: Path, arguments: argparse.Namespace) -> bool:
+    passed, output = compare(arguments, folder)
     (folder / "model.safetensors").unlink()
-    print(result.stdout + result.stderr, flush=True)
-    return result.returncode == 0
+    print(output, flush=True)
+    return passed
+
+
+def write_slice(folder: Path, arguments: argparse.Namespace) -> None:
+    """Each batch starts the text somewhere else, and wraps round."""
+    model = samples.load(arguments.slice).to(arguments.device)
+    tokens = samples.read_tokens(arguments.slice / "tokens.txt")
+    folder.mkdir()
+    for start in range(0, LENGTH, LENGTH // SLICE_BATCHES):
+        batch = samples.batch_of(tokens.roll(-start), 1, LENGTH)
+        write_reference(folder / f"{start}.safetensors", model, batch, Settings(steps=0), True)
+
+
+def check_slice(folder: Path, arguments: argparse.Namespace) -> bool:
+    def table(reference: Path) -> str:
+        return compare(arguments, "--verbose", arguments.slice, reference)[1]
+
+    with ThreadPoolExecutor(4) as pool:
+        measures = pooled.read(pool.map(table, folder.iterdir()))
+    print(*pooled.describe(f"{SLICE} against its reference", measures), "", sep="\n", flush=True)
+    return all(measure.passes for measure in measures)
 
 
 def main() -> int:
@@ -83,22 +106,23 @@ def main() -> int:
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick try")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments, flags = parser.parse_known_args()
+    arguments.flags = flags
     if arguments.make_slice or (SLICE in arguments.models and not arguments.slice.exists()):
         make_slice(arguments.slice)
     if arguments.make_slice:
         return 0
 
-    program = "test_gpt2cu" if arguments.device == "cuda" else "test_gpt2"
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         checks = []
         for name in arguments.models:
             folder = Path(scratch) / name
-            model, batch = prepare(name, arguments)
-            samples.save_in_bf16(model, folder)
-            write_reference(folder / "reference.safetensors", model, batch, Settings(steps=0), True)
-            del model
+            if name == SLICE:
+                write_slice(folder, arguments)
+            else:
+                write_random(name, folder, arguments)
             torch.cuda.empty_cache()
-            checks.append(pool.submit(check, program, folder, flags))
+            check = check_slice if name == SLICE else check_random
+            checks.append(pool.submit(check, folder, arguments))
         return 0 if all(future.result() for future in checks) else 1
 
 
