@@ -25,11 +25,6 @@ struct Shape {
         if (!matrix || row >= op.rows || column(item) >= op.width) return {};
         return load<N>(static_cast<const T *>(matrix) + row * op.width + column(item));
     }
-    __device__ static void prefetch(const void *matrix, const llmc_norm &op, int64_t row,
-                                    int item) {
-        if (!matrix || row < 0 || column(item) >= op.width) return;
-        prefetch_to_l2(static_cast<const T *>(matrix) + row * op.width + column(item));
-    }
     __device__ static void write(void *matrix, const llmc_norm &op, int64_t row, int item,
                                  const Values &values) {
         if (row >= op.rows || column(item) >= op.width) return;
@@ -41,23 +36,36 @@ struct Shape {
 template <int COUNT>
 __device__ void sum_over_block(float (&values)[COUNT], int turn) {
     __shared__ Vector<float, COUNT> of_warp[2][MOST_THREADS / WARP];
-    Vector<float, COUNT> own;
+    // The lanes share out the values as they sum, which takes fewer shuffles than a sum of each.
+    int gap = WARP / 2;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        own.at[i] = warp_sum(values[i]);
-        values[i] = 0;
+    for (int half = COUNT / 2; half > 0; half /= 2, gap /= 2) {
+        bool upper = lane_index() & gap;
+#pragma unroll
+        for (int i = 0; i < half; i++) {
+            float kept = upper ? values[half + i] : values[i];
+            float given = upper ? values[i] : values[half + i];
+            values[i] = kept + __shfl_xor_sync(ALL_LANES, given, gap);
+        }
     }
-    if (threadIdx.x % WARP == 0) of_warp[turn][threadIdx.x / WARP] = own;
+    constexpr int LANES = WARP / COUNT;
+    float own = warp_sum<LANES>(values[0]);
+    if (lane_index() % LANES == 0) of_warp[turn][threadIdx.x / WARP].at[lane_index() / LANES] = own;
     __syncthreads();
-    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) {
+    Vector<float, COUNT> total = of_warp[turn][0];
+#pragma unroll 1
+    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) {
         Vector<float, COUNT> other = of_warp[turn][warp];
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) values[i] += other[i];
+        for (int i = 0; i < COUNT; i++) total.at[i] += other[i];
     }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) values[i] = total[i];
 }
 
 template <typename S>
 __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
+    using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
     int64_t first_row = int64_t(gridDim.x - 1 - blockIdx.x) * ROWS;
     typename S::Values x[ROWS][ITEMS], branch[ROWS][ITEMS];
@@ -72,11 +80,9 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
 #pragma unroll
     for (int at = 0; at < ROWS * ITEMS; at++) {
         int r = at / ITEMS, item = at % ITEMS;
+        x[r][item] = vector_of<T, N>([&](int i) { return x[r][item][i] + branch[r][item][i]; });
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            x[r][item].set(i, x[r][item][i] + branch[r][item][i]);
-            mean[r] += x[r][item][i];
-        }
+        for (int i = 0; i < N; i++) mean[r] += x[r][item][i];
         if (op.branch) S::write(op.sum, op, first_row + r, item, x[r][item]);
     }
     if (op.centered) sum_over_block(mean, 0);
@@ -105,69 +111,89 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
         auto weight = S::read(op.weight, op, 0, item), bias = S::read(op.bias, op, 0, item);
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                x[r][item].set(i, (x[r][item][i] - mean[r]) * scale[r] * weight[i] + bias[i]);
-            }
-            S::write(op.out, op, first_row + r, item, x[r][item]);
+            auto out = [&](int i) {
+                return (x[r][item][i] - mean[r]) * scale[r] * weight[i] + bias[i];
+            };
+            S::write(op.out, op, first_row + r, item, vector_of<T, N>(out));
         }
     }
 }
 
 // With g = dout * weight and n the normalized input: dx = (g - mean(g) - n * mean(g * n)) * scale.
 // partial: [blocks, 2, width], each block's share of dweight and dbias.
+//
+// Few blocks fit, so the loop is short of instruction slots and cannot hide memory's latency: it
+// moves one offset along, and asks for the next turn's rows early.
 template <typename S>
 __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, float *partial) {
+    using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
     Vector<float, N> dweight[ITEMS] = {}, dbias[ITEMS] = {};
     typename S::Values weight[ITEMS];
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) weight[item] = S::read(op.weight, op, 0, item);
 
-    float per_column = 1.0f / float(op.width);
-    int turn = 0;
-    for (int64_t first_row = (llmc_ceil_div(op.rows, ROWS) - 1 - blockIdx.x) * ROWS; first_row >= 0;
-         first_row -= gridDim.x * ROWS, turn ^= 1) {
-        typename S::Values x[ROWS][ITEMS], dout[ROWS][ITEMS], dx[ROWS][ITEMS];
-        float mean[ROWS], scale[ROWS], sums[2 * ROWS] = {};
+    auto *x = static_cast<const T *>(op.x), *dout = static_cast<const T *>(op.dout),
+         *dresidual = static_cast<const T *>(op.dresidual);
+    int rows = int(op.rows), width = int(op.width), stride = gridDim.x * ROWS;
+    float per_column = 1.0f / float(width);
+    int first_row = ((rows - 1) / ROWS - blockIdx.x) * ROWS;
+    int64_t first = int64_t(first_row) * width, step = int64_t(stride) * width;
+    for (int turn = 0; first_row >= 0; first_row -= stride, first -= step, turn ^= 1) {
+        // Calls visit(r, item, its offset) for this thread's vectors.
+        auto each_vector = [&](auto visit) {
 #pragma unroll
-        for (int at = 0; at < ROWS * ITEMS; at++) {
-            int r = at / ITEMS, item = at % ITEMS;
-            x[r][item] = S::read(op.x, op, first_row + r, item);
-            dout[r][item] = S::read(op.dout, op, first_row + r, item);
-            dx[r][item] = S::read(op.dresidual, op, first_row + r, item);
-            int64_t next_row =
-                first_row + r - gridDim.x * ROWS; // few blocks fit, too few to hide latency
-            S::prefetch(op.x, op, next_row, item);
-            S::prefetch(op.dout, op, next_row, item);
-            S::prefetch(op.dresidual, op, next_row, item);
-            int64_t row = llmc_min(first_row + r, op.rows - 1);
-            mean[r] = op.statistics[2 * row];
-            scale[r] = op.statistics[2 * row + 1];
+            for (int at = 0; at < ROWS * ITEMS; at++) {
+                int r = at / ITEMS, item = at % ITEMS;
+                if (r < rows - first_row && S::column(item) < width)
+                    visit(r, item, first + (r * width + S::column(item)));
+            }
+        };
+        typename S::Values inputs[ROWS][ITEMS] = {}, upstream[ROWS][ITEMS] = {},
+                           dx[ROWS][ITEMS] = {};
+        each_vector([&](int r, int item, int64_t at) {
+            inputs[r][item] = load<N>(x + at);
+            upstream[r][item] = load<N>(dout + at);
+            if (dresidual) dx[r][item] = load<N>(dresidual + at);
+        });
+        float mean[ROWS], scale[ROWS], sums[2 * ROWS] = {};
+        const float *statistics = op.statistics + 2 * int64_t(first_row);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            mean[r] = r < rows - first_row ? statistics[2 * r] : 0;
+            scale[r] = r < rows - first_row ? statistics[2 * r + 1] : 0;
         }
+        if (first_row >= stride) {
+            prefetch_to_l2(statistics - 2 * stride);
+            each_vector([&](int, int, int64_t at) {
+                prefetch_to_l2(x + (at - step));
+                prefetch_to_l2(dout + (at - step));
+                if (dresidual) prefetch_to_l2(dresidual + (at - step));
+            });
+        }
+
+        float normed[ROWS][ITEMS][N], g[ROWS][ITEMS][N];
 #pragma unroll
         for (int at = 0; at < ROWS * ITEMS * N; at++) {
             int r = at / N / ITEMS, item = at / N % ITEMS, i = at % N;
-            float normed = (x[r][item][i] - mean[r]) * scale[r], d = dout[r][item][i];
-            dweight[item].at[i] += d * normed;
+            float n = (inputs[r][item][i] - mean[r]) * scale[r], d = upstream[r][item][i];
+            normed[r][item][i] = n;
+            g[r][item][i] = d * weight[item][i];
+            dweight[item].at[i] += d * n;
             dbias[item].at[i] += d;
-            sums[2 * r] += d * weight[item][i];
-            sums[2 * r + 1] += d * weight[item][i] * normed;
+            sums[2 * r] += g[r][item][i];
+            sums[2 * r + 1] += g[r][item][i] * n;
         }
         sum_over_block(sums, turn);
-#pragma unroll
-        for (int at = 0; at < ROWS * ITEMS; at++) {
-            int r = at / ITEMS, item = at % ITEMS;
+        each_vector([&](int r, int item, int64_t at) {
             float shift = op.centered ? sums[2 * r] * per_column : 0;
-            float slope = sums[2 * r + 1] * per_column * scale[r];
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                float g = dout[r][item][i] * weight[item][i] - shift;
-                dx[r][item].set(i, dx[r][item][i] +
-                                       (g - (x[r][item][i] - mean[r]) * slope) * scale[r]);
-            }
-            S::write(op.dx, op, first_row + r, item, dx[r][item]);
-        }
+            float slope = sums[2 * r + 1] * per_column;
+            auto result = [&](int i) {
+                return dx[r][item][i] +
+                       (g[r][item][i] - shift - normed[r][item][i] * slope) * scale[r];
+            };
+            store(static_cast<T *>(op.dx) + at, vector_of<T, N>(result));
+        });
     }
 
 #pragma unroll

@@ -16,7 +16,15 @@ template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
     T at[N];
 
-    __device__ float operator[](int i) const { return float(at[i]); }
+    __device__ float operator[](int i) const {
+        if constexpr (std::is_same_v<T, bf16> && N % 2 == 0) { // one instruction, not two
+            uint32_t pair;
+            memcpy(&pair, at + i / 2 * 2, sizeof pair);
+            return __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+        } else {
+            return float(at[i]);
+        }
+    }
     __device__ void set(int i, float value) { at[i] = T(value); }
 };
 
@@ -71,6 +79,22 @@ __device__ inline float2 unpack_pair(uint32_t bits) {
     } else {
         return __half22float2(*reinterpret_cast<const __half2 *>(&bits));
     }
+}
+
+// Rounds value(i) for each element, a pair at a time where it can.
+template <typename T, int N, typename Value>
+__device__ inline Vector<T, N> vector_of(Value value) {
+    Vector<T, N> values;
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+        uint32_t pairs[N / 2];
+#pragma unroll
+        for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_pair<T>(value(i), value(i + 1));
+        memcpy(static_cast<void *>(&values), pairs, sizeof pairs);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) values.set(i, value(i));
+    }
+    return values;
 }
 
 // One instruction, good to 2 ulp; results below 2^-126 become 0.
