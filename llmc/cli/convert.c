@@ -22,7 +22,7 @@ static const llmc_option OPTIONS[] = {
     {NULL, "--dtype", LLMC_CHOICE(settings, dtype, "same|fp32|bf16"), "same",
      "the type of the weights written; fp16 goes into a .bin as fp32"},
     {NULL, "--tokenizer", LLMC_TEXT(settings, tokenizer, "PATH"), NULL,
-     "a tokenizer, or its folder, in place of the source's"},
+     "a tokenizer, its folder or a hub name, in place of the source's"},
     {0},
 };
 

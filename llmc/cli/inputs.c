@@ -6,10 +6,11 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
+#include "llmc/io/presets.h"
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
 
-enum { DEFAULT_LENGTH = 1024, GPT2_VOCABULARY = 50257 };
+enum { DEFAULT_LENGTH = 1024 };
 
 void llmc_close_inputs(llmc_inputs *inputs) {
     llmc_model_destroy(inputs->model);
@@ -29,7 +30,7 @@ llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t
 // ---- A tokenizer and data
 
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error) {
-    bool is_gpt2 = inputs->bundle.checkpoint.source.config.vocabulary == GPT2_VOCABULARY;
+    bool is_gpt2 = inputs->bundle.checkpoint.source.config.vocabulary == LLMC_GPT2_VOCABULARY;
     if (inputs->bundle.tokenizer || !is_gpt2 || !llmc_is_file(LEGACY_TOKENIZER)) return LLMC_OK;
     return llmc_bundle_open_tokenizer(&inputs->bundle, LEGACY_TOKENIZER, error);
 }

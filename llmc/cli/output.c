@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "llmc/base/common.h"
-#include "llmc/io/json.h"
+#include "llmc/base/utf8.h"
 
 void llmc_note(const char *format, ...) {
     llmc_error note;

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "llmc/io/json.h"
+#include "llmc/base/utf8.h"
 
 #define DASH "\xe2\x80\x93"
 #define LARGEST_WHOLE 1e15
