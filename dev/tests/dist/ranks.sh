@@ -72,8 +72,8 @@ each_step_matches_from_the_same_checkpoint() {
     # A split head rounds the logits' gradients differently, each by up to 2^-8 of its value.
     by_tcp 2 split "${flags[@]}" -m 3 -n 1 -x 3 -z 1 --vocab-parallel
     for step in 1 2 3; do retrace split split_alone $step "${flags[@]}" -m 6; done
-    same_steps split_alone split 5e-3
-    close_metric split_alone split 2e-3 validation loss
+    same_steps split_alone split 1e-3
+    close_metric split_alone split 1e-4 validation loss
     report_differences 'split head'
 
     # With a whole head, only the order of fp32 sums differs.
@@ -82,7 +82,7 @@ each_step_matches_from_the_same_checkpoint() {
     by_tcp 2 whole "${flags[@]}" -m 3 -n 1 -x 6 -z 1 -y 1
     for step in 4 5 6; do retrace whole whole_alone $step "${flags[@]}" -m 6; done
     same_steps whole_alone whole
-    close_metric whole_alone whole 2e-3 validation loss
+    close_metric whole_alone whole 1e-4 validation loss
     report_differences 'whole head'
 }
 

@@ -92,7 +92,7 @@ static void add_fast_options(op_suite *suite) {
         spec.rows = 100, spec.vocabulary = 300, spec.width = 64, spec.limit = 0;
         op_add_loss(suite, OP_USUAL, LLMC_BF16, spec);
     }
-    // With the label's entry rounded to bf16, dx would err by 1.7e-3.
+    // With the label's entry rounded to bf16, dx would err by 1.6e-3.
     ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 264, .ignored = 0.2,
         .hopper_dx_tolerance = 4e-4);
     ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 72, .ranks = 3, .softcap = 20, .gap = 8,
