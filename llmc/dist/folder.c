@@ -19,7 +19,7 @@ typedef struct folder_transport {
     llmc_transport base;
     double timeout;
     int64_t round;
-    char place[LLMC_PATH_BYTES], session[LLMC_PATH_BYTES];
+    char place[LLMC_PATH_BYTES], subfolder[LLMC_PATH_BYTES];
 } folder_transport;
 
 typedef struct file_name {
@@ -34,7 +34,7 @@ static file_name note_of(const folder_transport *folder, const char *kind, int32
 
 static file_name piece_of(const folder_transport *folder, int64_t round, int32_t rank) {
     file_name name;
-    snprintf(name.path, sizeof name.path, "%s/%" PRId64 ".%d", folder->session, round, (int)rank);
+    snprintf(name.path, sizeof name.path, "%s/%" PRId64 ".%d", folder->subfolder, round, (int)rank);
     return name;
 }
 
@@ -100,14 +100,14 @@ static void close_folder(llmc_transport *transport, bool together) {
     if (together && transport->rank > 0) {
         publish(piece_of(folder, last, transport->rank).path, "", 0, NULL);
     }
-    if (transport->rank == 0 && folder->session[0]) {
+    if (transport->rank == 0 && folder->subfolder[0]) {
         double since = llmc_seconds();
         for (int32_t peer = 1; together && peer < transport->ranks; peer++) {
             while (together && !llmc_is_file(piece_of(folder, last, peer).path)) {
                 together = wait_for(folder, peer, since, NULL) == LLMC_OK;
             }
         }
-        llmc_remove(folder->session, NULL);
+        llmc_remove(folder->subfolder, NULL);
     }
     free(folder);
 }
@@ -119,15 +119,15 @@ static uint64_t draw_number(void) {
                        (uint64_t)getpid());
 }
 
-static llmc_status name_session(folder_transport *folder, uint64_t number, llmc_error *error) {
-    return llmc_path_format(folder->session, error, "%s/llmc-%016" PRIx64, folder->place, number);
+static llmc_status name_subfolder(folder_transport *folder, uint64_t number, llmc_error *error) {
+    return llmc_path_format(folder->subfolder, error, "%s/llmc-%016" PRIx64, folder->place, number);
 }
 
 // A rank has arrived once it has written round 0, which only a fresh welcome leads it to.
 static llmc_status host(folder_transport *folder, llmc_error *error) {
     uint64_t welcome[2] = {0, draw_number()}, hello;
-    LLMC_TRY(name_session(folder, welcome[1], error));
-    LLMC_TRY(llmc_make_folder(folder->session, error));
+    LLMC_TRY(name_subfolder(folder, welcome[1], error));
+    LLMC_TRY(llmc_make_folder(folder->subfolder, error));
     double since = llmc_seconds();
     for (int32_t peer = 1; peer < folder->base.ranks; peer++) {
         while (!llmc_is_file(piece_of(folder, 0, peer).path)) {
@@ -152,7 +152,7 @@ static llmc_status visit(folder_transport *folder, llmc_error *error) {
            welcome[0] != hello) {
         LLMC_TRY(wait_for(folder, 0, since, error));
     }
-    LLMC_TRY(name_session(folder, welcome[1], error));
+    LLMC_TRY(name_subfolder(folder, welcome[1], error));
     return publish(piece_of(folder, 0, rank).path, "", 0, error);
 }
 
