@@ -23,6 +23,13 @@ the_last_step_is_always_saved() {
     same_checkpoint alone crashed 3
 }
 
+a_users_file_under_a_logs_name_is_kept() {
+    seq 2000 | sed 's/.*/{"text": "row &"}/' >samples.jsonl
+    cp samples.jsonl kept
+    refused 1 'samples.jsonl that llmc did not write' train -i samples.jsonl -x 2 -o .
+    cmp kept samples.jsonl
+}
+
 old_checkpoints_go_as_in_llm_c() {
     train -x 13 -n 2 -nk 2 -nm 4 -o run
     equal "$(saved_steps run)" '4 8 10 12 13'
@@ -225,7 +232,8 @@ format_1_still_opens() {
     equal "$(grep recent_losses run/step_00000023/trainer.json | wc -w)" 24
 }
 
-run_tests the_last_step_is_always_saved old_checkpoints_go_as_in_llm_c \
+run_tests a_users_file_under_a_logs_name_is_kept \
+    the_last_step_is_always_saved old_checkpoints_go_as_in_llm_c \
     resumes_from_every_step_with_unequal_shards every_family_resumes \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \

@@ -45,6 +45,7 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
     const char *folder = job->flags.folder;
     int64_t newest;
     if (llmc_group_rank(job->group) == 0) {
+        LLMC_TRY(llmc_log_refuse_foreign(folder, error));
         LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
     } else if (!llmc_is_folder(folder)) {
         return LLMC_OK;

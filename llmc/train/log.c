@@ -74,6 +74,20 @@ bool llmc_log_exists(const char *folder) {
     return has_bytes(folder, LLMC_MAIN_LOG) || has_bytes(folder, LLMC_METRICS_LOG);
 }
 
+llmc_status llmc_log_refuse_foreign(const char *folder, llmc_error *error) {
+    static const char *const NAMES[] = {LLMC_METRICS_LOG, LLMC_SAMPLES_LOG, LLMC_RUN_FILE};
+    char main_log[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(main_log, folder, LLMC_MAIN_LOG, error));
+    if (llmc_is_file(main_log)) return LLMC_OK; // a run makes this one first
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        if (!has_bytes(folder, NAMES[i])) continue;
+        return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                         "%s: holds a %s that llmc did not write: choose another -o", folder,
+                         NAMES[i]);
+    }
+    return LLMC_OK;
+}
+
 llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error) {
     LLMC_TRY(open_from(&log->main, folder, LLMC_MAIN_LOG, step, error));
     LLMC_TRY(open_from(&log->metrics, folder, LLMC_METRICS_LOG, step, error));

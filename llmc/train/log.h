@@ -34,6 +34,8 @@ typedef struct llmc_log {
 
 // Whether main.log or metrics.jsonl has something in it.
 bool llmc_log_exists(const char *folder);
+// Fails if a run in this folder would overwrite a file that no run wrote.
+llmc_status llmc_log_refuse_foreign(const char *folder, llmc_error *error);
 // Opens the logs to go on after `step` steps. Whatever was logged from then on is dropped.
 llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error);
 // May be called while another thread writes.
