@@ -20,7 +20,7 @@ endif
 include make/toolchain.mk
 
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
-CLI_OBJECTS := $(call objects,$(filter-out llmc/cli/main.c,$(wildcard llmc/cli/*.c)))
+CLI_OBJECTS := $(call objects,$(filter-out llmc/cli/main.c,$(wildcard llmc/cli/*.c llmc/cli/*/*.c)))
 HOST_OBJECTS := $(call objects,$(filter-out llmc/cli/% llmc/cuda/absent.c,$(wildcard llmc/*/*.c llmc/*/*/*.c)))
 NO_CUDA_OBJECTS := $(call objects,llmc/cuda/absent.c)
 CUDA_OBJECTS := $(call objects,$(wildcard llmc/cuda/*.cu llmc/cuda/*/*.cu))

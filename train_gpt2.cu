@@ -1,4 +1,4 @@
-// Trains on a GPU. The flags are those of `llmc train`; the loop is in llmc/train/loop.c, and the
+// Trains on a GPU. The flags are those of `llmc train`; the loop is in llmc/cli/loop.c, and the
 // kernels are in llmc/cuda/.
 #include "llmc/cli/commands.h"
 

@@ -113,7 +113,7 @@ typedef struct llmc_fp8_linear {
     bool accumulate;
 } llmc_fp8_linear;
 
-enum { LLMC_MOST_HEAD_SIZE = 512 }; // of a model; the GPU's q/k norm keeps a head in shared memory
+enum { LLMC_MAX_HEAD_SIZE = 512 }; // of a model; the GPU's q/k norm keeps a head in shared memory
 
 // Rotary positions on the q and k heads of packed [rows, (heads + 2 * kv_heads) * head_size],
 // after an optional RMSNorm of each head. Element i pairs with i + head_size / 2.

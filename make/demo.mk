@@ -2,7 +2,7 @@
 # remake it, since that would relink every program.
 
 DEMO_DOCS := $(sort $(wildcard README.md docs/*.md))
-DEMO_SOURCES := $(sort $(wildcard llmc/*.h llmc/model/*.[ch] llmc/train/*.[ch]))
+DEMO_SOURCES := $(sort $(wildcard llmc/*.h llmc/model/*.[ch] llmc/checkpoint/*.[ch]))
 
 $(BUILD)/demo_text.c: make/demo.mk $(DEMO_DOCS)
 	@mkdir -p $(@D)

@@ -15,7 +15,7 @@ fuzz:
 	    CFLAGS="-O1 -g -fsanitize=fuzzer-no-link,$(FUZZ_SANITIZERS)" \
 	    LDFLAGS="-fsanitize=fuzzer,$(FUZZ_SANITIZERS)"
 
-$(BUILD)/fuzz_%: $(BUILD)/dev/fuzz/fuzz_%.c.o $(BUILD)/libllmc_cpu.a
+$(BUILD)/fuzz_%: $(BUILD)/dev/fuzz/fuzz_%.c.o $(BUILD)/libcli.a $(BUILD)/libllmc_cpu.a
 	$(LINK_CPU)
 
 run-fuzzers: $(addprefix run-fuzzer-,$(FUZZ_TARGETS))

@@ -2,8 +2,8 @@
 
 .PHONY: test-dist
 
-$(BUILD)/llmc/dist/mpi.c.o $(BUILD)/llmc/cuda/collectives.cu.o: $(BUILD)/ranks.flags
-$(BUILD)/llmc/dist/mpi.c.o: private ALL_CFLAGS += $(MPI_CFLAGS)
+$(BUILD)/llmc/parallel/mpi.c.o $(BUILD)/llmc/cuda/collectives.cu.o: $(BUILD)/ranks.flags
+$(BUILD)/llmc/parallel/mpi.c.o: private ALL_CFLAGS += $(MPI_CFLAGS)
 $(BUILD)/llmc/cuda/collectives.cu.o: private ALL_NVCCFLAGS += $(NCCL_FLAGS)
 
 # As two NCCL ranks on one GPU: make test-dist TRAINER=train_gpt2cu

@@ -22,7 +22,7 @@ SERIES = {  # label, colour, and whether the mark is filled
 LEFT, TOP, GAP, BOTTOM = 58, 82, 22, 46
 WIDTH, HEIGHT = 190, 200  # of a panel
 LEGEND_PANELS = 4  # the legend is as wide as this many
-LEAST_MIB, MOST_MIB = 0.5, 32768
+LEAST_MIB, MAX_MIB = 0.5, 32768
 MEMORY_TICKS = (1, 16, 256, 4096)
 
 
@@ -50,7 +50,7 @@ def panel(at: int, shape: str, marks: dict[str, tuple[float, float]], most: int)
     left = LEFT + at * (WIDTH + GAP)
 
     def x_of(mib: float) -> float:
-        return left + WIDTH * math.log(max(mib, LEAST_MIB) / LEAST_MIB, MOST_MIB / LEAST_MIB)
+        return left + WIDTH * math.log(max(mib, LEAST_MIB) / LEAST_MIB, MAX_MIB / LEAST_MIB)
 
     def y_of(ratio: float) -> float:
         return TOP + HEIGHT * (1 - ratio / most)

@@ -2,10 +2,10 @@
 // sound and whose checksums match, and then for a log. Run it from the repository's root.
 #include "dev/fuzz/fuzz.h"
 #include "llmc/base/common.h"
+#include "llmc/checkpoint/checkpoint.h"
+#include "llmc/checkpoint/checksums.h"
+#include "llmc/checkpoint/log.h"
 #include "llmc/data/corpus.h"
-#include "llmc/train/checkpoint.h"
-#include "llmc/train/checksums.h"
-#include "llmc/train/log.h"
 
 #define SOUND_CHECKPOINT "dev/fuzz/seeds/checkpoint"
 

@@ -1,6 +1,6 @@
 // Any log gives a page or an error, and none of its text becomes markup.
 #include "dev/fuzz/fuzz.h"
-#include "llmc/report/page.h"
+#include "llmc/cli/report/page.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     // The first line is run.json, and the rest is the log.

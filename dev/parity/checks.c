@@ -8,7 +8,7 @@
 // Records each of the comparison's runs, and reports.
 static llmc_status compare(parity_suite *suite, const llmc_model_source *source,
                            trace_comparison comparison, llmc_error *error) {
-    trace traces[TRACE_MOST_RUNS] = {0};
+    trace traces[TRACE_MAX_RUNS] = {0};
     llmc_status status = LLMC_OK;
     for (int i = 0; i < comparison.count && status == LLMC_OK; i++) {
         status = trace_record(&traces[i], &comparison.reference->task, source, &comparison.runs[i],

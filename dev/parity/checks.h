@@ -6,7 +6,7 @@
 
 typedef struct parity_suite {
     llmc_device *cpu;
-    trace_run runs[TRACE_MOST_RUNS]; // each precision with each set of kernels
+    trace_run runs[TRACE_MAX_RUNS]; // each precision with each set of kernels
     int run_count;
     bool tight, verbose; // as in trace_comparison
     int failures;

@@ -106,7 +106,7 @@ static bool is_worse(verdict a, verdict b) {
 static void print_row(const trace_comparison *c, int64_t first) {
     const trace *t = c->traces;
     row_name row = row_of(c, &t->entries[first]);
-    verdict worst[TRACE_MOST_RUNS] = {{0}};
+    verdict worst[TRACE_MAX_RUNS] = {{0}};
     for (int64_t i = 0; i < t->count; i++) {
         if (strcmp(row_of(c, &t->entries[i]).text, row.text) != 0) continue;
         if (i < first) return;

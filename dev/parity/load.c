@@ -10,12 +10,12 @@
 #include "llmc/io/legacy.h"
 #include "llmc/io/safetensors.h"
 
-enum { MOST_TOKENS = 1 << 24, MOST_STEPS = 1000, MOST_ENTRIES = 20000 };
+enum { MAX_TOKENS = 1 << 24, MAX_STEPS = 1000, MAX_ENTRIES = 20000 };
 
 // Inputs, then targets.
 static llmc_status read_batch(trace *t, const llmc_file *file, uint64_t offset, int64_t sequences,
                               int64_t length, llmc_error *error) {
-    if (sequences < 1 || length < 1 || sequences > MOST_TOKENS / length) {
+    if (sequences < 1 || length < 1 || sequences > MAX_TOKENS / length) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: its batch is %lld x %lld tokens", file->path,
                          (long long)sequences, (long long)length);
     }
@@ -36,8 +36,8 @@ static llmc_status read_task(trace *t, const llmc_safetensors *file, llmc_error 
     const llmc_stored_tensor *batch = llmc_safetensors_find(file, "batch");
     double steps = setting(file, "steps"), buckets = setting(file, "buckets");
     if (!batch || batch->rank != 3 || strcmp(batch->type, "I32") != 0 ||
-        !(steps >= 0 && steps <= MOST_STEPS && buckets >= 1 && buckets < TRACE_SIGN_PERIOD) ||
-        file->count > MOST_ENTRIES || !llmc_safetensors_find(file, "loss.step.1")) {
+        !(steps >= 0 && steps <= MAX_STEPS && buckets >= 1 && buckets < TRACE_SIGN_PERIOD) ||
+        file->count > MAX_ENTRIES || !llmc_safetensors_find(file, "loss.step.1")) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: is not a reference state from dev/reference/make_reference.py",
                          file->file.path);

@@ -87,7 +87,7 @@ llmc_status trace_load(trace *t, const char *path, const llmc_config *config, ll
 // ---------------------------------------------------------------------------------------------
 // Comparing them
 
-enum { TRACE_MOST_RUNS = 4 };
+enum { TRACE_MAX_RUNS = 4 };
 
 typedef struct trace_comparison {
     const char *title;

@@ -4,7 +4,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/random.h"
 
-enum { MOST_BUFFERS = 24, PHASES = 4 };
+enum { MAX_BUFFERS = 24, PHASES = 4 };
 
 static bool is_sound(const llmc_arena_buffer *buffers, int count, uint64_t total) {
     uint64_t apart = 0;
@@ -22,8 +22,8 @@ static bool is_sound(const llmc_arena_buffer *buffers, int count, uint64_t total
 
 static bool random_buffers_never_collide(void) {
     for (uint64_t seed = 0; seed < 3000; seed++) {
-        llmc_arena_buffer buffers[MOST_BUFFERS];
-        int count = (int)(seed % (MOST_BUFFERS + 1));
+        llmc_arena_buffer buffers[MAX_BUFFERS];
+        int count = (int)(seed % (MAX_BUFFERS + 1));
         for (int i = 0; i < count; i++) {
             uint64_t bits = llmc_random(seed, (uint64_t)i);
             unsigned phases = bits % (1 << PHASES);

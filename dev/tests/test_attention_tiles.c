@@ -2,7 +2,7 @@
 #include "dev/tests/check.h"
 #include "llmc/cuda/attention/visibility.h"
 
-enum { LONGEST = 40, MOST_HEADS = 24 };
+enum { LONGEST = 40, MAX_HEADS = 24 };
 
 static bool sees(const llmc_sequence *sequence, int32_t query, int32_t key) {
     return query < sequence->queries && key <= query + sequence->keys - sequence->queries &&
@@ -99,7 +99,7 @@ static bool bits_and_blocks_cover_spans(void) {
 }
 
 static bool runs_each_tile_once_heaviest_first(llmc_tile_order order) {
-    uint32_t next_rank[MOST_HEADS] = {0};
+    uint32_t next_rank[MAX_HEADS] = {0};
     for (uint32_t index = 0; index < order.heads * order.tiles; index++) {
         llmc_tile_turn turn = llmc_tile_at(order, index);
         CHECK(turn.head < order.heads && turn.rank < order.tiles);
@@ -109,9 +109,9 @@ static bool runs_each_tile_once_heaviest_first(llmc_tile_order order) {
 }
 
 static bool tile_order_is_a_permutation(void) {
-    for (int heads = 1; heads <= MOST_HEADS; heads++) {
+    for (int heads = 1; heads <= MAX_HEADS; heads++) {
         for (int tiles = 1; tiles <= 9; tiles++) {
-            for (int section = 1; section <= MOST_HEADS * 9; section += 5) {
+            for (int section = 1; section <= MAX_HEADS * 9; section += 5) {
                 CHECK(runs_each_tile_once_heaviest_first(llmc_order_tiles(heads, tiles, section)));
             }
         }

@@ -2,8 +2,8 @@
 #include "dev/tests/scratch.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/train/checksums.h"
-#include "llmc/train/run_folder.h"
+#include "llmc/checkpoint/checksums.h"
+#include "llmc/checkpoint/run_folder.h"
 
 #define FIXTURE "fixtures/checkpoint-format-1/step_00000020"
 #define COPY "run/step_00000020"

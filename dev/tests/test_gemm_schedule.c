@@ -2,7 +2,7 @@
 #include "dev/tests/check.h"
 #include "llmc/cuda/sm90/gemm_schedule.h"
 
-enum { MOST_TILES = (1 << 21) - 1, MOST_SIMULATED = 512 };
+enum { MAX_TILES = (1 << 21) - 1, MAX_SIMULATED = 512 };
 
 // Down a band's column, then the next column, then the next band.
 static bool is_placed_in_order(int32_t rows, int32_t columns, int32_t band) {
@@ -29,11 +29,11 @@ static bool small_grids_are_placed_in_order(void) {
 }
 
 static bool the_largest_grids_are_placed_in_order(void) {
-    static const int32_t ROWS[] = {1, 7, 41, 1447, 65521, MOST_TILES / 3, MOST_TILES};
+    static const int32_t ROWS[] = {1, 7, 41, 1447, 65521, MAX_TILES / 3, MAX_TILES};
     static const int32_t BANDS[] = {1, 3, 8, 11, 47};
     for (size_t i = 0; i < LLMC_COUNT(ROWS); i++) {
         for (size_t j = 0; j < LLMC_COUNT(BANDS); j++) {
-            CHECK(is_placed_in_order(ROWS[i], MOST_TILES / ROWS[i], BANDS[j]));
+            CHECK(is_placed_in_order(ROWS[i], MAX_TILES / ROWS[i], BANDS[j]));
         }
     }
     return true;
@@ -42,7 +42,7 @@ static bool the_largest_grids_are_placed_in_order(void) {
 // Walks the two products as the kernel does.
 static bool launch_is_sound(int32_t clusters, llmc_tile_load first, llmc_tile_load second) {
     const llmc_tile_load loads[] = {{0, 0}, first, second};
-    int takers[3][MOST_SIMULATED] = {{0}};
+    int takers[3][MAX_SIMULATED] = {{0}};
     int64_t end = 0;
     for (int32_t cluster = 0; cluster < clusters; cluster++) {
         int64_t time = 0;
@@ -67,7 +67,7 @@ static bool launch_is_sound(int32_t clusters, llmc_tile_load first, llmc_tile_lo
 static bool each_tile_is_taken_once_in_the_predicted_time(void) {
     static const int32_t CLUSTERS[] = {1, 2, 3, 7, 57, 66};
     static const int32_t TILES[] = {0,  1,  2,  5,   6,   21,  56,
-                                    65, 66, 67, 131, 132, 200, MOST_SIMULATED};
+                                    65, 66, 67, 131, 132, 200, MAX_SIMULATED};
     static const int32_t STEPS[] = {1, 12, 13, 64, 788};
     enum { KINDS = LLMC_COUNT(TILES), LOADS = KINDS * LLMC_COUNT(STEPS) };
     for (size_t i = 0; i < LLMC_COUNT(CLUSTERS); i++) {

@@ -5,7 +5,7 @@
 #include "dev/tests/scratch.h"
 #include "llmc/llmc.h"
 
-enum { RANKS = 3, VOCABULARY = 41, LENGTH = 6, BATCH = 2, MOST_ELEMENTS = 1024, STEPS = 2 };
+enum { RANKS = 3, VOCABULARY = 41, LENGTH = 6, BATCH = 2, MAX_ELEMENTS = 1024, STEPS = 2 };
 
 static const llmc_config CONFIG = {sizeof CONFIG, LLMC_FAMILY_GPT2, VOCABULARY, LENGTH,
                                    .layers = 2,   .width = 12,      .heads = 2};
@@ -34,7 +34,7 @@ static bool states_match(const rank *own, llmc_tensor_state state, float toleran
     for (int64_t tensor = 0; tensor < llmc_tensor_count(config); tensor++) {
         llmc_tensor_info info = {.size = sizeof info};
         CHECK_OK(llmc_tensor_describe(config, tensor, &info, &error));
-        float got[MOST_ELEMENTS], wanted[MOST_ELEMENTS];
+        float got[MAX_ELEMENTS], wanted[MAX_ELEMENTS];
         int64_t count = info.rows * info.columns - 1;
         CHECK_OK(llmc_model_read(own->shared, state, tensor, 1, count, got, &error));
         CHECK_OK(llmc_model_read(own->whole, state, tensor, 1, count, wanted, &error));

@@ -6,7 +6,7 @@
 
 #define FUSED_LIMIT (1024 * LLMC_MIB)
 #define LEAN_LIMIT (128 * LLMC_MIB)
-enum { MOST_RANKS = 8 };
+enum { MAX_RANKS = 8 };
 
 // Plans look at addresses, never through them.
 static _Alignas(LLMC_ALIGNMENT) char somewhere[LLMC_ALIGNMENT];
@@ -86,7 +86,7 @@ static int64_t any_size(dice *d, int bits) { return 1 + below(d, (int64_t)2 << b
 
 static call random_call(dice *d) {
     shape size = {.rows = any_size(d, 17)};
-    size.vocabulary = MOST_RANKS + any_size(d, 19);
+    size.vocabulary = MAX_RANKS + any_size(d, 19);
     size.width = any_size(d, 9);
     if (below(d, 8)) size.width *= 8;
     llmc_head_mode mode = below(d, 2) ? LLMC_HEAD_LEAN : LLMC_HEAD_FUSED;
@@ -161,8 +161,8 @@ static bool is_laid_out_soundly(call c) {
 }
 
 static bool ranks_agree(call c, dice *d) {
-    int64_t bounds[MOST_RANKS + 1] = {0};
-    llmc_vocabulary_shards shards = {.ranks = 2 + (int32_t)below(d, MOST_RANKS - 1),
+    int64_t bounds[MAX_RANKS + 1] = {0};
+    llmc_vocabulary_shards shards = {.ranks = 2 + (int32_t)below(d, MAX_RANKS - 1),
                                      .bounds = bounds};
     for (int rank = 0; rank < shards.ranks; rank++) {
         bounds[rank + 1] = bounds[rank] + 1 + below(d, c.logits.vocabulary);

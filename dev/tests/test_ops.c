@@ -12,12 +12,12 @@ static const char USAGE[] =
     "  --verbose     each tensor's error by norm/by worst row (and its tolerance by norm)\n"
     "  --table       each operation's worst error, against float64 and against the CPU\n";
 
-enum { CPU, CUDA, PORTABLE, DEVICES, MOST_FILTERS = 64 };
+enum { CPU, CUDA, PORTABLE, DEVICES, MAX_FILTERS = 64 };
 static const char *const DEVICE_NAMES[DEVICES] = {"cpu", "cuda", "portable"};
 
 typedef struct command {
     op_options options;
-    const char *filters[MOST_FILTERS];
+    const char *filters[MAX_FILTERS];
     bool devices[DEVICES], devices_named, table;
 } command;
 
@@ -46,7 +46,7 @@ static bool parse(char **words, command *chosen) {
             options->verbose = true;
         } else if (strcmp(*words, "--table") == 0) {
             chosen->table = true;
-        } else if (**words == '-' || options->filter_count == MOST_FILTERS) {
+        } else if (**words == '-' || options->filter_count == MAX_FILTERS) {
             return false;
         } else {
             chosen->filters[options->filter_count++] = *words;

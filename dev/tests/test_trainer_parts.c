@@ -4,9 +4,9 @@
 #include "dev/tests/check.h"
 #include "llmc/base/common.h"
 #include "llmc/cli/compute.h"
-#include "llmc/generate/sampler.h"
-#include "llmc/train/outliers.h"
-#include "llmc/train/schedule.h"
+#include "llmc/optim/outliers.h"
+#include "llmc/optim/schedule.h"
+#include "llmc/text/sampler.h"
 
 static bool schedules_follow_llm_c(void) {
     // A peak of 2, a floor of 0.2, 10 steps of warm-up and 110 in all.

@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "llmc/api/bundle.h"
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
-#include "llmc/bundle/bundle.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
 #include "llmc/cli/output.h"

@@ -7,7 +7,7 @@
 #include "llmc/base/error.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/inputs.h"
-#include "llmc/train/step.h"
+#include "llmc/cli/step.h"
 
 typedef struct settings {
     llmc_use_flags use;

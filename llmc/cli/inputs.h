@@ -2,7 +2,7 @@
 #ifndef LLMC_CLI_INPUTS_H
 #define LLMC_CLI_INPUTS_H
 
-#include "llmc/bundle/bundle.h"
+#include "llmc/api/bundle.h"
 #include "llmc/cli/compute.h"
 #include "llmc/data/corpus.h"
 

@@ -6,7 +6,7 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/dist/group.h"
+#include "llmc/parallel/group.h"
 
 #define INTEGER(field, least, most) LLMC_INTEGER(llmc_launch_flags, field, least, most)
 
@@ -15,11 +15,11 @@ const llmc_option llmc_launch_options[] = {
      "1 or more: shard the moments and the master weights over the ranks"},
     {NULL, "--vocab-parallel", LLMC_SWITCH(llmc_launch_flags, vocabulary_parallel), NULL,
      "shard the head over the ranks by vocabulary"},
-    {"-pn", "--ranks", INTEGER(ranks, 1, LLMC_MOST_RANKS), NULL,
+    {"-pn", "--ranks", INTEGER(ranks, 1, LLMC_MAX_RANKS), NULL,
      "processes in all (default: the launcher's, or 1)"},
-    {"-pr", "--rank", INTEGER(rank, 0, LLMC_MOST_RANKS - 1), NULL,
+    {"-pr", "--rank", INTEGER(rank, 0, LLMC_MAX_RANKS - 1), NULL,
      "which one this is (default: the launcher's)"},
-    {"-pg", "--gpus-per-node", INTEGER(gpus_per_node, 1, LLMC_MOST_RANKS), NULL,
+    {"-pg", "--gpus-per-node", INTEGER(gpus_per_node, 1, LLMC_MAX_RANKS), NULL,
      "use GPU rank % N (default: the launcher's local rank, or 8)"},
     {"-pi", "--init-method", LLMC_CHOICE(llmc_launch_flags, method, "auto|mpi|tcp|fs"), "auto",
      "how ranks meet; auto is tcp with -ps or torchrun, fs with -pf, else mpi"},
@@ -69,10 +69,10 @@ static llmc_status find_placement(const llmc_launch_flags *flags, placement *fou
     for (const launcher *at = LAUNCHERS; at < LAUNCHERS + LLMC_COUNT(LAUNCHERS); at++) {
         if (!getenv(at->ranks) || !getenv(at->rank)) continue;
         if (!found->by) found->by = at;
-        LLMC_TRY(read_variable(at->ranks, LLMC_MOST_RANKS, &found->ranks, error));
+        LLMC_TRY(read_variable(at->ranks, LLMC_MAX_RANKS, &found->ranks, error));
         if (found->ranks == 1) return LLMC_OK;
-        LLMC_TRY(read_variable(at->rank, LLMC_MOST_RANKS, &found->rank, error));
-        LLMC_TRY(read_variable(at->local_rank, LLMC_MOST_RANKS, &found->local_rank, error));
+        LLMC_TRY(read_variable(at->rank, LLMC_MAX_RANKS, &found->rank, error));
+        LLMC_TRY(read_variable(at->local_rank, LLMC_MAX_RANKS, &found->local_rank, error));
     }
     return LLMC_OK;
 }

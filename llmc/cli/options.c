@@ -68,7 +68,7 @@ static llmc_status read_value(const llmc_value *value, const char *flag, const c
 
 static const llmc_option_group *groups_end(const llmc_syntax *syntax) {
     int count = 0;
-    while (count < LLMC_MOST_OPTION_GROUPS && syntax->groups[count].options) count++;
+    while (count < LLMC_MAX_OPTION_GROUPS && syntax->groups[count].options) count++;
     return syntax->groups + count;
 }
 

@@ -69,11 +69,11 @@ typedef struct llmc_option_group {
     size_t offset; // of the struct that the group's fields belong to, in the command's settings
 } llmc_option_group;
 
-enum { LLMC_MOST_OPTION_GROUPS = 12 };
+enum { LLMC_MAX_OPTION_GROUPS = 12 };
 
 typedef struct llmc_syntax {
     const char *usage, *summary;
-    llmc_option_group groups[LLMC_MOST_OPTION_GROUPS];
+    llmc_option_group groups[LLMC_MAX_OPTION_GROUPS];
     int fewest_operands, most_operands;
 } llmc_syntax;
 

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "llmc/base/clock.h"
-#include "llmc/report/format.h"
+#include "llmc/cli/report/format.h"
 
 #define ERASE_REST "\033[K"
 #define REDRAW_SECONDS 0.1

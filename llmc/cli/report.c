@@ -7,7 +7,7 @@
 #include "llmc/base/file.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
-#include "llmc/report/page.h"
+#include "llmc/cli/report/page.h"
 
 typedef struct settings {
     const char *out;

@@ -2,10 +2,10 @@
 #ifndef LLMC_CLI_TRAIN_FLAGS_H
 #define LLMC_CLI_TRAIN_FLAGS_H
 
+#include "llmc/checkpoint/run_folder.h"
 #include "llmc/cli/compute.h"
 #include "llmc/cli/launch.h"
-#include "llmc/train/run_folder.h"
-#include "llmc/train/schedule.h"
+#include "llmc/optim/schedule.h"
 
 // Grouped as in --help, whose texts in train_flags.c say what each means.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)

@@ -4,9 +4,9 @@
 
 #include "llmc/cli/budget.h"
 #include "llmc/cli/inputs.h"
+#include "llmc/cli/loop.h"
 #include "llmc/cli/progress.h"
-#include "llmc/dist/group.h"
-#include "llmc/train/loop.h"
+#include "llmc/parallel/group.h"
 
 enum { LLMC_REMEMBERED_STEPS = 1024 };
 

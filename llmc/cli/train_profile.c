@@ -75,7 +75,7 @@ llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error)
     limits most;
     find_peak(job, totals, &most);
     LLMC_TRY(llmc_memory_speed(job->inputs.device, &most.bytes, &most.bytes_are_measured, error));
-    line lines[LLMC_MOST_PROFILE_ROWS];
+    line lines[LLMC_MAX_PROFILE_ROWS];
     for (int i = 0; i < totals->row_count; i++) lines[i] = line_of(&totals->rows[i], &most);
     qsort(lines, (size_t)totals->row_count, sizeof *lines, by_gap);
     printf("profile: the mean of %" PRId64

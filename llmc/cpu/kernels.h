@@ -4,7 +4,7 @@
 #define LLMC_CPU_KERNELS_H
 
 #include "llmc/base/dtype.h"
-#include "llmc/loss/row.h"
+#include "llmc/loss_row.h"
 
 // Element (i, j) is data[i * stride + j], or data[j * stride + i] when transposed.
 typedef struct llmc_matrix {

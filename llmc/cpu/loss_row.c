@@ -1,4 +1,4 @@
-// One row's logits to its statistics, and to its gradient. Symbols are those of llmc/loss/row.h.
+// One row's logits to its statistics, and to its gradient. Symbols are those of llmc/loss_row.h.
 #include "llmc/cpu/loss.h"
 
 enum { SEGMENT = 1024 };

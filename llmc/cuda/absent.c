@@ -1,6 +1,6 @@
 // Stands in for the CUDA back end where it is not built.
 #include "llmc/base/error.h"
-#include "llmc/dist/transport.h"
+#include "llmc/parallel/transport.h"
 
 llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **device,
                            llmc_error *error) {

@@ -3,7 +3,7 @@
 #include <new>
 
 #include "llmc/cuda/memory.cuh"
-#include "llmc/dist/transport.h"
+#include "llmc/parallel/transport.h"
 
 #if defined(LLMC_NO_NCCL) || !__has_include(<nccl.h>)
 

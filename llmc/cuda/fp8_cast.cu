@@ -17,7 +17,7 @@ constexpr int SAMPLES = 4;
 constexpr float SCALED_MEAN = 0.5f;
 
 struct Casts {
-    Cast at[LLMC_MOST_CASTS];
+    Cast at[LLMC_MAX_CASTS];
 };
 
 struct Shared {

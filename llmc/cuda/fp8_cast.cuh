@@ -27,7 +27,7 @@ struct Cast {
     float *column_sums; // optional: [tiles of rows, columns], before scaling
 };
 
-// At most LLMC_MOST_CASTS, side by side.
+// At most LLMC_MAX_CASTS, side by side.
 llmc_status cast_to_fp8(const llmc_context *context, std::initializer_list<Cast> casts,
                         float *peaks, llmc_error *error);
 

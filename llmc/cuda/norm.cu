@@ -9,7 +9,7 @@
 namespace llmc {
 namespace {
 
-constexpr int MOST_THREADS = 512, MOST_WIDTH = 16384;
+constexpr int MAX_THREADS = 512, MAX_WIDTH = 16384;
 
 // A thread holds ITEMS vectors of N elements from each of ROWS rows.
 template <typename Element, int N_, int ITEMS_, int ROWS_>
@@ -35,7 +35,7 @@ struct Shape {
 // Sums each value over the block with one barrier. Successive calls must alternate `turn`.
 template <int COUNT>
 __device__ void sum_over_block(float (&values)[COUNT], int turn) {
-    __shared__ Vector<float, COUNT> of_warp[2][MOST_THREADS / WARP];
+    __shared__ Vector<float, COUNT> of_warp[2][MAX_THREADS / WARP];
     // The lanes share out the values as they sum, which takes fewer shuffles than a sum of each.
     int gap = WARP / 2;
 #pragma unroll
@@ -64,7 +64,7 @@ __device__ void sum_over_block(float (&values)[COUNT], int turn) {
 }
 
 template <typename S>
-__global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
+__global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
     using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
     int64_t first_row = int64_t(gridDim.x - 1 - blockIdx.x) * ROWS;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_kernel(llmc_norm op) {
 // Few blocks fit, so the loop is short of instruction slots and cannot hide memory's latency: it
 // moves one offset along, and asks for the next turn's rows early.
 template <typename S>
-__global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, float *partial) {
+__global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, float *partial) {
     using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
     Vector<float, N> dweight[ITEMS] = {}, dbias[ITEMS] = {};
@@ -207,9 +207,9 @@ __global__ void __launch_bounds__(MOST_THREADS) backward_kernel(llmc_norm op, fl
 // Calls body(shape, threads).
 template <typename Body>
 llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
-    if (op->width > MOST_WIDTH) {
+    if (op->width > MAX_WIDTH) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                         "the GPU's norm takes widths up to %d, not %lld", MOST_WIDTH,
+                         "the GPU's norm takes widths up to %d, not %lld", MAX_WIDTH,
                          (long long)op->width);
     }
     auto run = [&](auto shape) {
@@ -222,8 +222,8 @@ llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
             op->width,
             [&](auto n) {
                 if (n() == 1) return run(Shape<T, 1, 32, 1>{});
-                if (op->width > MOST_THREADS * 16) return run(Shape<T, 8, 4, 1>{});
-                if (op->width > MOST_THREADS * 8) return run(Shape<T, 8, 2, 1>{});
+                if (op->width > MAX_THREADS * 16) return run(Shape<T, 8, 4, 1>{});
+                if (op->width > MAX_THREADS * 8) return run(Shape<T, 8, 2, 1>{});
                 return run(Shape<T, 8, 1, 2>{});
             },
             op->x, op->branch, op->sum, op->weight, op->bias, op->out, op->dout, op->dresidual,

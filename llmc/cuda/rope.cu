@@ -84,7 +84,7 @@ __global__ void norm_forward_kernel(Heads<T> heads) {
 // partial: [warps, head_size], each warp's share of the weight's gradient.
 template <typename T>
 __global__ void norm_backward_kernel(Heads<T> heads, float *partial) {
-    __shared__ float of_warp[NORM_WARPS][2][LLMC_MOST_HEAD_SIZE];
+    __shared__ float of_warp[NORM_WARPS][2][LLMC_MAX_HEAD_SIZE];
     int lane = threadIdx.x % WARP, size = int(heads.op.head_size), pairs = size / 2;
     float *dweight = of_warp[threadIdx.x / WARP][0], *dnormed = of_warp[threadIdx.x / WARP][1];
     for (int i = lane; i < size; i += WARP) dweight[i] = 0;

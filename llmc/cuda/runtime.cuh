@@ -76,7 +76,8 @@ class Current {
 struct Grid {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
-    bool starts_early = false; // Hopper: the kernel calls await_earlier_kernels before any access
+    bool dependent_launch =
+        false; // Hopper: the kernel calls grid_dependency_sync before any access
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -92,7 +93,7 @@ llmc_status launch(const llmc_context *context, llmc_error *error, const char *n
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {grid.blocks,        grid.threads, grid.shared_bytes,
-                                 stream_of(context), &early,       grid.starts_early};
+                                 stream_of(context), &early,       grid.dependent_launch};
     return check(cudaLaunchKernelEx(&config, kernel, arguments...), name, error);
 }
 

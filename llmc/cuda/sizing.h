@@ -31,7 +31,7 @@ static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t ro
     return space;
 }
 
-enum { LLMC_CAST_TILE = 128, LLMC_CAST_BLOCKS = 512, LLMC_MOST_CASTS = 3 };
+enum { LLMC_CAST_TILE = 128, LLMC_CAST_BLOCKS = 512, LLMC_MAX_CASTS = 3 };
 
 // An FP8 linear layer's operands. Transposed activations have their rows padded to 16.
 typedef struct llmc_fp8_space {
@@ -50,9 +50,9 @@ static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_f
     space.weight = (uint8_t *)llmc_carve(carver, op->outputs * op->inputs, 1);
     space.dout = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
     space.dout_transposed = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
-    space.scales = (float *)llmc_carve(carver, LLMC_MOST_CASTS * 4, sizeof(float));
+    space.scales = (float *)llmc_carve(carver, LLMC_MAX_CASTS * 4, sizeof(float));
     space.peaks =
-        (float *)llmc_carve(carver, LLMC_MOST_CASTS * (LLMC_CAST_BLOCKS + 1), sizeof(float));
+        (float *)llmc_carve(carver, LLMC_MAX_CASTS * (LLMC_CAST_BLOCKS + 1), sizeof(float));
     space.bias_sums = (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_CAST_TILE) * op->outputs,
                                           sizeof(float));
     return space;

@@ -9,8 +9,8 @@
 namespace llmc::softmax {
 namespace {
 
-constexpr int MOST_LANE_BITS = 10;
-constexpr int MOST_THREADS = 1 << MOST_LANE_BITS;
+constexpr int MAX_LANE_BITS = 10;
+constexpr int MAX_THREADS = 1 << MAX_LANE_BITS;
 constexpr int THREADS_FOR_SHORT_ROWS = 128;
 
 // The threads of one row: a power of two up to a warp, or a whole block of more.
@@ -43,7 +43,7 @@ struct Team {
 Team team_for(int64_t chunks) {
     int64_t needed = llmc_ceil_div(chunks, Held::CHUNKS_PER_THREAD);
     if (needed > WARP) {
-        return {int(llmc_min(llmc_round_up(needed, WARP), MOST_THREADS)), 1, MOST_LANE_BITS};
+        return {int(llmc_min(llmc_round_up(needed, WARP), MAX_THREADS)), 1, MAX_LANE_BITS};
     }
     int bits = 0;
     // Eight lanes make whole 128-byte lines.
@@ -117,7 +117,7 @@ struct Backward {
 };
 
 template <typename T, typename Pass, typename Kind>
-__global__ void __launch_bounds__(MOST_THREADS, 1)
+__global__ void __launch_bounds__(MAX_THREADS, 1)
     softmax_kernel(const __grid_constant__ llmc_softmax softmax,
                    const __grid_constant__ Tensors<T, Pass::INPUTS> tensors, Team team,
                    int64_t first_row, int64_t rows) {

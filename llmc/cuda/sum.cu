@@ -4,7 +4,7 @@
 namespace llmc {
 namespace {
 
-constexpr int THREADS = 512, MOST_BLOCKS = 4096;
+constexpr int THREADS = 512, MAX_BLOCKS = 4096;
 
 template <int N>
 __global__ void block_sums_kernel(llmc_sum op, double *of_block) {
@@ -31,7 +31,7 @@ __global__ void total_kernel(llmc_sum op, const double *of_block, int blocks) {
 
 llmc_status sum(const llmc_context *context, const llmc_sum *op, llmc_error *error) {
     auto *of_block = static_cast<double *>(context->workspace);
-    int blocks = int(llmc_min(MOST_BLOCKS, llmc_ceil_div(op->count, THREADS * 8)));
+    int blocks = int(llmc_min(MAX_BLOCKS, llmc_ceil_div(op->count, THREADS * 8)));
     LLMC_TRY(with_vector_width(
         op->count,
         [&](auto n) {

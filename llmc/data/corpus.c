@@ -6,7 +6,7 @@
 #include "llmc/base/error.h"
 #include "llmc/data/store.h"
 
-enum { HELD_OUT_SHARE = 20, MOST_HELD_OUT = 1 << 20 };
+enum { HELD_OUT_SHARE = 20, MAX_HELD_OUT = 1 << 20 };
 
 static llmc_status no_memory(const char *name, llmc_error *error) {
     return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", name);
@@ -206,7 +206,7 @@ static llmc_status back_to_document(const llmc_store *store, int64_t least, int6
 llmc_status llmc_corpus_hold_out(llmc_corpus *corpus, llmc_corpus **held_out, llmc_error *error) {
     *held_out = NULL;
     int64_t end = corpus->first + corpus->tokens;
-    int64_t cut = end - llmc_min(corpus->tokens / HELD_OUT_SHARE, MOST_HELD_OUT);
+    int64_t cut = end - llmc_min(corpus->tokens / HELD_OUT_SHARE, MAX_HELD_OUT);
     if (end - cut < 2) return LLMC_OK;
     if (corpus->store->has_examples) {
         LLMC_TRY(back_to_document(corpus->store, end - corpus->tokens / 2, &cut, error));

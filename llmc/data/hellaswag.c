@@ -8,7 +8,7 @@
 #include "llmc/base/file.h"
 #include "llmc/io/magic.h"
 
-enum { HEADER_BYTES = 1024, MOST_EXAMPLES = 65535, MOST_MIB = 256 };
+enum { HEADER_BYTES = 1024, MAX_EXAMPLES = 65535, MAX_MIB = 256 };
 enum { ENDINGS = 4, RECORD_MARK = 65535 };
 // A record's 16-bit words. The context and each ending are a length, then that many tokens.
 enum { MARK_WORD, BYTES_WORD, INDEX_WORD, LABEL_WORD, ENDINGS_WORD, CONTEXT_WORD };
@@ -52,11 +52,11 @@ static const char *read_record(const uint16_t *words, size_t left, int64_t vocab
 static llmc_status read_set(llmc_hellaswag *set, const char *path, int64_t vocabulary,
                             int64_t length, llmc_error *error) {
     size_t size;
-    LLMC_TRY(llmc_read_file(path, MOST_MIB * LLMC_MIB, &set->bytes, &size, error));
+    LLMC_TRY(llmc_read_file(path, MAX_MIB * LLMC_MIB, &set->bytes, &size, error));
     llmc_file_start start = llmc_start_of(set->bytes, size);
     const int32_t *header = start.words;
     if (size < HEADER_BYTES || header[0] != LLMC_HELLASWAG_MAGIC || header[1] != 1 ||
-        header[2] < 1 || header[2] > MOST_EXAMPLES) {
+        header[2] < 1 || header[2] > MAX_EXAMPLES) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: has %zu bytes, magic %d, version %d and %d examples; expected "
                          "llm.c's HellaSwag file (magic %d, version 1)",

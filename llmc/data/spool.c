@@ -8,7 +8,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
-#define MOST_IN_MEMORY (8 * LLMC_MIB)
+#define MAX_IN_MEMORY (8 * LLMC_MIB)
 
 static llmc_status create_file(llmc_file *file, llmc_error *error) {
     const char *folder = getenv("TMPDIR");
@@ -28,7 +28,7 @@ static llmc_status create_file(llmc_file *file, llmc_error *error) {
 llmc_status llmc_spool_append(llmc_spool *spool, const void *bytes, size_t size,
                               llmc_error *error) {
     llmc_buffer_append(&spool->tail, bytes, size);
-    if (spool->tail.size < MOST_IN_MEMORY) return llmc_buffer_status(&spool->tail, error);
+    if (spool->tail.size < MAX_IN_MEMORY) return llmc_buffer_status(&spool->tail, error);
     llmc_status status = spool->file.is_open ? LLMC_OK : create_file(&spool->file, error);
     if (status == LLMC_OK) {
         status = llmc_file_write(&spool->file, spool->tail.bytes, spool->tail.size, error);

@@ -16,7 +16,7 @@ typedef struct reader {
 } reader;
 
 enum { REQUIRED = -1 };
-enum { MOST_MIB = 4 };
+enum { MAX_MIB = 4 };
 
 static void complain(reader *r, llmc_status status, const llmc_json *value, const char *problem) {
     if (r->status != LLMC_OK) return;
@@ -255,7 +255,7 @@ static llmc_status read_config(llmc_model_source *source, reader *r) {
 
 llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, MOST_MIB * LLMC_MIB, error);
+    llmc_status status = llmc_json_load(&document, path, MAX_MIB * LLMC_MIB, error);
     if (status == LLMC_OK) {
         status = read_config(source, &(reader){path, document.root, LLMC_OK, error});
     }
@@ -266,7 +266,7 @@ llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llm
 llmc_status llmc_hf_read_generation_config(llmc_model_source *source, const char *path,
                                            llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, MOST_MIB * LLMC_MIB, error);
+    llmc_status status = llmc_json_load(&document, path, MAX_MIB * LLMC_MIB, error);
     if (status == LLMC_OK) add_tokens(source, document.root);
     llmc_json_free(&document);
     return status;

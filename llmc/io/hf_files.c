@@ -6,7 +6,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
-enum { INDEX_MIB = 16, MOST_FILES = 512 };
+enum { INDEX_MIB = 16, MAX_FILES = 512 };
 
 static const char *without_prefix(const char *name) {
     if (strncmp(name, "model.", 6) == 0) return name + 6;
@@ -36,7 +36,7 @@ static llmc_status open_single(llmc_hf_files *files, const char *path, llmc_erro
 
 typedef struct shard_list {
     const char *folder, *index;
-    const char *names[MOST_FILES];
+    const char *names[MAX_FILES];
     size_t header_bytes;
 } shard_list;
 
@@ -55,10 +55,10 @@ static llmc_status find_shard(llmc_hf_files *files, shard_list *list, const llmc
         *shard = &files->files[found];
         return LLMC_OK;
     }
-    if (files->file_count == MOST_FILES || list->header_bytes > LLMC_SAFETENSORS_MAX_HEADER) {
+    if (files->file_count == MAX_FILES || list->header_bytes > LLMC_SAFETENSORS_MAX_HEADER) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: is over the limit of %d files, with 16 MiB of headers in all",
-                         list->index, MOST_FILES);
+                         list->index, MAX_FILES);
     }
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, list->folder, name, error));
@@ -75,7 +75,7 @@ static llmc_status open_shards(llmc_hf_files *files, shard_list *list, const llm
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: needs a \"weight_map\" of at most %d tensors",
                          list->index, LLMC_SAFETENSORS_MAX_TENSORS);
     }
-    files->files = calloc(MOST_FILES, sizeof *files->files);
+    files->files = calloc(MAX_FILES, sizeof *files->files);
     files->entries = calloc(map->length + 1, sizeof *files->entries);
     if (!files->files || !files->entries) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", list->index);

@@ -7,13 +7,13 @@
 #include "llmc/io/legacy.h"
 
 enum { VERSION = 1, RANKS = 2, RANK = 3, HAS_MASTER = 4, HAS_ORDER = 5, STEP = 10 };
-enum { MOST_RANKS = 512, GENERATOR_BYTES = 2520 };
+enum { MAX_RANKS = 512, GENERATOR_BYTES = 2520 };
 
 typedef struct state {
     const char *folder;
     int64_t step;
     llmc_legacy_tensors tensors;
-    llmc_file *files;          // [MOST_RANKS]
+    llmc_file *files;          // [MAX_RANKS]
     llmc_legacy_header header; // rank 0's
 } state;
 
@@ -65,10 +65,10 @@ static llmc_status open_ranks(state *s, llmc_error *error) {
     LLMC_TRY(open_rank(s, 0, error));
     if (has_exact_size(s, s->files)) return LLMC_OK;
     s->tensors.parts = s->header.words[RANKS];
-    if (s->tensors.parts > MOST_RANKS) {
+    if (s->tensors.parts > MAX_RANKS) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: is split over more than the limit of %d ranks", s->files->path,
-                         MOST_RANKS);
+                         MAX_RANKS);
     }
     for (int rank = 0; rank < s->tensors.parts; rank++) {
         if (rank > 0) LLMC_TRY(open_rank(s, rank, error));
@@ -108,10 +108,10 @@ static llmc_status load(state *s, llmc_model *model, llmc_error *error) {
 
 llmc_status llmc_legacy_load_state(const char *folder, int64_t step, llmc_model *model,
                                    llmc_error *error) {
-    state s = {.folder = folder, .step = step, .files = calloc(MOST_RANKS, sizeof(llmc_file))};
+    state s = {.folder = folder, .step = step, .files = calloc(MAX_RANKS, sizeof(llmc_file))};
     if (!s.files) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
     llmc_status status = load(&s, model, error);
-    for (int rank = 0; rank < MOST_RANKS; rank++) llmc_file_close(&s.files[rank]);
+    for (int rank = 0; rank < MAX_RANKS; rank++) llmc_file_close(&s.files[rank]);
     free(s.files);
     return status;
 }

@@ -7,8 +7,8 @@
 #include "llmc/llmc.h"
 
 // Far above any real model, and low enough that no count of bytes can overflow.
-enum { MOST_LAYERS = 1 << 12, MOST_WIDTH = 1 << 19, MOST_HEADS = 1 << 10, MOST_CLASSES = 1 << 24 };
-enum { MOST_POSITIONS = 1 << 24 };
+enum { MAX_LAYERS = 1 << 12, MAX_WIDTH = 1 << 19, MAX_HEADS = 1 << 10, MAX_CLASSES = 1 << 24 };
+enum { MAX_POSITIONS = 1 << 24 };
 
 static llmc_status check_range(const char *name, int64_t value, int64_t most, llmc_error *error) {
     LLMC_REQUIRE(value >= 1 && value <= most, error,
@@ -18,11 +18,11 @@ static llmc_status check_range(const char *name, int64_t value, int64_t most, ll
 }
 
 static llmc_status complete_sizes(llmc_config *config, llmc_error *error) {
-    LLMC_TRY(check_range("vocabulary", config->vocabulary, MOST_CLASSES, error));
-    LLMC_TRY(check_range("longest sequence", config->max_length, MOST_POSITIONS, error));
-    LLMC_TRY(check_range("number of layers", config->layers, MOST_LAYERS, error));
-    LLMC_TRY(check_range("width", config->width, MOST_WIDTH, error));
-    LLMC_TRY(check_range("number of heads", config->heads, MOST_HEADS, error));
+    LLMC_TRY(check_range("vocabulary", config->vocabulary, MAX_CLASSES, error));
+    LLMC_TRY(check_range("longest sequence", config->max_length, MAX_POSITIONS, error));
+    LLMC_TRY(check_range("number of layers", config->layers, MAX_LAYERS, error));
+    LLMC_TRY(check_range("width", config->width, MAX_WIDTH, error));
+    LLMC_TRY(check_range("number of heads", config->heads, MAX_HEADS, error));
     if (!config->head_size) {
         LLMC_REQUIRE(config->width % config->heads == 0, error,
                      "the model's width, %lld, is not a multiple of its %lld heads",
@@ -31,9 +31,9 @@ static llmc_status complete_sizes(llmc_config *config, llmc_error *error) {
     }
     if (!config->kv_heads) config->kv_heads = config->heads;
     if (!config->mlp_width) config->mlp_width = 4 * config->width;
-    LLMC_TRY(check_range("head size", config->head_size, LLMC_MOST_HEAD_SIZE, error));
+    LLMC_TRY(check_range("head size", config->head_size, LLMC_MAX_HEAD_SIZE, error));
     LLMC_TRY(check_range("number of KV heads", config->kv_heads, config->heads, error));
-    LLMC_TRY(check_range("MLP width", config->mlp_width, 4 * MOST_WIDTH, error));
+    LLMC_TRY(check_range("MLP width", config->mlp_width, 4 * MAX_WIDTH, error));
     LLMC_REQUIRE(config->heads % config->kv_heads == 0, error,
                  "the model's %lld heads are not a multiple of its %lld KV heads",
                  (long long)config->heads, (long long)config->kv_heads);

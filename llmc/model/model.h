@@ -6,8 +6,8 @@
 #include "llmc/base/arena.h"
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
-#include "llmc/dist/group.h"
 #include "llmc/model/shares.h"
+#include "llmc/parallel/group.h"
 
 // One block's activations. Those that are recomputed are one buffer for all blocks.
 typedef struct llmc_block {

@@ -8,7 +8,7 @@ enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8 };
 enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 32, NEVER = 4 };
 
 // No buffer's size can overflow below this.
-#define MOST_ACTIVATIONS 0x1p52
+#define MAX_ACTIVATIONS 0x1p52
 
 static const llmc_tensor_role BLOCK_MATRICES[] = {
     LLMC_TENSOR_QKV_WEIGHT, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, LLMC_TENSOR_MLP_UP_WEIGHT,
@@ -208,7 +208,7 @@ static llmc_status complete_options(llmc_model *model, const llmc_device_info *t
 
     double rows = (double)llmc_max(options->batch * options->length, options->decode_length);
     int64_t row = 4 * config->width + 2 * llmc_qkv_width(config) + 2 * llmc_up_width(config);
-    if (rows * (double)(row * config->layers + config->vocabulary) > MOST_ACTIVATIONS) {
+    if (rows * (double)(row * config->layers + config->vocabulary) > MAX_ACTIVATIONS) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "this model and batch need petabytes of memory");
     }
     return LLMC_OK;

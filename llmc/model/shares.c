@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "llmc/loss/row.h"
+#include "llmc/loss_row.h"
 #include "llmc/model/model.h"
 
 static void add_segment(llmc_model *model, int64_t first, int64_t stop, bool is_private) {
@@ -50,8 +50,8 @@ static llmc_status split_vocabulary(llmc_model *model, llmc_error *error) {
 llmc_status llmc_model_divide(llmc_model *model, llmc_error *error) {
     llmc_model_options *options = &model->options;
     if (options->group || !options->ranks) options->ranks = llmc_group_ranks(options->group);
-    LLMC_REQUIRE(options->ranks > 0 && options->ranks <= LLMC_MOST_RANKS, error,
-                 "there are %d ranks; a group has 1 to %d", (int)options->ranks, LLMC_MOST_RANKS);
+    LLMC_REQUIRE(options->ranks > 0 && options->ranks <= LLMC_MAX_RANKS, error,
+                 "there are %d ranks; a group has 1 to %d", (int)options->ranks, LLMC_MAX_RANKS);
     model->rank = llmc_group_rank(options->group);
     model->ranks = options->ranks;
     model->group = model->ranks > 1 ? options->group : NULL;

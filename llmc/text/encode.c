@@ -147,8 +147,8 @@ llmc_status llmc_require_encoding(const llmc_tokenizer *tokenizer, llmc_error *e
 llmc_status llmc_tokenizer_encode(const llmc_tokenizer *tokenizer, const char *text, size_t length,
                                   llmc_ids *list, llmc_error *error) {
     LLMC_TRY(llmc_require_encoding(tokenizer, error));
-    LLMC_REQUIRE(length <= LLMC_MOST_UNCUT_BYTES, error,
-                 "the text has %zu bytes, over the limit of %zu", length, LLMC_MOST_UNCUT_BYTES);
+    LLMC_REQUIRE(length <= LLMC_MAX_UNCUT_BYTES, error,
+                 "the text has %zu bytes, over the limit of %zu", length, LLMC_MAX_UNCUT_BYTES);
     llmc_encoder encoder = {0};
     llmc_buffer ids = {0};
     if (length > 0) llmc_encode_piece(tokenizer, &encoder, text, text + length, false, &ids);

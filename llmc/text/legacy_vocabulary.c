@@ -11,7 +11,7 @@ llmc_status llmc_read_legacy_vocabulary(llmc_tokenizer *tokenizer, const llmc_na
     int32_t version = start.words[1], count = start.words[2];
     int32_t end = version == 1 ? LLMC_GPT2_VOCABULARY - 1 : start.words[3];
     if ((version != 2 && (version != 1 || count != LLMC_GPT2_VOCABULARY)) || end < 0 ||
-        end >= count || count > LLMC_MOST_TOKENS) {
+        end >= count || count > LLMC_MAX_TOKENS) {
         return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
                                   "has version %d, %d tokens and end token %d; expected version 2 "
                                   "with the end among its tokens, or version 1 with 50257",

@@ -9,7 +9,7 @@
 #include "llmc/text/split.h"
 #include "llmc/text/tokenizer.h"
 
-enum { LLMC_MOST_TOKENS = 1 << 21, LLMC_MOST_END_TOKENS = 8 };
+enum { LLMC_MAX_TOKENS = 1 << 21, LLMC_MAX_END_TOKENS = 8 };
 
 #define LLMC_SPACE_MARK "\xe2\x96\x81" // U+2581, which Llama 2 writes for a space
 
@@ -48,7 +48,7 @@ struct llmc_tokenizer {
     llmc_split_pattern pattern;
     bool splits_digits, splits_at_spaces;
     bool never_cut; // an added token could span any cut, in a form that only normalizing shows
-    int32_t end_ids[LLMC_MOST_END_TOKENS];
+    int32_t end_ids[LLMC_MAX_END_TOKENS];
     int end_count;
     llmc_chat_template chat;
 };
@@ -75,7 +75,7 @@ int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text);
 
 // ---- Encoding
 
-#define LLMC_MOST_UNCUT_BYTES ((size_t)64 << 20)
+#define LLMC_MAX_UNCUT_BYTES ((size_t)64 << 20)
 
 // One thread's working memory. Start from zeros.
 typedef struct llmc_encoder {
@@ -83,7 +83,7 @@ typedef struct llmc_encoder {
     llmc_buffer normalized, spaced;
 } llmc_encoder;
 
-// Appends int32_t ids for at most LLMC_MOST_UNCUT_BYTES. Text that `continues` other text gets no
+// Appends int32_t ids for at most LLMC_MAX_UNCUT_BYTES. Text that `continues` other text gets no
 // space in front.
 void llmc_encode_piece(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
                        const char *end, bool continues, llmc_buffer *ids);

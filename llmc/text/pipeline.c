@@ -1,12 +1,12 @@
 // Reads the stages of tokenizer.json around the model, and refuses those that llmc does not run.
 #include "llmc/text/parts.h"
 
-enum { MOST_STEPS = 4 };
+enum { MAX_STEPS = 4 };
 
 // A stage's steps, with any Sequence opened out.
 typedef struct steps {
-    const llmc_json *step[MOST_STEPS];
-    int count; // may exceed MOST_STEPS
+    const llmc_json *step[MAX_STEPS];
+    int count; // may exceed MAX_STEPS
 } steps;
 
 static bool has_type(const llmc_json *step, const char *type) {
@@ -16,7 +16,7 @@ static bool has_type(const llmc_json *step, const char *type) {
 static void gather(steps *found, const llmc_json *stage, const char *list_key) {
     if (!stage) return;
     if (!has_type(stage, "Sequence")) {
-        if (found->count < MOST_STEPS) found->step[found->count] = stage;
+        if (found->count < MAX_STEPS) found->step[found->count] = stage;
         found->count++;
         return;
     }
@@ -35,7 +35,7 @@ static steps steps_of(const llmc_json *root, const char *stage, const char *list
 static llmc_status refuse(const llmc_tokenizer *tokenizer, const char *stage, const steps *found,
                           llmc_error *error) {
     llmc_error list = {{0}};
-    for (int i = 0; i < found->count && i < MOST_STEPS; i++) {
+    for (int i = 0; i < found->count && i < MAX_STEPS; i++) {
         llmc_set_message(&list, "%s%s%.40s", list.message, i ? ", " : "",
                          llmc_json_string(llmc_json_get(found->step[i], "type"), "?"));
     }
@@ -160,10 +160,10 @@ llmc_status llmc_read_pipeline(llmc_tokenizer *tokenizer, const llmc_json *root,
         return refuse(tokenizer, "pre_tokenizer", &found, error);
     }
     found = steps_of(root, "post_processor", "processors");
-    for (int i = 0; i < found.count && i < MOST_STEPS; i++) {
+    for (int i = 0; i < found.count && i < MAX_STEPS; i++) {
         if (has_type(found.step[i], "TemplateProcessing")) {
             int64_t bos = template_bos(found.step[i]);
-            tokenizer->info.bos = (int32_t)llmc_max(-1, llmc_min(bos, LLMC_MOST_TOKENS));
+            tokenizer->info.bos = (int32_t)llmc_max(-1, llmc_min(bos, LLMC_MAX_TOKENS));
         } else if (!has_type(found.step[i], "ByteLevel")) {
             return refuse(tokenizer, "post_processor", &found, error);
         }

@@ -114,10 +114,10 @@ llmc_status llmc_queue_text(llmc_queue *queue, const char *text, size_t length, 
         if (end - at > TASK_BYTES) {
             cut = llmc_find_cut(queue->job->tokenizer, at, at + TASK_BYTES, end);
         }
-        if ((size_t)(cut - at) > LLMC_MOST_UNCUT_BYTES) {
+        if ((size_t)(cut - at) > LLMC_MAX_UNCUT_BYTES) {
             return LLMC_FAIL(error, LLMC_ERROR_DATA,
                              "%s: has over %zu MiB of text with no break between words",
-                             queue->name, LLMC_MOST_UNCUT_BYTES / LLMC_MIB);
+                             queue->name, LLMC_MAX_UNCUT_BYTES / LLMC_MIB);
         }
         if (cut == end && taken) break;
         LLMC_TRY(add_text(queue, at, (size_t)(cut - at), error));

@@ -58,7 +58,7 @@ static int32_t configured_eos(const llmc_tokenizer *tokenizer, const llmc_json *
 static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
     static const char *const ENDS[] = {END_OF_TEXT,  "<|end_of_text|>", "</s>",
                                        "<|im_end|>", "<|eot_id|>",      "<|eom_id|>"};
-    _Static_assert(LLMC_COUNT(ENDS) <= LLMC_MOST_END_TOKENS, "end_ids is too short");
+    _Static_assert(LLMC_COUNT(ENDS) <= LLMC_MAX_END_TOKENS, "end_ids is too short");
     for (size_t i = 0; i < LLMC_COUNT(ENDS); i++) {
         int32_t id = llmc_added_id(tokenizer, ENDS[i]);
         if (id >= 0) tokenizer->end_ids[tokenizer->end_count++] = id;

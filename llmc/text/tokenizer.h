@@ -17,7 +17,7 @@ typedef struct llmc_named_bytes {
     size_t length;
 } llmc_named_bytes;
 
-enum { LLMC_TOKENIZER_MOST_FILES = 4 };
+enum { LLMC_TOKENIZER_MAX_FILES = 4 };
 
 // An id of -1 means that the tokenizer has no such token.
 typedef struct llmc_tokenizer_info {
@@ -28,7 +28,7 @@ typedef struct llmc_tokenizer_info {
     int32_t delimiter; // goes before each document, and starts a sample that has no prompt
     bool can_encode;
     // Written into a model's folder, these let llmc and transformers load the same tokenizer.
-    llmc_named_bytes files[LLMC_TOKENIZER_MOST_FILES];
+    llmc_named_bytes files[LLMC_TOKENIZER_MAX_FILES];
     int file_count;
 } llmc_tokenizer_info;
 

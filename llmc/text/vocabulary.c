@@ -35,9 +35,9 @@ int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text) {
 static llmc_status note_id(loader *l, const llmc_json *entry, const llmc_json *id,
                            llmc_error *error) {
     int64_t value = llmc_json_integer(id, -1);
-    if (value < 0 || value >= LLMC_MOST_TOKENS) {
+    if (value < 0 || value >= LLMC_MAX_TOKENS) {
         return MALFORMED(l, error, "line %u: a token's id must be an integer from 0 to %d",
-                         entry->line + 1, LLMC_MOST_TOKENS - 1);
+                         entry->line + 1, LLMC_MAX_TOKENS - 1);
     }
     l->tokenizer->info.vocabulary = llmc_max(l->tokenizer->info.vocabulary, value + 1);
     return LLMC_OK;

@@ -25,7 +25,7 @@ static const struct {
     {"stored_loss", op_stored_loss_cases},
     {"linear_loss", op_linear_loss_cases},
 };
-_Static_assert(LLMC_COUNT(OPERATIONS) <= OP_MOST_OPERATIONS, "op_results is too small");
+_Static_assert(LLMC_COUNT(OPERATIONS) <= OP_MAX_OPERATIONS, "op_results is too small");
 
 bool op_is_operation(const char *name) {
     for (size_t i = 0; i < LLMC_COUNT(OPERATIONS); i++) {

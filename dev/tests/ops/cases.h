@@ -27,7 +27,7 @@ typedef struct op_options {
     llmc_device *cpu;  // also run each CPU-sized case here, and measure the difference
 } op_options;
 
-enum { OP_DTYPES = 3, OP_MOST_OPERATIONS = 16 };
+enum { OP_DTYPES = 3, OP_MAX_OPERATIONS = 16 };
 
 // Errors are relative and by norm: the worst over the cases and their tensors.
 typedef struct op_tally {
@@ -43,7 +43,7 @@ typedef struct op_results {
     struct {
         const char *name;
         op_tally by_dtype[OP_DTYPES];
-    } operations[OP_MOST_OPERATIONS];
+    } operations[OP_MAX_OPERATIONS];
 } op_results;
 
 // Returns whether every chosen case passed.

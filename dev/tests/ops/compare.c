@@ -126,7 +126,7 @@ static void report_failure(op_suite *suite, const comparison *c, errors found, d
 // The CPU's suite records its results, and the suite that follows it takes each of them once.
 static void compare_with_cpu(op_suite *suite, comparison c) {
     op_record ours = {c.shape->name, c.got, c.shape->rows * c.shape->columns};
-    if (suite->now.record_count < OP_MOST_TENSORS) {
+    if (suite->now.record_count < OP_MAX_TENSORS) {
         suite->now.records[suite->now.record_count++] = ours;
     }
     for (int i = 0; suite->cpu && i < suite->cpu->now.record_count; i++) {

@@ -205,7 +205,7 @@ static llmc_status launch(op_suite *suite, const loss_call *call) {
 
 static void run_call(op_suite *suite, const char *step, loss_call call) {
     const loss_case *c = call.c;
-    const op_tensor *written[OP_MOST_RANKS * (LOSS_OUTPUTS + 2) + 2] = {0};
+    const op_tensor *written[OP_MAX_RANKS * (LOSS_OUTPUTS + 2) + 2] = {0};
     size_t count = 0;
     for (int rank = 0; rank < c->ranks; rank++) {
         for (int i = 0; call.outputs && i < LOSS_OUTPUTS; i++)

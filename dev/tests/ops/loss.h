@@ -70,7 +70,7 @@ enum { OWN_IGNORE_INDEX = 0 };
 typedef struct loss_case {
     const loss_spec *spec;
     int ranks;
-    int64_t bounds[OP_MOST_RANKS + 1];
+    int64_t bounds[OP_MAX_RANKS + 1];
     int64_t *classes; // [rows]: each row's label, or one of the three above
     int64_t counted;
     op_tensor *labels, *class_weights, *upstreams[LOSS_UPSTREAMS];
@@ -78,8 +78,8 @@ typedef struct loss_case {
     op_tensor *soft_labels;
 
     op_tensor *dweight, *dbias;
-    op_tensor *dx[OP_MOST_RANKS]; // dlogits is dx[0]
-    op_tensor *outputs[OP_MOST_RANKS][LOSS_OUTPUTS], *saved[OP_MOST_RANKS];
+    op_tensor *dx[OP_MAX_RANKS]; // dlogits is dx[0]
+    op_tensor *outputs[OP_MAX_RANKS][LOSS_OUTPUTS], *saved[OP_MAX_RANKS];
 } loss_case;
 
 typedef struct loss_reference {

@@ -112,10 +112,10 @@ static llmc_status first_failure(const member *members, int ranks, llmc_error *e
 
 llmc_status op_call_ranks(op_suite *suite, int ranks, op_rank_call *call, const void *user,
                           int *gathers) {
-    LLMC_REQUIRE(ranks >= 1 && ranks <= OP_MOST_RANKS, &suite->error, "%d ranks", ranks);
+    LLMC_REQUIRE(ranks >= 1 && ranks <= OP_MAX_RANKS, &suite->error, "%d ranks", ranks);
     LLMC_TRY(open_devices(suite, ranks));
-    member members[OP_MOST_RANKS] = {{0}};
-    pthread_t threads[OP_MOST_RANKS];
+    member members[OP_MAX_RANKS] = {{0}};
+    pthread_t threads[OP_MAX_RANKS];
     team all = {PTHREAD_MUTEX_INITIALIZER,
                 PTHREAD_COND_INITIALIZER,
                 ranks,

@@ -13,8 +13,8 @@
 enum {
     OP_POISON = 0xff,
     OP_GUARD_BYTES = 2048,
-    OP_MOST_TENSORS = 96,
-    OP_MOST_RANKS = 8,
+    OP_MAX_TENSORS = 96,
+    OP_MAX_RANKS = 8,
     OP_PARALLEL_WORK = 1 << 13, // less is not worth waking threads for
 };
 
@@ -67,7 +67,7 @@ typedef struct op_suite {
     llmc_device *device;
     const llmc_backend *backend;
     const op_options *options;
-    llmc_device *rank_devices[OP_MOST_RANKS];
+    llmc_device *rank_devices[OP_MAX_RANKS];
     struct op_suite *cpu; // runs each case first, when the two are compared
 
     char *arena, *workspace; // on the device
@@ -85,9 +85,9 @@ typedef struct op_suite {
         llmc_dtype input_dtype;
         op_dice dice;
         size_t arena_used, pool_used;
-        op_tensor tensors[OP_MOST_TENSORS];
+        op_tensor tensors[OP_MAX_TENSORS];
         int tensor_count;
-        op_record records[OP_MOST_TENSORS];
+        op_record records[OP_MAX_TENSORS];
         int record_count;
         int workspaces;
         int runs; // of each call; all must give the same bits

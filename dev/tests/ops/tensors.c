@@ -21,7 +21,7 @@ bool op_open_memory(op_suite *suite) {
 }
 
 void op_close_memory(op_suite *suite) {
-    for (int rank = 0; rank < OP_MOST_RANKS; rank++) llmc_device_close(suite->rank_devices[rank]);
+    for (int rank = 0; rank < OP_MAX_RANKS; rank++) llmc_device_close(suite->rank_devices[rank]);
     llmc_device_free(suite->device, suite->workspace);
     llmc_device_free(suite->device, suite->arena);
     free(suite->pool);
@@ -71,7 +71,7 @@ size_t op_row_start(const op_tensor *tensor, int64_t row) {
 
 static op_tensor *describe(op_suite *suite, const char *name, llmc_dtype dtype,
                            size_t element_bytes, op_layout layout, size_t base) {
-    require_room(suite->now.tensor_count < OP_MOST_TENSORS, "tensors");
+    require_room(suite->now.tensor_count < OP_MAX_TENSORS, "tensors");
     op_tensor *tensor = &suite->now.tensors[suite->now.tensor_count++];
     *tensor = (op_tensor){.name = name, .dtype = dtype, .element_bytes = element_bytes, .rows = 1};
     for (int axis = 0; axis < 3; axis++) {

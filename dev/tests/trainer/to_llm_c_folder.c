@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "llmc/base/error.h"
+#include "llmc/checkpoint/checkpoint.h"
 #include "llmc/io/legacy.h"
-#include "llmc/train/checkpoint.h"
 
 typedef struct conversion {
     llmc_checkpoint checkpoint;

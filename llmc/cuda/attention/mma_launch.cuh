@@ -31,7 +31,7 @@ template <typename S, typename Kernel, typename... Rest>
 llmc_status launch_tiles(const llmc_context *context, llmc_error *error, const char *name,
                          Kernel kernel, const llmc_attention *attention, int64_t heads,
                          int64_t length, Rest... rest) {
-    static_assert(S::SHARED_BYTES <= MOST_SHARED_BYTES);
+    static_assert(S::SHARED_BYTES <= MAX_SHARED_BYTES);
     llmc_tile_order order =
         llmc_order_tiles(attention->batch * heads, llmc_ceil_div(length, S::ROWS),
                          SECTION_TILES_PER_PROCESSOR * processors_of(context));

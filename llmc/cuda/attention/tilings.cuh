@@ -34,7 +34,7 @@ constexpr Tiling dkdv_tiling(int head_size) {
 }
 
 // Compute capabilities 8.6 and 8.9 give a block no more.
-constexpr int MOST_SHARED_BYTES = 99 * 1024;
+constexpr int MAX_SHARED_BYTES = 99 * 1024;
 
 // Tiles in a section of llmc_tile_order, for each multiprocessor.
 constexpr int SECTION_TILES_PER_PROCESSOR = 4;

@@ -3,7 +3,7 @@
 namespace llmc {
 namespace {
 
-constexpr int N = 8, MOST_THREADS = 512;
+constexpr int N = 8, MAX_THREADS = 512;
 
 // A row in spans of N columns that are aligned in memory, so the first and last may stick out.
 template <typename T>
@@ -157,7 +157,7 @@ __device__ llmc_row_statistics merge_over_warp(llmc_row_statistics own) {
 
 // A block for each row.
 template <typename In, typename Out, bool OPTIONS>
-__global__ void __launch_bounds__(MOST_THREADS, 2)
+__global__ void __launch_bounds__(MAX_THREADS, 2)
     row_kernel(const __grid_constant__ Rows rows, const __grid_constant__ LogitTile tile,
                unsigned passes) {
     __shared__ llmc_row_gradient coefficients;
@@ -207,7 +207,7 @@ bool has_options(const Rows &rows, const LogitTile &tile) {
 llmc_status pass_over_logits(const llmc_context *context, const Rows &rows, const LogitTile &tile,
                              unsigned passes, llmc_error *error) {
     int64_t threads =
-        llmc_min(MOST_THREADS, llmc_round_up(llmc_ceil_div(tile.columns.count, 4 * N), WARP));
+        llmc_min(MAX_THREADS, llmc_round_up(llmc_ceil_div(tile.columns.count, 4 * N), WARP));
     return with_dtype(tile.gradient_dtype, [&](auto zero) {
         using Out = decltype(zero);
         bool options = has_options(rows, tile);

@@ -9,10 +9,10 @@ enum {
     // Each chunk sweeps all of dweight: below this many rows, a fourth matmul costs less.
     FEWEST_FUSED_ROWS = 512,
     // Larger tiles gain nothing.
-    MOST_FUSED_ROWS = 16384,
-    MOST_LEAN_ROWS = 8192,
-    MOST_LEAN_COLUMNS = 32768,
-    MOST_SUMMED_COLUMNS = 1 << 18,
+    MAX_FUSED_ROWS = 16384,
+    MAX_LEAN_ROWS = 8192,
+    MAX_LEAN_COLUMNS = 32768,
+    MAX_SUMMED_COLUMNS = 1 << 18,
 };
 
 llmc_row_space llmc_row_space_in(llmc_carver *carver, const llmc_loss *loss, int64_t chunk_rows,
@@ -146,13 +146,13 @@ static int64_t sweep_time(const llmc_head_plan *plan, int64_t width) {
 static bool plan_fused(llmc_head_plan *plan, const llmc_linear_logits *logits,
                        const llmc_loss *loss) {
     plan->tile_columns = llmc_round_up(plan->range.widest, BLOCK);
-    if (!grow(plan, &plan->chunk_rows, plan->rows, MOST_FUSED_ROWS, logits, loss) ||
+    if (!grow(plan, &plan->chunk_rows, plan->rows, MAX_FUSED_ROWS, logits, loss) ||
         plan->chunk_rows < llmc_min(plan->rows, FEWEST_FUSED_ROWS))
         return false;
     // Of the sizes that need no more chunks, the one that fills Hopper's rounds of tiles best.
     llmc_head_plan tried = *plan;
     while (plan->path == LLMC_PATH_EXPONENT &&
-           tried.chunk_rows < llmc_min(plan->rows, MOST_FUSED_ROWS)) {
+           tried.chunk_rows < llmc_min(plan->rows, MAX_FUSED_ROWS)) {
         tried.chunk_rows += BLOCK;
         if (!fits(&tried, logits, loss)) break;
         if (sweep_time(&tried, logits->width) < sweep_time(plan, logits->width)) *plan = tried;
@@ -164,7 +164,7 @@ static void widen_lean_tile(llmc_head_plan *plan, const llmc_linear_logits *logi
                             const llmc_loss *loss) {
     bool sums_only = plan->path == LLMC_PATH_EXPONENT && !plan->gradients;
     grow(plan, &plan->tile_columns, plan->range.widest,
-         sums_only ? MOST_SUMMED_COLUMNS : MOST_LEAN_COLUMNS, logits, loss);
+         sums_only ? MAX_SUMMED_COLUMNS : MAX_LEAN_COLUMNS, logits, loss);
 }
 
 // A lean launch is only a few rounds of tiles, so an ill-filled last round costs much. Tries the
@@ -174,7 +174,7 @@ static void fit_lean_tile_to_clusters(llmc_head_plan *plan, const llmc_linear_lo
     llmc_head_plan tried = *plan;
     int64_t best = sweep_time(plan, logits->width), rows = plan->chunk_rows,
             widest = plan->tile_columns;
-    int64_t most_columns = llmc_min(MOST_LEAN_COLUMNS, llmc_round_up(plan->range.widest, BLOCK));
+    int64_t most_columns = llmc_min(MAX_LEAN_COLUMNS, llmc_round_up(plan->range.widest, BLOCK));
     for (int64_t fewest = rows < plan->rows ? rows / 2 : rows; tried.chunk_rows >= fewest;
          tried.chunk_rows -= BLOCK) {
         for (tried.tile_columns = widest + BLOCK;
@@ -194,7 +194,7 @@ static void fit_lean_tile_to_clusters(llmc_head_plan *plan, const llmc_linear_lo
 static void plan_lean(llmc_head_plan *plan, const llmc_linear_logits *logits,
                       const llmc_loss *loss) {
     if (plan->dweight_sum == LLMC_DWEIGHT_WHOLE) plan->dweight_sum = LLMC_DWEIGHT_BY_TILE;
-    int64_t widest = llmc_round_up(plan->range.widest, BLOCK), side = MOST_LEAN_ROWS;
+    int64_t widest = llmc_round_up(plan->range.widest, BLOCK), side = MAX_LEAN_ROWS;
     for (; side > BLOCK; side -= BLOCK) {
         plan->chunk_rows = llmc_min(side, llmc_round_up(plan->rows, BLOCK));
         plan->tile_columns = llmc_min(llmc_round_up(side * 2 / 3, BLOCK), widest);

@@ -3,7 +3,7 @@
 #ifndef LLMC_CUDA_LOSS_PLAN_H
 #define LLMC_CUDA_LOSS_PLAN_H
 
-#include "llmc/loss/row.h"
+#include "llmc/loss_row.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -74,8 +74,8 @@ struct KeyGradients : KeyPipeline<Tiles> {
             lane_index() % 4;
         const float2 *deltas = log_sums + BLOCK / 2;
 
-        wait_for_products<1>();
-        pin(p);
+        wgmma_wait<1>();
+        fence_operand(p);
         mask_scores(p, spans, query);
 #pragma unroll
         for (int i = 0; i < BLOCK / 2; i++) {
@@ -86,8 +86,8 @@ struct KeyGradients : KeyPipeline<Tiles> {
         this->pack(weights, p);
         this->issue_sums(dv, weights, DOUTS);
 
-        wait_for_products<1>();
-        pin(dp);
+        wgmma_wait<1>();
+        fence_operand(dp);
 #pragma unroll
         for (int i = 0; i < BLOCK / 2; i++) {
             float2 delta = deltas[i / 4 * 4];
@@ -98,10 +98,10 @@ struct KeyGradients : KeyPipeline<Tiles> {
         k.renew(in.zero);
         v.renew(in.zero);
         this->hold_order(QUERIES);
-        wait_for_products<0>();
-        pin(dk);
-        pin(dv);
-        pin(weights);
+        wgmma_wait<0>();
+        fence_operand(dk);
+        fence_operand(dv);
+        fence_operand(weights);
         this->release_block(QUERIES);
         this->release_block(DOUTS);
     }

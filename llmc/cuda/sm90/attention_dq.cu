@@ -75,17 +75,17 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
             uint32_t allowed = this->allowed_keys(work, key);
             this->issue_scores(p, q, KEYS);
             this->issue_scores(dp, dout, VALUES);
-            wait_for_products<1>();
-            pin(p);
+            wgmma_wait<1>();
+            fence_operand(p);
             mask_scores(p, spans, key, allowed);
 #pragma unroll
             for (int i = 0; i < BLOCK / 2; i++)
                 p[i] = fast_exp2(fmaf(p[i], in.scale_log2, -terms.log_sum[i / 2 % 2]));
-            pin(p);
+            fence_operand(p);
             this->hold_order(VALUES);
 
-            wait_for_products<0>();
-            pin(dp);
+            wgmma_wait<0>();
+            fence_operand(dp);
             this->release_block(VALUES);
 #pragma unroll
             for (int i = 0; i < BLOCK / 2; i++) p[i] *= dp[i] - terms.delta[i / 2 % 2];
@@ -95,8 +95,8 @@ struct QueryGradient : QueryPipeline<Tiles, 3> {
             q.renew(in.zero);
             dout.renew(in.zero);
             this->hold_order(KEYS);
-            wait_for_products<0>();
-            pin(dq);
+            wgmma_wait<0>();
+            fence_operand(dq);
             this->release_block(KEYS);
         }
         this->resident_used();

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
     Kernel kernel = {{{in, memory}}};
     if (threadIdx.x == 0) kernel.init_barriers();
     __syncthreads();
-    await_earlier_kernels();
+    grid_dependency_sync();
 
     if (kernel.warp >= Kernel::WARPS) {
         shrink_registers<Kernel::PRODUCER_REGISTERS>();
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
             if (work.batch < 0) break;
             kernel.consume(work);
         }
-        kernel.outbox.drain();
+        kernel.store_buffer.drain();
     }
 }
 
@@ -92,7 +92,7 @@ llmc_status launch_attention(const llmc_context *context, const llmc_attention *
     AttentionParameters in = {};
     LLMC_TRY(map_all(in.resident, resident, GROUP_ROWS));
     LLMC_TRY(map_all(in.streamed, streamed, Kernel::BLOCK));
-    LLMC_TRY(map_all(in.results, results, Outbox::ROWS));
+    LLMC_TRY(map_all(in.results, results, StoreBuffer::ROWS));
 
     const Tensor &tiled = *resident.begin();
     llmc_carver carver = {static_cast<char *>(context->workspace), 0};

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "llmc/cuda/sm90/attention_parameters.cuh"
-#include "llmc/cuda/sm90/outbox.cuh"
+#include "llmc/cuda/sm90/store_buffer.cuh"
 
 namespace llmc::sm90 {
 
@@ -36,8 +36,8 @@ struct Pipeline : Tiles {
     static constexpr int SLOT_BYTES = RESIDENTS * GROUPS * BOXES * RESIDENT_BOX,
                          STAGE_BYTES = BOXES * STREAMED_BOX;
     static constexpr int STREAMS_AT = SLOTS * SLOT_BYTES,
-                         OUTBOXES_AT = STREAMS_AT + 2 * STAGES * STAGE_BYTES;
-    static constexpr int WORK_AT = OUTBOXES_AT + WARPS * Outbox::BYTES,
+                         STORE_BUFFERS_AT = STREAMS_AT + 2 * STAGES * STAGE_BYTES;
+    static constexpr int WORK_AT = STORE_BUFFERS_AT + WARPS * StoreBuffer::BYTES,
                          BARRIERS_AT = WORK_AT + SLOTS * sizeof(Work);
     static constexpr int TERMS_AT = BARRIERS_AT + Ring<SLOTS>::BYTES + 2 * Ring<STAGES>::BYTES;
     static constexpr int TERMS_BYTES = WITH_TERMS ? 2 * GROUP_ROWS * sizeof(float) : 0;
@@ -50,14 +50,14 @@ struct Pipeline : Tiles {
     Ring<SLOTS> slots;
     Ring<STAGES> streams[2];
     int warp;
-    Outbox outbox;
+    StoreBuffer store_buffer;
 
     __device__ Pipeline(const AttentionParameters &parameters, char *shared_memory)
         : in(parameters), memory(shared_memory),
           shared(shared_address(shared_memory)), slots{shared + BARRIERS_AT},
           streams{{slots.barriers + Ring<SLOTS>::BYTES},
                   {slots.barriers + Ring<SLOTS>::BYTES + Ring<STAGES>::BYTES}},
-          warp(warp_index()), outbox{shared + OUTBOXES_AT + warp * Outbox::BYTES} {}
+          warp(warp_index()), store_buffer{shared + STORE_BUFFERS_AT + warp * StoreBuffer::BYTES} {}
 
     __device__ Work &work_slot() const {
         return reinterpret_cast<Work *>(memory + WORK_AT)[slots.stage];
@@ -192,8 +192,8 @@ struct Pipeline : Tiles {
     // Issues sums[64, HEAD] += weights * block.
     __device__ void issue_sums(float (&sums)[HEAD / 2], Fragment (&weights)[BLOCK / 16],
                                int stream) const {
-        pin(weights);
-        pin(sums);
+        fence_operand(weights);
+        fence_operand(sums);
         issue_product<T, BLOCK / 16>(
             sums, weights, SharedOperand<Major::MN>(stage_at(stream), STREAMED_BOX), true);
     }
@@ -215,8 +215,8 @@ struct Pipeline : Tiles {
             const float *d = sums + 32 * box;
             Fragment columns[] = {fragment_of<T>(d), fragment_of<T>(d + 8), fragment_of<T>(d + 16),
                                   fragment_of<T>(d + 24)};
-            outbox.fill(columns);
-            outbox.send([&](uint32_t from) {
+            store_buffer.fill(columns);
+            store_buffer.send([&](uint32_t from) {
                 tma_store(in.results[result], {64 * box, warp_row(work), work.head, work.batch},
                           from);
             });

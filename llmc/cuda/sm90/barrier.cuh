@@ -80,7 +80,7 @@ __device__ inline void cluster_sync() {
 
 // For a kernel that starts early: waits for the stream's earlier work, and lets the next such
 // kernel's blocks start as this one's end.
-__device__ inline void await_earlier_kernels() {
+__device__ inline void grid_dependency_sync() {
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "llmc/cuda/matmul.cuh"
-#include "llmc/cuda/sm90/outbox.cuh"
+#include "llmc/cuda/sm90/store_buffer.cuh"
 
 namespace llmc::sm90 {
 
@@ -37,11 +37,11 @@ __device__ __forceinline__ void unroll([[maybe_unused]] Body body) {
 }
 
 // An epilogue derives from this and defines
-//     void finish(float (&d)[COLUMNS / 2], WarpTile, prepared, Held &, Outbox &) const;
+//     void finish(float (&d)[COLUMNS / 2], WarpTile, prepared, Held &, StoreBuffer &) const;
 // The tensor cores idle during `finish`, and a processor's stores drain slowly. So `finish` may
 // just round its results into registers, the Held, and leave the rest to pieces, each of which runs
 // beside one step of the next tile's product:
-//     template <int PIECE> void piece(Held &, WarpTile, Outbox &) const;
+//     template <int PIECE> void piece(Held &, WarpTile, StoreBuffer &) const;
 struct Epilogue {
     static constexpr int PIECES = 0;
     static constexpr bool HALVES_EDGE = false; // `finish` also takes the first half of a tile alone
@@ -51,10 +51,10 @@ struct Epilogue {
     using Held = Nothing;
 
     template <int PIECE>
-    __device__ void piece(Held &, WarpTile, Outbox &) const {}
+    __device__ void piece(Held &, WarpTile, StoreBuffer &) const {}
 
     // Once the last tile's pieces are done and before this tile's product is: starts loads early.
-    __device__ Nothing prepare(WarpTile, Outbox &) const { return {}; }
+    __device__ Nothing prepare(WarpTile, StoreBuffer &) const { return {}; }
 };
 
 // A size that the device may cut down: to the rows that are counted, from `first` on.
@@ -102,10 +102,10 @@ struct Gemm {
                                    {{rows, operand.stride, 64}}, error);
         };
         // Where B is wide and too large for L2, a band of A stays there instead while B streams by.
-        constexpr int64_t CACHED_BYTES = 16 << 20, WIDE = 4096, LEAST_BAND = 8, MOST_BAND = 64;
+        constexpr int64_t CACHED_BYTES = 16 << 20, WIDE = 4096, LEAST_BAND = 8, MAX_BAND = 64;
         int64_t row_bytes = 2 * int64_t(k.most);
         int64_t band =
-            llmc_min(MOST_BAND, llmc_max(LEAST_BAND, CACHED_BYTES / (TILE_ROWS * row_bytes)));
+            llmc_min(MAX_BAND, llmc_max(LEAST_BAND, CACHED_BYTES / (TILE_ROWS * row_bytes)));
         in = {};
         in.m = m, in.k = k, in.n = int(n);
         in.k.most = max(k.most, PIECES * TILE_DEPTH); // each piece needs a step, if only of zeros

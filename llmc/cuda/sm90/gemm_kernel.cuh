@@ -10,10 +10,10 @@ namespace gemm {
 
 constexpr int STAGES = 4, CONSUMER_WARPS = 8, SUMMING_WARPS = 2, THREADS = 3 * WARPGROUP;
 constexpr int BOX_BYTES = 64 * BOX_ROW_BYTES, STAGE_BYTES = 6 * BOX_BYTES; // two of A, four of B
-constexpr int OUTBOXES_AT = STAGES * STAGE_BYTES;
-constexpr int BARRIERS_AT = OUTBOXES_AT + CONSUMER_WARPS * Outbox::BYTES;
+constexpr int STORE_BUFFERS_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = STORE_BUFFERS_AT + CONSUMER_WARPS * StoreBuffer::BYTES;
 constexpr int ARRIVALS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
-constexpr int SHARED_BYTES = ARRIVALS_AT + CONSUMER_WARPS * Outbox::ARRIVALS * 8;
+constexpr int SHARED_BYTES = ARRIVALS_AT + CONSUMER_WARPS * StoreBuffer::ARRIVALS * 8;
 
 struct Worker {
     uint32_t shared;
@@ -82,7 +82,7 @@ struct Producer : Worker {
 
 // A spare warp sums the columns of a box of A as it passes through shared memory, which saves the
 // bias's gradient a pass over memory. The tiles of a row share out its steps.
-struct Summer : Worker {
+struct BiasReducer : Worker {
     int box;
 
     __device__ void sum_box(float *sums, int columns) const {
@@ -132,7 +132,7 @@ struct Summer : Worker {
 
 struct Consumer : Worker {
     int warp;
-    Outbox outbox;
+    StoreBuffer store_buffer;
     Barrier in_use = {};
 
     __device__ static int live_steps(const GemmInputs &in, int tile_row, int steps) {
@@ -152,7 +152,7 @@ struct Consumer : Worker {
         issue_product<bf16, TILE_DEPTH / 16>(
             d, SharedOperand<G::A>(stage() + warp / 4 * BOX_BYTES, BOX_BYTES),
             SharedOperand<G::B>(stage() + 2 * BOX_BYTES, BOX_BYTES), !first);
-        wait_for_products<1>();
+        wgmma_wait<1>();
         if (!first) release(in_use);
         in_use = ring.empty();
         ring.advance();
@@ -169,14 +169,14 @@ struct Consumer : Worker {
         unroll<0, G::PIECES>([&](auto piece) {
             multiply_step<G>(d, piece() == 0);
             if (piece() == 0 && staggered && warp < 4) named_arrive(1, 2 * WARPGROUP);
-            if (last.row >= 0) product.out.template piece<piece()>(held, last, outbox);
+            if (last.row >= 0) product.out.template piece<piece()>(held, last, store_buffer);
         });
-        auto prepared = product.out.prepare(tile, outbox);
+        auto prepared = product.out.prepare(tile, store_buffer);
         for (int step = G::PIECES; step < steps; step++) multiply_step<G>(d, step == 0);
-        wait_for_products<0>();
-        pin(d);
+        wgmma_wait<0>();
+        fence_operand(d);
         release(in_use);
-        product.out.finish(d, tile, prepared, held, outbox);
+        product.out.finish(d, tile, prepared, held, store_buffer);
     }
 
     template <typename G>
@@ -197,7 +197,7 @@ struct Consumer : Worker {
         });
         if (last.row < 0) return;
         unroll<0, G::PIECES>(
-            [&](auto piece) { product.out.template piece<piece()>(held, last, outbox); });
+            [&](auto piece) { product.out.template piece<piece()>(held, last, store_buffer); });
     }
 };
 
@@ -217,27 +217,27 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
     bool sums = MAY_SUM && first.in.a_sums;
     uint32_t shared = shared_address(memory);
     Worker worker = {shared, {shared + BARRIERS_AT}, int(blockIdx.x % 2)};
-    if (threadIdx.x < CONSUMER_WARPS * Outbox::ARRIVALS)
+    if (threadIdx.x < CONSUMER_WARPS * StoreBuffer::ARRIVALS)
         Barrier{shared + ARRIVALS_AT + 8 * threadIdx.x}.init(1);
     if (threadIdx.x == 0) worker.ring.init(2 * (CONSUMER_WARPS + (sums ? SUMMING_WARPS : 0)));
     fence_shared();
     cluster_sync();
-    await_earlier_kernels();
+    grid_dependency_sync();
     if (only_if && !*only_if) return;
 
     int warp = warp_index(), spare = warp - CONSUMER_WARPS - 1;
     if (warp >= CONSUMER_WARPS) {
         shrink_registers<40>();
         if (warp == CONSUMER_WARPS && elect_one()) run_both(Producer{worker}, first, second);
-        if (sums && spare >= 0 && spare < SUMMING_WARPS) Summer{worker, spare}.run(first);
+        if (sums && spare >= 0 && spare < SUMMING_WARPS) BiasReducer{worker, spare}.run(first);
         __syncwarp();
         cluster_sync(); // neither block may leave while the other still signals its barriers
     } else {
         grow_registers<232>();
-        Outbox outbox = {shared + OUTBOXES_AT + warp * Outbox::BYTES,
-                         shared + ARRIVALS_AT + warp * Outbox::ARRIVALS * 8};
-        run_both(Consumer{worker, warp, outbox}, first, second);
-        outbox.drain();
+        StoreBuffer store_buffer = {shared + STORE_BUFFERS_AT + warp * StoreBuffer::BYTES,
+                                    shared + ARRIVALS_AT + warp * StoreBuffer::ARRIVALS * 8};
+        run_both(Consumer{worker, warp, store_buffer}, first, second);
+        store_buffer.drain();
         cluster_sync();
     }
 }

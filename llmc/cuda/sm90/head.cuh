@@ -42,11 +42,11 @@ struct StoreSums : Epilogue {
 
     template <int COUNT>
     __device__ void finish(float (&d)[COUNT], WarpTile tile, Nothing, Held &,
-                           Outbox &outbox) const {
+                           StoreBuffer &store_buffer) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i += 16) {
-            outbox.fill(d + i);
-            outbox.send([&](uint32_t box) {
+            store_buffer.fill(d + i);
+            store_buffer.send([&](uint32_t box) {
                 if (add) {
                     tma_add(map, tile.column + 2 * i, tile.row, box);
                 } else {

@@ -23,8 +23,8 @@ __device__ void raise_to(float *target, float value) {
     }
 }
 
-// `finish` does the first half of a tile, for which the outbox has room. The second half waits in
-// registers, and its exponents are taken in pieces.
+// `finish` does the first half of a tile, for which the store_buffer has room. The second half
+// waits in registers, and its exponents are taken in pieces.
 template <Output OUTPUT, bool CAPPED>
 struct Exponent : Epilogue {
     static constexpr int PIECES = 4, HALF = COLUMNS / 2, PIECE_COLUMNS = HALF / PIECES;
@@ -53,7 +53,7 @@ struct Exponent : Epilogue {
     };
 
     // Nothing here waits for a load, which would hold up the products.
-    __device__ Loaded prepare(WarpTile tile, Outbox &) const {
+    __device__ Loaded prepare(WarpTile tile, StoreBuffer &) const {
         Loaded own;
         own.counted = list.totals->counted;
 #pragma unroll
@@ -111,30 +111,32 @@ struct Exponent : Epilogue {
         list.totals->overflowed = 1;
     }
 
-    __device__ void send_box(const Held &held, WarpTile tile, int box, Outbox &outbox) const {
+    __device__ void send_box(const Held &held, WarpTile tile, int box,
+                             StoreBuffer &store_buffer) const {
         __syncwarp();
 #pragma unroll
         for (int half = 0; OUTPUT == Output::GRADIENT && half < 2; half++) {
             unsigned column = held.label[half] - 64 * box;
             if (column >= 64 || lane_index() % 4 != 0) continue;
             uint32_t offset = swizzled(lane_index() / 4 + 8 * half, column / 8) + column % 8 * 2;
-            asm volatile("st.shared.b16 [%0], %1;" ::"r"(outbox.opened() + offset),
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(store_buffer.opened() + offset),
                          "h"(__bfloat16_as_ushort(bf16(held.label_entry[half])))
                          : "memory");
         }
-        outbox.send([&](uint32_t from) {
+        store_buffer.send([&](uint32_t from) {
             tma_store(map, 0, (tile.column / 64 + box) * chunk_rows + tile.row, from);
         });
     }
 
     // Columns [FIRST, FIRST + WIDTH) of the tile.
     template <int FIRST, int WIDTH>
-    __device__ void exponentiate(const float *x, Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void exponentiate(const float *x, Held &held, WarpTile tile,
+                                 StoreBuffer &store_buffer) const {
         float z[WIDTH / 2], largest = 0;
 #pragma unroll
         for (int i = 0; i < WIDTH / 2; i++) z[i] = squashed(x[i]);
         bool has_label = hide(z, tile, held.label, FIRST);
-        if (OUTPUT != Output::SUMS && FIRST % 64 == 0) outbox.open();
+        if (OUTPUT != Output::SUMS && FIRST % 64 == 0) store_buffer.open();
 #pragma unroll
         for (int step = 0; step < WIDTH / 16; step++) {
             float terms[8];
@@ -147,7 +149,7 @@ struct Exponent : Epilogue {
                 if (OUTPUT == Output::GRADIENT) terms[i] *= held.scale[i / 2 % 2];
             }
             if (OUTPUT == Output::SUMS) continue;
-            store_matrices(outbox.opened() + fragment_offset(FIRST % 64 / 16 + step),
+            store_matrices(store_buffer.opened() + fragment_offset(FIRST % 64 / 16 + step),
                            fragment_of<bf16>(terms));
         }
 
@@ -162,11 +164,11 @@ struct Exponent : Epilogue {
         }
         __syncwarp();
         if (OUTPUT != Output::SUMS && (FIRST + WIDTH) % 64 == 0)
-            send_box(held, tile, FIRST / 64, outbox);
+            send_box(held, tile, FIRST / 64, store_buffer);
     }
 
     __device__ void finish(float (&d)[COLUMNS / 2], WarpTile tile, const Loaded &own, Held &held,
-                           Outbox &outbox) const {
+                           StoreBuffer &store_buffer) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             // Rows that are not counted become zeros.
@@ -182,7 +184,7 @@ struct Exponent : Epilogue {
             float x[32];
 #pragma unroll
             for (int i = 0; i < 32; i++) x[i] = scaled(d[32 * box() + i], held.shift[i / 2 % 2]);
-            exponentiate<64 * box(), 64>(x, held, tile, outbox);
+            exponentiate<64 * box(), 64>(x, held, tile, store_buffer);
         });
 #pragma unroll
         for (int i = 0; i < HALF / 2; i++)
@@ -190,9 +192,9 @@ struct Exponent : Epilogue {
     }
 
     template <int PIECE>
-    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
         exponentiate<HALF + PIECE * PIECE_COLUMNS, PIECE_COLUMNS>(
-            held.scaled + PIECE * PIECE_COLUMNS / 2, held, tile, outbox);
+            held.scaled + PIECE * PIECE_COLUMNS / 2, held, tile, store_buffer);
 #pragma unroll
         for (int half = 0; OUTPUT != Output::GRADIENT && PIECE == PIECES - 1 && half < 2; half++) {
             float sum = warp_sum<4>(held.sum[half]);
@@ -225,8 +227,8 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
                    live_blocks_of(plan),
                    head.in.filter_eps};
     if (OUTPUT != Output::SUMS) {
-        LLMC_TRY(make_outbox_map(&head.context, &product.out.map, LLMC_BF16, plan.tile,
-                                 plan.tile_columns / 64 * plan.chunk_rows, 64, 64, error));
+        LLMC_TRY(make_store_map(&head.context, &product.out.map, LLMC_BF16, plan.tile,
+                                plan.tile_columns / 64 * plan.chunk_rows, 64, 64, error));
     }
     const char *name = "the head's exponents";
     LLMC_TRY(launch_gemms(&head.context, error, name, nullptr, product));

@@ -38,8 +38,8 @@ struct StoreDx : Epilogue {
 
     template <int COUNT>
     __device__ void finish(float (&d)[COUNT], WarpTile tile, Nothing, Held &held,
-                           Outbox &outbox) const {
-        if (!dx) return sums.finish(d, tile, {}, held, outbox);
+                           StoreBuffer &store_buffer) const {
+        if (!dx) return sums.finish(d, tile, {}, held, store_buffer);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int listed = chunk.first + tile.own_row(half);
@@ -72,8 +72,8 @@ llmc_status set_sums(const Head &head, StoreSums &sums, float *data, int64_t row
                                     rows, stream_of(&head.context)),
                   "clearing the head's sums", error));
     }
-    return make_outbox_map(&head.context, &sums.map, LLMC_F32, data, rows, head.in.width, stride,
-                           error);
+    return make_store_map(&head.context, &sums.map, LLMC_F32, data, rows, head.in.width, stride,
+                          error);
 }
 
 template <int COLUMNS>

@@ -7,12 +7,12 @@ namespace llmc::sm90 {
 namespace {
 
 // A warp goes through its rows in strips of 8 rows by 64 columns. A strip's preactivations come by
-// TMA into a slot of the outbox, where their gradients replace them and leave by TMA.
+// TMA into a slot of the store_buffer, where their gradients replace them and leave by TMA.
 template <bool GATED>
 struct ActivationGradient : Epilogue {
     static constexpr int PIECES = ACTIVATION_PIECES, STRIPS = 8, ROWS = 8, HALVES = GATED ? 2 : 1;
     static constexpr int HALF_BYTES = ROWS * BOX_ROW_BYTES,
-                         SLOTS = Outbox::BYTES / (HALVES * HALF_BYTES);
+                         SLOTS = StoreBuffer::BYTES / (HALVES * HALF_BYTES);
     struct Held : Rounded {
         Fragment x[HALVES]; // half a strip, on its way from the slot and back
     };
@@ -20,31 +20,32 @@ struct ActivationGradient : Epilogue {
     uint2 *recomputed;                              // optional
     int rows, width;
 
-    __device__ static uint32_t slot_of(const Outbox &outbox, int strip, int half) {
-        return outbox.boxes + (strip % SLOTS * HALVES + half) * HALF_BYTES;
+    __device__ static uint32_t slot_of(const StoreBuffer &store_buffer, int strip, int half) {
+        return store_buffer.boxes + (strip % SLOTS * HALVES + half) * HALF_BYTES;
     }
 
-    __device__ void request(const Outbox &outbox, WarpTile tile, int strip) const {
-        Barrier arrival = outbox.arrival(strip % SLOTS);
+    __device__ void request(const StoreBuffer &store_buffer, WarpTile tile, int strip) const {
+        Barrier arrival = store_buffer.arrival(strip % SLOTS);
         arrival.arrive_expecting(HALVES * HALF_BYTES);
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
-            tma_load(slot_of(outbox, strip, half), preactivation[half],
+            tma_load(slot_of(store_buffer, strip, half), preactivation[half],
                      tile.column + strip / 2 * 64, tile.row + strip % 2 * ROWS, arrival);
         }
     }
 
-    __device__ Nothing prepare(WarpTile tile, Outbox &outbox) const {
+    __device__ Nothing prepare(WarpTile tile, StoreBuffer &store_buffer) const {
         if (lane_index() == 0) {
             wait_for_stores<1>();
 #pragma unroll
-            for (int strip = 0; strip < SLOTS - 1; strip++) request(outbox, tile, strip);
+            for (int strip = 0; strip < SLOTS - 1; strip++) request(store_buffer, tile, strip);
         }
         __syncwarp();
         return {};
     }
 
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile, Nothing, Held &held, Outbox &) const {
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile, Nothing, Held &held,
+                           StoreBuffer &) const {
         held.set(d);
     }
 
@@ -76,41 +77,42 @@ struct ActivationGradient : Epilogue {
         }
     }
 
-    __device__ void open_strip(Outbox &outbox, WarpTile tile, int strip) const {
+    __device__ void open_strip(StoreBuffer &store_buffer, WarpTile tile, int strip) const {
         if (strip + SLOTS - 1 < STRIPS && lane_index() == 0) {
             wait_for_stores<0>();
-            request(outbox, tile, strip + SLOTS - 1);
+            request(store_buffer, tile, strip + SLOTS - 1);
         }
         __syncwarp();
-        outbox.arrival(strip % SLOTS).wait(strip / SLOTS % 2);
+        store_buffer.arrival(strip % SLOTS).wait(strip / SLOTS % 2);
     }
 
-    __device__ void close_strip(Held &held, Outbox &outbox, WarpTile tile, int strip) const {
-        outbox.send([&](uint32_t) {
+    __device__ void close_strip(Held &held, StoreBuffer &store_buffer, WarpTile tile,
+                                int strip) const {
+        store_buffer.send([&](uint32_t) {
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
                 tma_store(din[half], tile.column + strip / 2 * 64, tile.row + strip % 2 * ROWS,
-                          slot_of(outbox, strip, half));
+                          slot_of(store_buffer, strip, half));
             }
         });
         if (recomputed) store_recomputed(held, tile, strip);
     }
 
     template <int PIECE>
-    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
         for_share<8 * STRIPS, PIECE>([&](auto item) {
             int strip = item() / 8, i = item() % 8;
             uint32_t offset = swizzled(lane_index() % 8, i / 4 * 4 + lane_index() / 8);
-            if (i == 0) open_strip(outbox, tile, strip);
+            if (i == 0) open_strip(store_buffer, tile, strip);
 #pragma unroll
             for (int half = 0; i % 4 == 0 && half < HALVES; half++)
-                held.x[half] = load_matrices(slot_of(outbox, strip, half) + offset);
+                held.x[half] = load_matrices(slot_of(store_buffer, strip, half) + offset);
             carry(held.pair(strip / 2 * 16 + 2 * i + strip % 2), held.x[0].at[i % 4],
                   held.x[HALVES - 1].at[i % 4]);
 #pragma unroll
             for (int half = 0; i % 4 == 3 && half < HALVES; half++)
-                store_matrices(slot_of(outbox, strip, half) + offset, held.x[half]);
-            if (i == 7) close_strip(held, outbox, tile, strip);
+                store_matrices(slot_of(store_buffer, strip, half) + offset, held.x[half]);
+            if (i == 7) close_strip(held, store_buffer, tile, strip);
         });
     }
 };

@@ -12,13 +12,13 @@ struct Gelu : StoreRounded {
     CUtensorMap activated;
 
     template <int PIECE>
-    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
         for_share<64, PIECE>([&](auto i) {
             int box = i() / 16, column = tile.column + 64 * box;
-            if (i() % 16 == 0) outbox.store(map, column, tile.row, held.box(box));
+            if (i() % 16 == 0) store_buffer.store(map, column, tile.row, held.box(box));
             float2 x = unpack_pair<bf16>(held.pair(i()));
             held.pair(i()) = pack_pair<bf16>(gelu<bf16>(x.x).value, gelu<bf16>(x.y).value);
-            if (i() % 16 == 15) outbox.store(activated, column, tile.row, held.box(box));
+            if (i() % 16 == 15) store_buffer.store(activated, column, tile.row, held.box(box));
         });
     }
 };
@@ -29,21 +29,22 @@ struct SwiGlu : Epilogue {
     using Held = Rounded;
     CUtensorMap gates, values, activated;
 
-    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile, Nothing, Held &held, Outbox &) const {
+    __device__ void finish(float (&d)[COLUMNS / 2], WarpTile, Nothing, Held &held,
+                           StoreBuffer &) const {
         held.set(d);
     }
 
     template <int PIECE>
-    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
         for_share<32, PIECE>([&](auto i) {
             int box = i() / 16, column = tile.column / 2 + 64 * box;
-            if (i() % 16 == 0) outbox.store(gates, column, tile.row, held.box(box));
-            if (i() % 16 == 8) outbox.store(values, column, tile.row, held.box(2 + box));
+            if (i() % 16 == 0) store_buffer.store(gates, column, tile.row, held.box(box));
+            if (i() % 16 == 8) store_buffer.store(values, column, tile.row, held.box(2 + box));
             float2 gate = unpack_pair<bf16>(held.pair(i())),
                    value = unpack_pair<bf16>(held.pair(32 + i()));
             held.pair(i()) = pack_pair<bf16>(silu<bf16>(gate.x).value * value.x,
                                              silu<bf16>(gate.y).value * value.y);
-            if (i() % 16 == 15) outbox.store(activated, column, tile.row, held.box(box));
+            if (i() % 16 == 15) store_buffer.store(activated, column, tile.row, held.box(box));
         });
     }
 };
@@ -68,8 +69,8 @@ llmc_status with_gelu(const llmc_context *context, const llmc_linear_forward *op
                       llmc_error *error) {
     Gelu out;
     LLMC_TRY(out.set(context, op->out, op->rows, op->outputs, op->bias, error));
-    LLMC_TRY(make_outbox_map(context, &out.activated, LLMC_BF16, op->activated, op->rows,
-                             op->outputs, op->outputs, error));
+    LLMC_TRY(make_store_map(context, &out.activated, LLMC_BF16, op->activated, op->rows,
+                            op->outputs, op->outputs, error));
     return run(context, op, out, error);
 }
 
@@ -78,7 +79,7 @@ llmc_status with_swiglu(const llmc_context *context, const llmc_linear_forward *
     SwiGlu out;
     int64_t width = op->outputs / 2;
     auto map = [&](CUtensorMap *made, void *data, int64_t stride) {
-        return make_outbox_map(context, made, LLMC_BF16, data, op->rows, width, stride, error);
+        return make_store_map(context, made, LLMC_BF16, data, op->rows, width, stride, error);
     };
     LLMC_TRY(map(&out.gates, op->out, op->outputs));
     LLMC_TRY(map(&out.values, static_cast<bf16 *>(op->out) + width, op->outputs));

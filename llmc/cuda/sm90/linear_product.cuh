@@ -68,11 +68,11 @@ struct StoreRounded : Epilogue {
                     const void *added, llmc_error *error) {
         bias = static_cast<const uint32_t *>(added);
         columns = int(n);
-        return make_outbox_map(context, &map, LLMC_BF16, matrix, m, n, n, error);
+        return make_store_map(context, &map, LLMC_BF16, matrix, m, n, n, error);
     }
 
     // The tile's bias, spread over the warp: lane l has columns 64 * box + 2 * l and the next.
-    __device__ Fragment prepare(WarpTile tile, Outbox &) const {
+    __device__ Fragment prepare(WarpTile tile, StoreBuffer &) const {
         Fragment spread;
 #pragma unroll
         for (int box = 0; box < 4; box++) {
@@ -84,7 +84,7 @@ struct StoreRounded : Epilogue {
 
     template <int COUNT>
     __device__ void finish(float (&d)[COUNT], WarpTile, const Fragment &spread, Held &held,
-                           Outbox &) const {
+                           StoreBuffer &) const {
         if (!bias) return held.set(d);
 #pragma unroll
         for (int j = 0; j < COUNT / 4; j++) {
@@ -96,9 +96,9 @@ struct StoreRounded : Epilogue {
     }
 
     template <int BOX>
-    __device__ void piece(Held &held, WarpTile tile, Outbox &outbox) const {
+    __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
         if (tile.column + 64 * BOX < columns)
-            outbox.store(map, tile.column + 64 * BOX, tile.row, held.box(BOX));
+            store_buffer.store(map, tile.column + 64 * BOX, tile.row, held.box(BOX));
     }
 };
 

@@ -62,24 +62,24 @@ __device__ inline uint32_t fragment_offset(int step) {
     return swizzled(lane_index() % 16, 2 * step + lane_index() / 16);
 }
 
-// Products are issued between begin_products and commit_products, and run while the warps go on.
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_products() {
+// Products are issued between wgmma_fence and wgmma_commit, and run while the warps go on.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 template <int PENDING>
-__device__ inline void wait_for_products() {
+__device__ inline void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving a use of these registers across this point.
 template <int COUNT>
-__device__ inline void pin(float (&d)[COUNT]) {
+__device__ inline void fence_operand(float (&d)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 template <int COUNT>
-__device__ inline void pin(Fragment (&f)[COUNT]) {
+__device__ inline void fence_operand(Fragment (&f)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < 4 * COUNT; i++) asm volatile("" : "+r"(f[i / 4].at[i % 4])::"memory");
 }
@@ -148,10 +148,10 @@ __device__ inline void multiply(float (&d)[COUNT], const Fragment (&a)[STEPS], S
 // Issues d (+)= a * b over STEPS steps as one group.
 template <typename T, int STEPS, int COUNT, typename A, Major B>
 __device__ inline void issue_product(float (&d)[COUNT], const A &a, SharedOperand<B> b, bool add) {
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; step++) multiply<T>(d, a, b, step, add || step > 0);
-    commit_products();
+    wgmma_commit();
 }
 
 } // namespace llmc::sm90

@@ -1,0 +1,197 @@
+#include "llmc/api/bundle.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+
+// ---- The model
+
+static llmc_status describe_demo(llmc_model_source *source, llmc_error *error) {
+    *source = (llmc_model_source){.config = {.size = sizeof source->config,
+                                             .family = LLMC_FAMILY_LLAMA,
+                                             .vocabulary = LLMC_BYTE_VOCABULARY,
+                                             .max_length = 256,
+                                             .layers = 2,
+                                             .width = 128,
+                                             .heads = 2,
+                                             .mlp_width = 256},
+                                  .tokens = {.bos = -1},
+                                  .path = LLMC_DEMO_MODEL};
+    return llmc_config_complete(&source->config, error);
+}
+
+llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_notice *notice,
+                            llmc_error *error) {
+    int64_t newest = -1;
+    bool has_config = llmc_is_model_folder(name);
+    if (llmc_is_folder(name) && !has_config) {
+        LLMC_TRY(llmc_run_newest(name, INT64_MAX, &newest, error));
+    }
+    if (newest >= 0) {
+        return llmc_run_open(name, INT64_MAX, true, checkpoint, notice, error);
+    }
+    if (strcmp(name, LLMC_DEMO_MODEL) == 0 && !has_config) {
+        return describe_demo(&checkpoint->source, error);
+    }
+    return llmc_source_open(&checkpoint->source, name, error);
+}
+
+// ---- Its tokenizer
+
+llmc_status llmc_bundle_open_tokenizer(llmc_bundle *bundle, const char *name, llmc_error *error) {
+    if (!name && !bundle->checkpoint.source.tokenizer[0]) return LLMC_OK;
+    if (!name) name = bundle->checkpoint.source.tokenizer;
+    LLMC_TRY(llmc_resolve_tokenizer(bundle->tokenizer_path, name, error));
+    return llmc_tokenizer_load(bundle->tokenizer_path, &bundle->tokenizer, error);
+}
+
+int32_t llmc_start_token(const llmc_bundle *bundle) {
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    int32_t choices[] = {
+        bundle->tokenizer ? llmc_tokenizer_describe(bundle->tokenizer)->delimiter : -1,
+        source->tokens.bos, source->tokens.eos_count > 0 ? source->tokens.eos[0] : -1};
+    for (size_t i = 0; i < LLMC_COUNT(choices); i++) {
+        if (choices[i] >= 0 && choices[i] < source->config.vocabulary) return choices[i];
+    }
+    return (int32_t)source->config.vocabulary - 1; // as GPT-2 and the byte tokenizer have it
+}
+
+bool llmc_bundle_is_end(const llmc_bundle *bundle, int32_t token) {
+    if (!bundle) return false;
+    const llmc_special_tokens *tokens = &bundle->checkpoint.source.tokens;
+    for (int i = 0; i < tokens->eos_count; i++) {
+        if (token == tokens->eos[i]) return true;
+    }
+    return bundle->tokenizer && llmc_tokenizer_is_end(bundle->tokenizer, token);
+}
+
+// ---- What is saved with it
+
+// A model keeps its own special tokens, unless it is about to learn another tokenizer's.
+static llmc_special_tokens special_tokens(const llmc_bundle *bundle) {
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    if (source->has_weights || !bundle->tokenizer) return source->tokens;
+    const llmc_tokenizer_info *info = llmc_tokenizer_describe(bundle->tokenizer);
+    int64_t vocabulary = source->config.vocabulary;
+    return (llmc_special_tokens){.bos = info->delimiter < vocabulary ? info->delimiter : -1,
+                                 .eos = {info->eos},
+                                 .eos_count = info->eos >= 0 && info->eos < vocabulary};
+}
+
+static llmc_status add_files_of(const llmc_tokenizer *tokenizer, llmc_companions *companions,
+                                llmc_error *error) {
+    const llmc_tokenizer_info *info = llmc_tokenizer_describe(tokenizer);
+    for (int i = 0; i < info->file_count; i++) {
+        const llmc_named_bytes *file = &info->files[i];
+        LLMC_TRY(llmc_companions_set(companions, file->name, file->bytes, file->length, error));
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_companions_load(llmc_companions *companions, const char *name, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_resolve_tokenizer(path, name, error));
+    LLMC_TRY(llmc_companions_read(companions, path, error));
+    if (!llmc_companions_lack_config(companions)) return LLMC_OK;
+    // Loading makes the config. A tokenizer that llmc cannot read still travels, as it is.
+    llmc_tokenizer *tokenizer;
+    if (llmc_tokenizer_load(path, &tokenizer, NULL) != LLMC_OK) return LLMC_OK;
+    llmc_status status = add_files_of(tokenizer, companions, error);
+    llmc_tokenizer_destroy(tokenizer);
+    return status;
+}
+
+static llmc_status gather_companions(llmc_bundle *bundle, llmc_error *error) {
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    if (bundle->tokenizer_path[0]) {
+        return llmc_companions_load(&bundle->companions, bundle->tokenizer_path, error);
+    }
+    if (source->kind == LLMC_SOURCE_FOLDER) {
+        LLMC_TRY(llmc_companions_load(&bundle->companions, source->path, error));
+    }
+    return bundle->tokenizer ? add_files_of(bundle->tokenizer, &bundle->companions, error)
+                             : LLMC_OK;
+}
+
+llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error) {
+    bundle->tokens = special_tokens(bundle);
+    return gather_companions(bundle, error);
+}
+
+// ---- A bundle's life
+
+void llmc_ignore_notice(const char *message) { (void)message; }
+
+llmc_status llmc_bundle_fill(llmc_bundle *bundle, const char *name,
+                             const llmc_bundle_options *options, llmc_error *error) {
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    llmc_notice *notice = options->notice ? options->notice : llmc_ignore_notice;
+    LLMC_REQUIRE(name && *name, error, "the model's name is empty");
+    LLMC_TRY(llmc_open_model(&bundle->checkpoint, name, notice, error));
+    LLMC_TRY(llmc_bundle_open_tokenizer(bundle, options->tokenizer, error));
+    if (!bundle->tokenizer && !source->has_weights &&
+        source->config.vocabulary == LLMC_BYTE_VOCABULARY) {
+        LLMC_TRY(llmc_tokenizer_create_bytes(&bundle->tokenizer, error));
+    }
+    return LLMC_OK;
+}
+
+void llmc_bundle_clear(llmc_bundle *bundle) {
+    llmc_companions_free(&bundle->companions);
+    llmc_tokenizer_destroy(bundle->tokenizer);
+    bundle->tokenizer = NULL;
+    llmc_checkpoint_close(&bundle->checkpoint);
+}
+
+llmc_status llmc_bundle_open(const char *name, const llmc_bundle_options *options,
+                             llmc_bundle **bundle, llmc_error *error) {
+    LLMC_REQUIRE(bundle, error, "bundle is NULL");
+    *bundle = NULL;
+    llmc_bundle_options own;
+    LLMC_TRY(LLMC_IMPORT(&own, options, error));
+    llmc_bundle *made = calloc(1, sizeof *made);
+    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory for a bundle");
+    llmc_status status = llmc_bundle_fill(made, name, &own, error);
+    if (status == LLMC_OK) status = llmc_bundle_gather(made, error);
+    if (status == LLMC_OK) {
+        *bundle = made;
+    } else {
+        llmc_bundle_close(made);
+    }
+    return status;
+}
+
+void llmc_bundle_close(llmc_bundle *bundle) {
+    if (bundle) llmc_bundle_clear(bundle);
+    free(bundle);
+}
+
+llmc_status llmc_bundle_describe(const llmc_bundle *bundle, llmc_bundle_info *info,
+                                 llmc_error *error) {
+    LLMC_REQUIRE(bundle && info, error, "bundle or info is NULL");
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    llmc_bundle_info own = {.size = sizeof own,
+                            .config = &source->config,
+                            .tokenizer = bundle->tokenizer,
+                            .prompt_token = -1,
+                            .start_token = llmc_start_token(bundle),
+                            .end_token = source->tokens.eos_count > 0 ? source->tokens.eos[0] : -1,
+                            .has_weights = source->has_weights};
+    if (bundle->tokenizer) {
+        const llmc_tokenizer_info *text = llmc_tokenizer_describe(bundle->tokenizer);
+        own.prompt_token = text->bos;
+        if (text->eos >= 0) own.end_token = text->eos;
+    }
+    LLMC_EXPORT(info, &own);
+    return LLMC_OK;
+}
+
+llmc_status llmc_model_load(llmc_model *model, const llmc_bundle *bundle, llmc_error *error) {
+    LLMC_REQUIRE(model && bundle, error, "model or bundle is NULL");
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    LLMC_REQUIRE(source->has_weights, error,
+                 "%s is a shape with no weights: call llmc_model_randomize", source->path);
+    return llmc_source_load(source, model, error);
+}

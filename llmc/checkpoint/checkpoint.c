@@ -1,0 +1,195 @@
+#include "llmc/checkpoint/checkpoint.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/checkpoint/checksums.h"
+
+#define WEIGHTS_FILE "model.safetensors"
+#define OPTIMIZER_FILE "optimizer.safetensors"
+#define TRAINER_FILE "trainer.json"
+
+enum { PIECE_ELEMENTS = 1 << 20 };
+
+static const llmc_tensor_state MOMENTS[] = {LLMC_STATE_FIRST_MOMENT, LLMC_STATE_SECOND_MOMENT};
+
+// One moment of one tensor. They are numbered tensor by tensor.
+typedef struct moment {
+    int64_t tensor;
+    llmc_tensor_state state;
+    int64_t shape[2];
+    char name[96];
+} moment;
+
+static int64_t moment_count(const llmc_config *config) { return 2 * llmc_tensor_count(config); }
+
+static llmc_status describe_moment(const llmc_config *config, int64_t index, moment *described,
+                                   llmc_error *error) {
+    llmc_tensor_info info = {.size = sizeof info};
+    LLMC_TRY(llmc_tensor_describe(config, index / 2, &info, error));
+    *described = (moment){index / 2, MOMENTS[index % 2], {info.rows, info.columns}, ""};
+    snprintf(described->name, sizeof described->name, "%s.%s", info.name,
+             index % 2 ? "second_moment" : "first_moment");
+    return LLMC_OK;
+}
+
+uint64_t llmc_checkpoint_bytes(const llmc_config *config) {
+    return (1 + LLMC_COUNT(MOMENTS)) * sizeof(float) * (uint64_t)llmc_parameter_count(config);
+}
+
+// ---- Writing
+
+static llmc_status read_finite(const llmc_checkpoint_contents *contents, llmc_tensor_state state,
+                               int64_t tensor, int64_t first, int64_t count, float *values,
+                               llmc_error *error) {
+    LLMC_TRY(contents->read(contents->user, state, tensor, first, count, values, error));
+    int64_t finite = 0;
+    for (int64_t i = 0; i < count; i++) finite += isfinite(values[i]) != 0;
+    if (finite == count) return LLMC_OK;
+    llmc_tensor_info info = {.size = sizeof info};
+    LLMC_TRY(llmc_tensor_describe(contents->config, tensor, &info, error));
+    return LLMC_FAIL(error, LLMC_ERROR_NUMERIC, "%s or its moments have overflowed", info.name);
+}
+
+static llmc_status read_weights(void *contents, int64_t tensor, int64_t first, int64_t count,
+                                float *values, llmc_error *error) {
+    return read_finite(contents, LLMC_STATE_WEIGHT, tensor, first, count, values, error);
+}
+
+static llmc_status write_moments(llmc_safetensors_writer *writer, const char *path,
+                                 const llmc_checkpoint_contents *contents, float *piece,
+                                 llmc_error *error) {
+    moment m;
+    for (int64_t i = 0; i < moment_count(contents->config); i++) {
+        LLMC_TRY(describe_moment(contents->config, i, &m, error));
+        llmc_safetensors_declare(writer, m.name, 2, m.shape);
+    }
+    LLMC_TRY(llmc_safetensors_begin(writer, path, error));
+    for (int64_t i = 0; i < moment_count(contents->config); i++) {
+        LLMC_TRY(describe_moment(contents->config, i, &m, error));
+        for (int64_t first = 0, end = m.shape[0] * m.shape[1]; first < end;
+             first += PIECE_ELEMENTS) {
+            int64_t count = llmc_min(PIECE_ELEMENTS, end - first);
+            LLMC_TRY(read_finite(contents, m.state, m.tensor, first, count, piece, error));
+            LLMC_TRY(llmc_safetensors_write(writer, piece, count, error));
+        }
+    }
+    return LLMC_OK;
+}
+
+static llmc_status write_optimizer(const char *path, const llmc_checkpoint_contents *contents,
+                                   llmc_error *error) {
+    float *piece = malloc(PIECE_ELEMENTS * sizeof *piece);
+    if (!piece) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", path);
+    llmc_safetensors_writer writer = {.dtype = LLMC_F32};
+    llmc_status status = write_moments(&writer, path, contents, piece, error);
+    free(piece);
+    return llmc_safetensors_finish(&writer, status, error);
+}
+
+llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_contents *contents,
+                                  llmc_error *error) {
+    llmc_export model = {.config = contents->config,
+                         .weights = {read_weights, (void *)contents},
+                         .dtype = LLMC_F32,
+                         .tokens = contents->tokens,
+                         .companions = contents->companions};
+    LLMC_TRY(llmc_write_model_folder(folder, &model, error));
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, OPTIMIZER_FILE, error));
+    LLMC_TRY(write_optimizer(path, contents, error));
+    LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
+    LLMC_TRY(llmc_trainer_state_write(&contents->state, path, error));
+    LLMC_TRY(llmc_checksums_write(folder, TRAINER_FILE, error));
+    return llmc_sync_folder(folder, error);
+}
+
+// ---- Reading
+
+static llmc_status find_moment(const llmc_checkpoint *checkpoint, int64_t index,
+                               const llmc_stored_tensor **stored, llmc_error *error) {
+    moment m;
+    LLMC_TRY(describe_moment(&checkpoint->source.config, index, &m, error));
+    const llmc_stored_tensor *found = llmc_safetensors_find(&checkpoint->optimizer, m.name);
+    if (!found || !found->is_float || found->rank != 2 || found->shape[0] != m.shape[0] ||
+        found->shape[1] != m.shape[1]) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: %s is missing or has the wrong shape",
+                         checkpoint->optimizer.file.path, m.name);
+    }
+    *stored = found;
+    return LLMC_OK;
+}
+
+static llmc_status open_source(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
+    LLMC_TRY(llmc_source_open(&checkpoint->source, folder, error));
+    if (checkpoint->source.has_weights) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds no weights", folder);
+}
+
+static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_checksums_verify(folder, TRAINER_FILE, NULL, error));
+    LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
+    LLMC_TRY(llmc_trainer_state_read(&checkpoint->state, path, error));
+    LLMC_TRY(open_source(checkpoint, folder, error));
+    LLMC_TRY(llmc_path_join(path, folder, OPTIMIZER_FILE, error));
+    LLMC_TRY(llmc_safetensors_open(&checkpoint->optimizer, path, error));
+    const llmc_stored_tensor *stored;
+    for (int64_t i = 0; i < moment_count(&checkpoint->source.config); i++) {
+        LLMC_TRY(find_moment(checkpoint, i, &stored, error));
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_checkpoint_open(llmc_checkpoint *checkpoint, const char *folder,
+                                 llmc_error *error) {
+    llmc_status status = open_files(checkpoint, folder, error);
+    if (status != LLMC_OK) llmc_checkpoint_close(checkpoint);
+    return status;
+}
+
+llmc_status llmc_checkpoint_open_weights(llmc_checkpoint *checkpoint, const char *folder,
+                                         llmc_error *error) {
+    llmc_status status = llmc_checksums_verify(folder, TRAINER_FILE, WEIGHTS_FILE, error);
+    if (status == LLMC_OK) status = open_source(checkpoint, folder, error);
+    if (status != LLMC_OK) llmc_checkpoint_close(checkpoint);
+    return status;
+}
+
+typedef struct moment_reader {
+    const llmc_checkpoint *checkpoint;
+    int64_t which; // in MOMENTS
+} moment_reader;
+
+static llmc_status read_moment(void *user, int64_t tensor, int64_t first, int64_t count,
+                               float *values, llmc_error *error) {
+    const moment_reader *reader = user;
+    const llmc_stored_tensor *stored;
+    LLMC_TRY(find_moment(reader->checkpoint, 2 * tensor + reader->which, &stored, error));
+    return llmc_safetensors_read(stored, first, count, values, error);
+}
+
+llmc_status llmc_checkpoint_load(llmc_checkpoint *checkpoint, llmc_model *model,
+                                 llmc_error *error) {
+    LLMC_TRY(llmc_source_load(&checkpoint->source, model, error));
+    if (checkpoint->source.kind == LLMC_SOURCE_LEGACY) {
+        char folder[LLMC_PATH_BYTES];
+        LLMC_TRY(llmc_path_parent(folder, checkpoint->source.path, error));
+        return llmc_legacy_load_state(folder, checkpoint->state.step, model, error);
+    }
+    for (moment_reader reader = {checkpoint, 0}; reader.which < 2; reader.which++) {
+        LLMC_TRY(llmc_model_fill(model, MOMENTS[reader.which],
+                                 (llmc_tensor_reader){read_moment, &reader},
+                                 checkpoint->optimizer.file.path, error));
+    }
+    return LLMC_OK;
+}
+
+void llmc_checkpoint_close(llmc_checkpoint *checkpoint) {
+    llmc_source_close(&checkpoint->source);
+    llmc_trainer_state_free(&checkpoint->state);
+    llmc_safetensors_close(&checkpoint->optimizer);
+}

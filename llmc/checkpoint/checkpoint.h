@@ -1,0 +1,48 @@
+// One checkpoint: a Hugging Face model folder, with the optimizer's and the trainer's state and a
+// list of checksums beside it. docs/checkpoints.md gives the format.
+#ifndef LLMC_CHECKPOINT_CHECKPOINT_H
+#define LLMC_CHECKPOINT_CHECKPOINT_H
+
+#include "llmc/checkpoint/trainer_state.h"
+#include "llmc/io/model_source.h"
+#include "llmc/io/safetensors.h"
+
+// Gives elements [first, first + count) of a tensor's weights or of one of its moments.
+typedef llmc_status llmc_state_reader(void *user, llmc_tensor_state state, int64_t tensor,
+                                      int64_t first, int64_t count, float *values,
+                                      llmc_error *error);
+
+typedef struct llmc_checkpoint_contents {
+    const llmc_config *config;
+    const llmc_special_tokens *tokens; // optional
+    const llmc_companions *companions; // optional
+    llmc_state_reader *read;
+    void *user;
+    llmc_trainer_state state;
+} llmc_checkpoint_contents;
+
+// The bytes of a checkpoint's tensors.
+uint64_t llmc_checkpoint_bytes(const llmc_config *config);
+// Makes the folder, and writes and syncs its files. A non-finite value is LLMC_ERROR_NUMERIC.
+llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_contents *contents,
+                                  llmc_error *error);
+
+// It must not move while it is open.
+typedef struct llmc_checkpoint {
+    llmc_model_source source;
+    llmc_trainer_state state;
+    llmc_safetensors optimizer; // closed in a checkpoint of llm.c's
+} llmc_checkpoint;
+
+// Both check the checksums of what they open. They take a zeroed or closed `checkpoint`, and leave
+// it closed when they fail.
+llmc_status llmc_checkpoint_open(llmc_checkpoint *checkpoint, const char *folder,
+                                 llmc_error *error);
+// Fills `source` alone.
+llmc_status llmc_checkpoint_open_weights(llmc_checkpoint *checkpoint, const char *folder,
+                                         llmc_error *error);
+// Sets the weights and the moments of a model with the checkpoint's shape.
+llmc_status llmc_checkpoint_load(llmc_checkpoint *checkpoint, llmc_model *model, llmc_error *error);
+void llmc_checkpoint_close(llmc_checkpoint *checkpoint);
+
+#endif

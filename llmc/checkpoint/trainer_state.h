@@ -1,0 +1,29 @@
+// All that a run needs to go on, besides its tensors; and its file in a checkpoint.
+#ifndef LLMC_CHECKPOINT_TRAINER_STATE_H
+#define LLMC_CHECKPOINT_TRAINER_STATE_H
+
+#include "llmc/ops.h"
+#include "llmc/optim/outliers.h"
+
+// No count in a run's state may pass this, which keeps sums and products of them in range.
+#define LLMC_LARGEST_COUNT ((int64_t)1 << 53)
+
+typedef struct llmc_trainer_state {
+    int64_t step;             // steps done, skipped ones included
+    int64_t tokens;           // in those steps
+    int64_t non_finite_steps; // how many of the latest steps, in a row
+    llmc_window losses, norms;
+
+    // The data stream, and the index in it of the next step's first sequence.
+    char *fingerprint; // the corpus's, owned; NULL when it is not known
+    int64_t length, seed;
+    int64_t position;
+} llmc_trainer_state;
+
+llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char *path,
+                                     llmc_error *error);
+// A later format gives LLMC_ERROR_UNSUPPORTED. `state` is zeroed or freed before the call.
+llmc_status llmc_trainer_state_read(llmc_trainer_state *state, const char *path, llmc_error *error);
+void llmc_trainer_state_free(llmc_trainer_state *state);
+
+#endif

@@ -1,0 +1,135 @@
+#include "llmc/cli/profile/cost.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "llmc/base/dtype.h"
+
+static const char *const DIRECTIONS[] = {"forward", "backward"};
+static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu"};
+
+static double bytes_of(llmc_dtype dtype, int64_t rows, int64_t width) {
+    return (double)llmc_dtype_bytes(dtype) * (double)rows * (double)width;
+}
+
+// A gradient of weights is read too when it is added to.
+static double gradient_bytes(int64_t rows, int64_t width, bool accumulate) {
+    return (1 + accumulate) * bytes_of(LLMC_F32, rows, width);
+}
+
+static llmc_cost directed(const char *name, llmc_direction direction, double flops, double bytes) {
+    llmc_cost cost = {.flops = flops, .bytes = bytes};
+    snprintf(cost.name, sizeof cost.name, "%s %s", name, DIRECTIONS[direction]);
+    return cost;
+}
+
+llmc_cost llmc_cost_of_sum(const llmc_sum *op) {
+    llmc_cost cost = {.bytes = bytes_of(LLMC_F32, 1, op->count)};
+    snprintf(cost.name, sizeof cost.name, "%s", op->squares ? "gradient norm" : "sum");
+    return cost;
+}
+
+llmc_cost llmc_cost_of_convert(const llmc_convert *op) {
+    return (llmc_cost){"convert", .bytes = bytes_of(op->from_dtype, 1, op->count) +
+                                           bytes_of(op->to_dtype, 1, op->count)};
+}
+
+llmc_cost llmc_cost_of_adamw(const llmc_adamw *op) {
+    double floats = bytes_of(LLMC_F32, 1, op->count), weights = bytes_of(op->dtype, 1, op->count);
+    // The gradient is read; the moments, and the master or else the weights, are also written.
+    return (llmc_cost){"adamw",
+                       .bytes = 5 * floats + weights + (op->master ? 2 * floats : weights)};
+}
+
+llmc_cost llmc_cost_of_embedding(const llmc_embedding *op, llmc_direction direction) {
+    // Repeated tokens may stay in the cache, so only the activations count.
+    return directed("embedding", direction, 0, bytes_of(op->dtype, op->rows, op->width));
+}
+
+llmc_cost llmc_cost_of_norm(const llmc_norm *op, llmc_direction direction) {
+    int tensors = direction == LLMC_FORWARD ? (op->branch ? 4 : 2) : (op->dresidual ? 4 : 3);
+    return directed("norm", direction, 0, tensors * bytes_of(op->dtype, op->rows, op->width));
+}
+
+static int64_t preactivation_width(llmc_activation activation, int64_t width) {
+    return activation == LLMC_ACTIVATION_SWIGLU ? 2 * width : width;
+}
+
+static int64_t activated_width(llmc_activation activation, int64_t width) {
+    return activation == LLMC_ACTIVATION_SWIGLU ? width / 2 : width;
+}
+
+// One product forward, and two backward.
+static llmc_cost linear(const char *kind, int64_t rows, int64_t inputs, int64_t outputs,
+                        llmc_activation activation, llmc_direction direction) {
+    llmc_cost cost = {.flops = (direction == LLMC_FORWARD ? 2 : 4) * (double)rows * (double)inputs *
+                               (double)outputs};
+    snprintf(cost.name, sizeof cost.name, "%s %" PRId64 "->%" PRId64 " %s%s", kind, inputs, outputs,
+             DIRECTIONS[direction], ACTIVATIONS[activation]);
+    return cost;
+}
+
+llmc_cost llmc_cost_of_linear_forward(const llmc_linear_forward *op) {
+    llmc_cost cost =
+        linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_FORWARD);
+    int64_t activated = op->activation ? activated_width(op->activation, op->outputs) : 0;
+    cost.bytes = bytes_of(op->dtype, op->rows, op->inputs + op->outputs + activated) +
+                 bytes_of(op->dtype, op->outputs, op->inputs);
+    return cost;
+}
+
+llmc_cost llmc_cost_of_linear_backward(const llmc_linear_backward *op) {
+    llmc_cost cost =
+        linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_BACKWARD);
+    int64_t din = preactivation_width(op->activation, op->inputs);
+    cost.bytes =
+        bytes_of(op->dtype, op->rows, op->outputs + op->inputs + (op->activation ? 2 : 1) * din) +
+        bytes_of(op->dtype, op->outputs, op->inputs) +
+        gradient_bytes(op->outputs, op->inputs, op->accumulate);
+    return cost;
+}
+
+llmc_cost llmc_cost_of_fp8_linear(const llmc_fp8_linear *op, llmc_direction direction) {
+    llmc_activation folded = direction == LLMC_FORWARD ? op->before : op->after;
+    llmc_cost cost = linear("fp8 linear", op->rows, op->inputs, op->outputs, folded, direction);
+    int64_t widths = preactivation_width(op->before, op->inputs) + op->outputs;
+    cost.fp8 = true;
+    cost.bytes = bytes_of(LLMC_BF16, op->outputs, op->inputs);
+    if (direction == LLMC_BACKWARD) {
+        widths += op->inputs + (op->after ? activated_width(op->after, op->outputs) : 0);
+        cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
+    }
+    cost.bytes += bytes_of(LLMC_BF16, op->rows, widths);
+    return cost;
+}
+
+llmc_cost llmc_cost_of_rope(const llmc_rope *op, llmc_direction direction) {
+    double q_and_k = bytes_of(op->dtype, op->rows, (op->heads + op->kv_heads) * op->head_size);
+    return directed("rope", direction, 0, (op->q_weight ? 3 : 2) * q_and_k);
+}
+
+// Two products forward and five backward, which makes the scores again, on the causal triangle.
+llmc_cost llmc_cost_of_attention(const llmc_attention *op, llmc_direction direction) {
+    double queries = (double)op->query_length;
+    double pairs = queries * ((double)op->key_length - (queries - 1) / 2);
+    double product = 2 * pairs * (double)(op->batch * op->heads * op->head_size);
+    double tensors = 2 * bytes_of(op->dtype, op->batch * op->head_size,
+                                  op->query_length * op->heads + op->key_length * op->kv_heads);
+    return direction == LLMC_FORWARD ? directed("attention", direction, 2 * product, tensors)
+                                     : directed("attention", direction, 5 * product, 2 * tensors);
+}
+
+llmc_cost llmc_cost_of_head(const llmc_linear_logits *logits, const llmc_loss *loss) {
+    int64_t rows = logits->counted_rows_bound ? logits->counted_rows_bound : loss->rows;
+    int products = 1 + (logits->dx != NULL) + (logits->dweight != NULL);
+    llmc_cost cost = {
+        .flops = 2.0 * products * (double)rows * (double)logits->vocabulary * (double)logits->width,
+        .bytes = bytes_of(logits->dtype, (logits->dx ? 2 : 1) * rows + logits->vocabulary,
+                          logits->width)};
+    if (logits->dweight) {
+        cost.bytes += gradient_bytes(logits->vocabulary, logits->width, logits->accumulate);
+    }
+    snprintf(cost.name, sizeof cost.name, "head %" PRId64 "->%" PRId64 " + loss", logits->width,
+             logits->vocabulary);
+    return cost;
+}
