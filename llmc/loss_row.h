@@ -108,6 +108,11 @@ LLMC_INLINE float llmc_loss_upstream_at(const llmc_loss *loss, int64_t row) {
     return any ? llmc_upstream_at(loss->loss_upstream, row) : 1;
 }
 
+// A weight belongs to its label, so it is shifted with it. Not for an ignored row.
+LLMC_INLINE float llmc_token_weight_at(const llmc_loss *loss, int64_t row) {
+    return loss->token_weights ? loss->token_weights[row + loss->shift] : 1;
+}
+
 // `label` is a class or LLMC_ROW_SOFT.
 LLMC_INLINE llmc_row_result llmc_row_finish(const llmc_loss *loss, int64_t row, int64_t label,
                                             llmc_row_statistics statistics, llmc_row_shares shares,
@@ -141,10 +146,13 @@ LLMC_INLINE llmc_row_result llmc_row_finish(const llmc_loss *loss, int64_t row, 
                          statistics.target_mass * log_sum;
     }
     float z_slope = shares.z_loss * loss->z_loss * result.log_sum_exp;
-    result.loss = shares.cross_entropy * cross_entropy + z_slope * result.log_sum_exp;
+    float unweighted = shares.cross_entropy * cross_entropy + z_slope * result.log_sum_exp;
+    float token_weight = llmc_token_weight_at(loss, row);
+    if (loss->token_scaling) token_weight *= expf(result.log_probability);
+    result.loss = token_weight != 0 ? token_weight * unweighted : 0; // 0, even for an infinite loss
 
     // `hard` multiplies p - onehot, and `spread` p alone.
-    float upstream = llmc_loss_upstream_at(loss, row);
+    float upstream = token_weight * llmc_loss_upstream_at(loss, row);
     llmc_row_gradient *gradient = &result.gradient;
     gradient->peak = peak;
     gradient->log_sum = log_sum;

@@ -174,6 +174,11 @@ typedef struct llmc_loss {
     // that finds L, and every all_gather. For entropy_upstream, ask the first call for `entropy`.
     void *saved;
     bool reuse_saved;
+
+    // Constant factors on a row's whole loss, and so on its gradient. They change no other output,
+    // nor a mean's denominator, and cost no further matmul.
+    const float *token_weights; // [rows], optional; any sign; shifted with the labels
+    bool token_scaling;         // multiply by p[y], through which no gradient flows
 } llmc_loss;
 
 typedef enum llmc_head_mode {

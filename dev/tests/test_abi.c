@@ -36,7 +36,7 @@ static bool structs_keep_their_layout(void) {
         LAYOUT(llmc_context, 40, workspace_bytes, 32),
         LAYOUT(llmc_upstream, 16, stride, 8),
         LAYOUT(llmc_vocabulary_shards, 40, user, 32),
-        LAYOUT(llmc_loss, 224, reuse_saved, 216),
+        LAYOUT(llmc_loss, 240, token_scaling, 232),
         LAYOUT(llmc_linear_logits, 144, counted_rows_bound, 136),
         LAYOUT(llmc_stored_logits, 80, probabilities, 72),
         LAYOUT(llmc_softmax, 120, dscores, 112),

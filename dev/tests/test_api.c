@@ -179,6 +179,8 @@ static bool refuses_bad_stored_logits(void) {
     REFUSES(run_stored, "excludes loss->labels", stored.soft_labels = some);
     REFUSES(run_stored, "excludes loss->accuracy", stored.soft_labels = some, loss.labels = NULL,
             loss.accuracy = some);
+    REFUSES(run_stored, "excludes loss->token_scaling", stored.soft_labels = some,
+            loss.labels = NULL, loss.token_scaling = true);
     REFUSES(run_stored, "excludes loss->softcap", stored.probabilities = true, loss.softcap = 1);
     REFUSES(run_stored, "excludes loss->entropy", stored.probabilities = true, loss.entropy = some);
     return true;

@@ -86,6 +86,7 @@ static llmc_status check_soft_labels(const llmc_loss *loss, llmc_error *error) {
                         : loss->shift                           ? "shift"
                         : loss->log_probability                 ? "log_probability"
                         : loss->log_probability_upstream.values ? "log_probability_upstream"
+                        : loss->token_scaling                   ? "token_scaling"
                         : loss->accuracy                        ? "accuracy"
                                                                 : NULL;
     LLMC_REQUIRE(!clash, error, "logits->soft_labels excludes loss->%s", clash);
@@ -95,7 +96,8 @@ static llmc_status check_soft_labels(const llmc_loss *loss, llmc_error *error) {
 llmc_status llmc_import_loss(llmc_imported_loss *ours, const llmc_loss *loss, int64_t vocabulary,
                              bool soft_labels, llmc_error *error) {
     LLMC_REQUIRE(loss, error, "loss is NULL");
-    LLMC_TRY(LLMC_IMPORT(&ours->loss, loss, error));
+    size_t first_size = offsetof(llmc_loss, token_weights);
+    LLMC_TRY(llmc_import_sized(&ours->loss, sizeof ours->loss, first_size, loss, "loss", error));
     LLMC_TRY(llmc_check_count(vocabulary, 1, "logits->vocabulary", error));
     LLMC_TRY(complete_rows(&ours->loss, error));
     LLMC_TRY(complete_options(&ours->loss, error));
@@ -125,6 +127,7 @@ llmc_status llmc_check_loss_pointers(const llmc_imported_loss *imported, llmc_er
     const llmc_pointer pointers[] = {
         {"loss->labels", loss->labels, sizeof(int64_t), false},
         {"loss->class_weights", loss->class_weights, sizeof(float), false},
+        {"loss->token_weights", loss->token_weights, sizeof(float), false},
         {"loss->loss", loss->loss, sizeof(float), false},
         {"loss->log_probability", loss->log_probability, sizeof(float), false},
         {"loss->entropy", loss->entropy, sizeof(float), false},

@@ -79,6 +79,8 @@ class Loss(Sized):
         (Upstream, "loss_upstream log_probability_upstream entropy_upstream log_sum_exp_upstream"),
         (c_void_p, "saved"),
         (c_bool, "reuse_saved"),
+        (c_void_p, "token_weights"),
+        (c_bool, "token_scaling"),
     )
 
 

@@ -63,6 +63,8 @@ static void add_fast_options(op_suite *suite) {
         {"fast_ignored", .ignored = 1, .narrow_dweight = true},
         {"fast_ignored", .ignored = 1, .accumulate = true},
         {"fast_options", .class_weights = true, .z_loss = 0.01f},
+        {"fast_token_weights", .token_weights = 1, .shift = 1, .ignored = 0.2},
+        {"fast_token_scaling", .token_scaling = true, .label_loss = 0.7, .planted_every = 2},
         {"fast_options", .softcap = 3, .temperature = 0.7f},
         {"fast_options", .reduction = LLMC_REDUCTION_NONE, .shift = 1, .sequence_length = 100,
          .outputs = BIT(LOSS) | BIT(LOG_PROBABILITY) | BIT(LOG_SUM_EXP),

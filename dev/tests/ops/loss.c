@@ -51,7 +51,9 @@ static llmc_loss make_loss(const loss_call *call, int rank) {
                       .entropy_upstream = upstream_of(call, ENTROPY),
                       .log_sum_exp_upstream = upstream_of(call, LOG_SUM_EXP),
                       .saved = op_data(c->saved[rank]),
-                      .reuse_saved = !call->outputs};
+                      .reuse_saved = !call->outputs,
+                      .token_weights = op_data(c->token_weights),
+                      .token_scaling = spec->token_scaling};
     if (!call->outputs) return loss;
     op_tensor *const *outputs = c->outputs[rank];
     loss.loss = op_data(outputs[LOSS]);
@@ -125,6 +127,7 @@ static llmc_status call_linear(const loss_call *call, const llmc_context *contex
         }
         LLMC_TRY(llmc_linear_cross_entropy(context, &logits, &loss, error));
         loss.labels += loss.rows;
+        if (loss.token_weights) loss.token_weights += loss.rows;
         if (loss.loss) loss.loss++;
     }
     return LLMC_OK;

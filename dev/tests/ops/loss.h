@@ -28,7 +28,8 @@ typedef struct loss_spec {
     llmc_reduction reduction;
     float denominator, label_smoothing, z_loss, softcap, temperature;
     int64_t shift, sequence_length;
-    bool class_weights, own_ignore_index;
+    bool class_weights, own_ignore_index, token_scaling;
+    double token_weights; // their deviation; they are signed, and the second is 0
     unsigned outputs;     // 0: the loss
     unsigned upstreams;   // random and signed, with 0 for the first row
     int64_t upstream_gap; // -1 broadcasts
@@ -73,7 +74,7 @@ typedef struct loss_case {
     int64_t bounds[OP_MAX_RANKS + 1];
     int64_t *classes; // [rows]: each row's label, or one of the three above
     int64_t counted;
-    op_tensor *labels, *class_weights, *upstreams[LOSS_UPSTREAMS];
+    op_tensor *labels, *class_weights, *token_weights, *upstreams[LOSS_UPSTREAMS];
     op_tensor *x, *weight, *bias; // x holds the logits where they are stored
     op_tensor *soft_labels;
 

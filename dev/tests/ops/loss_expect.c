@@ -51,7 +51,7 @@ static void expect_row_outputs(const judge *j, op_tensor *const *outputs) {
     }
     if (!outputs[LOSS] || j->suite->now.stopped) return;
     const double *losses = op_fetch(j->suite, outputs[LOSS]);
-    for (int64_t i = 0; i < outputs[LOSS]->rows; i++) {
+    for (int64_t i = 0; !j->spec->token_weights && i < outputs[LOSS]->rows; i++) {
         if (losses[i] >= -1e-5 * j->spec->label_smoothing || isnan(losses[i])) continue;
         op_fail(j->suite, "loss[%lld] is negative: %g", (long long)i, losses[i]);
         break;

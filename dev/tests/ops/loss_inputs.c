@@ -243,6 +243,12 @@ void op_make_loss_tensors(op_suite *suite, loss_case *c) {
         if (spec->vocabulary > 2) c->class_weights->values[0] = -INFINITY; // a weight of 0
         transform(suite, c->class_weights, exp, 1);
     }
+    if (spec->token_weights) {
+        c->token_weights =
+            op_input(suite, "token_weights", LLMC_F32, 1, spec->rows, spec->token_weights);
+        c->token_weights->values[1] = 0;
+        op_store(suite, c->token_weights);
+    }
     if (spec->width) {
         make_projection(suite, c);
         make_gradients(suite, c);

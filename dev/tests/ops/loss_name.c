@@ -14,6 +14,8 @@ static void describe_options(op_text *text, const loss_spec *spec) {
     op_number(text, "shift", (double)spec->shift);
     op_number(text, "T", (double)spec->sequence_length);
     op_flag(text, "class_weights", spec->class_weights);
+    op_number(text, "token_weights", spec->token_weights);
+    op_flag(text, "token_scaling", spec->token_scaling);
     op_flag(text, "ignore_index", spec->own_ignore_index);
     for (int i = 0; i < LOSS_OUTPUTS; i++) op_flag(text, OUTPUTS[i], spec->outputs & BIT(i));
     for (int i = 0; i < LOSS_UPSTREAMS; i++) {

@@ -58,6 +58,15 @@ static void find_probabilities(row_state *r) {
     }
 }
 
+// Token weights and token scaling are constants, so they join the row's shares.
+static void weigh_token(row_state *r) {
+    const loss_case *c = r->c;
+    double weight = c->token_weights ? c->token_weights->values[r->row + c->spec->shift] : 1;
+    if (c->spec->token_scaling) weight *= exp(r->u[r->label] - r->log_sum_exp);
+    r->share *= weight;
+    r->z_share *= weight;
+}
+
 static double find_loss(row_state *r) {
     const loss_spec *spec = r->c->spec;
     double loss = 0;
@@ -143,6 +152,7 @@ loss_reference op_loss_reference(op_suite *suite, const loss_case *c) {
             if (fabs(r.u[j]) > largest && isfinite(r.u[j])) largest = fabs(r.u[j]);
         }
         find_probabilities(&r);
+        weigh_token(&r);
         all.outputs[LOSS][row] = find_loss(&r);
         all.outputs[LOG_PROBABILITY][row] = r.label >= 0 ? r.u[r.label] - r.log_sum_exp : 0;
         all.outputs[ENTROPY][row] = r.entropy;

@@ -12,6 +12,9 @@ static void add_kinds(op_suite *suite, llmc_dtype dtype) {
     ADD(OP_SMALL, "soft", 20, 133, .soft_labels = true, .outputs = BIT(LOSS) | BIT(PREDICTED));
     ADD(OP_USUAL, "soft", 20, 256, .soft_labels = true, .class_weights = true, .gap = 8,
         .label_smoothing = 0.1f, .z_loss = 0.01f, .ranks = 3, .uneven = true, .in_place = true);
+    ADD(OP_USUAL, "soft", 20, 133, .soft_labels = true, .token_weights = 1);
+    ADD(OP_USUAL, "given", 20, 133, .probabilities = true, .token_scaling = true,
+        .reduction = LLMC_REDUCTION_SUM);
     ADD(OP_SMALL, "given", 20, 133, .probabilities = true, .ignored = 0.2);
     ADD(OP_USUAL, "given", 20, 133, .probabilities = true, .soft_labels = true, .ranks = 2);
     ADD(OP_USUAL, "given", 20, 128, .probabilities = true, .label_smoothing = 0.1f,

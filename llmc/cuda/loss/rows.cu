@@ -37,6 +37,7 @@ __device__ float upstream_size(const llmc_loss &loss, int row, int64_t label,
                                llmc_row_shares shares) {
     float weight =
         loss.class_weights && label >= 0 ? fmaxf(1, fabsf(loss.class_weights[label])) : 1;
+    weight *= fabsf(llmc_token_weight_at(&loss, row));
     float size = fabsf(llmc_loss_upstream_at(&loss, row) * shares.cross_entropy) * weight +
                  fabsf(llmc_upstream_at(loss.log_probability_upstream, row)) +
                  fabsf(llmc_upstream_at(loss.entropy_upstream, row)) +
