@@ -52,8 +52,8 @@ $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)
 
-# The number rises only with a release that breaks programs built against the one before.
-SONAME := libllmc.so.0
+# The number rises with each release in which a public struct or function changes.
+SONAME := libllmc.so.1
 
 $(BUILD)/libllmc.so: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags make/exports.map
 	$(CC) -shared -Wl,-soname,$(SONAME) -Wl,--version-script=make/exports.map $(LDFLAGS) \

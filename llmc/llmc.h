@@ -228,11 +228,17 @@ typedef struct llmc_score {
 LLMC_API llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch,
                                          llmc_score *score, float *token_losses, llmc_error *error);
 
-// A step is llmc_model_accumulate for each micro-batch, then llmc_model_update or
-// llmc_model_discard_step.
+// A step is llmc_model_forward and llmc_model_backward for each micro-batch, then llmc_model_update
+// or llmc_model_discard_step. Neither pass waits for the device.
 
-// Adds the gradient of (the batch's summed loss / step_tokens), where `step_tokens` is the number
-// of counted targets in the whole step, or 0 for this batch's own. Does not wait for the device.
+// Runs the model and its loss: the batch's summed loss / step_tokens, where `step_tokens` is the
+// number of counted targets in the whole step, or 0 for this batch's own. The fused loss also makes
+// the LM head's gradient, so llmc_model_backward or llmc_model_discard_step must come next.
+LLMC_API llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch,
+                                        int64_t step_tokens, llmc_error *error);
+// Adds that loss's gradient to the step's (gradient accumulation).
+LLMC_API llmc_status llmc_model_backward(llmc_model *model, llmc_error *error);
+// Both, in one call.
 LLMC_API llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch,
                                            int64_t step_tokens, llmc_error *error);
 

@@ -1,99 +1,33 @@
 """Time one fp32 GPT-2 training step on the CPU: llmc beside eager PyTorch, on the same threads.
 
-    make NO_CUDA=1 build/libllmc.so && python dev/bench/cpu_step.py
+    make train_gpt2 && python dev/bench/cpu_step.py
 
 A step is the forward pass, the backward pass, gradient clipping and AdamW. PyTorch runs
-transformers' GPT-2 with fused attention, fused AdamW and no dropout. Each side runs in a process
-of its own, one after the other. OMP_NUM_THREADS sets the threads of both.
+transformers' GPT-2 with fused attention, fused AdamW and no dropout. One side runs after the
+other. OMP_NUM_THREADS sets the threads of both.
 """
 
 import argparse
-import ctypes
-import random
+import json
+import re
 import statistics
-import sys
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
-from multiprocessing import get_context
+from pathlib import Path
 
-Step = Callable[[int], None]
-LEARNING_RATE, WEIGHT_DECAY, CLIP, MAX_LENGTH = 1e-4, 0.1, 1.0, 1024
+import torch
+import transformers
 
+from step import ROOT, write_shard
 
-# A struct's `size` lets it stop after the fields that are used.
-class Config(ctypes.Structure):
-    _fields_ = [("size", c_size_t), ("family", c_int)] + [
-        (name, c_int64) for name in ("vocabulary", "max_length", "layers", "width", "heads")
-    ]
+LEARNING_RATE, WEIGHT_DECAY, CLIP, WARMUP_STEPS = 1e-4, 0.1, 1.0, 2
 
 
-class Options(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("precision", c_int), ("batch", c_int64), ("length", c_int64))
-
-
-class Batch(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("sequences", c_int64),
-        ("length", c_int64),
-        ("tokens", ctypes.POINTER(c_int32)),
-        ("targets", ctypes.POINTER(c_int32)),
-    )
-
-
-class Update(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("step", c_int64),
-        ("learning_rate", c_float),
-        ("weight_decay", c_float),
-        ("betas", c_float * 2),
-        ("has_betas", ctypes.c_bool),
-        ("epsilon", c_float),
-        ("gradient_clip", c_float),
-    )
-
-
-def llmc_step(shape: argparse.Namespace, tokens: list[int]) -> Step:
-    library = ctypes.CDLL(shape.library)
-    error = ctypes.create_string_buffer(1024)
-
-    def call(name: str, *arguments: object) -> None:
-        if getattr(library, name)(*arguments, error):
-            sys.exit(f"{name}: {error.value.decode()}")
-
-    device, model = c_void_p(), c_void_p()
-    sizes = (shape.vocabulary, MAX_LENGTH, shape.layers, shape.width, shape.heads)
-    config = Config(ctypes.sizeof(Config), 0, *sizes)
-    options = Options(ctypes.sizeof(Options), 0, shape.batch, shape.length)
-    call("llmc_cpu_open", None, byref(device))
-    call("llmc_model_create", device, byref(config), byref(options), byref(model))
-    call("llmc_model_randomize", model, c_uint64(1))
-    ids = c_int32 * (len(tokens) - 1)
-    batch = Batch(
-        ctypes.sizeof(Batch), shape.batch, shape.length, ids(*tokens[:-1]), ids(*tokens[1:])
-    )
-
-    def step(number: int) -> None:
-        update = Update(
-            ctypes.sizeof(Update), number, LEARNING_RATE, WEIGHT_DECAY, gradient_clip=CLIP
-        )
-        call("llmc_model_accumulate", model, byref(batch), c_int64(0))
-        call("llmc_model_update", model, byref(update))
-
-    return step
-
-
-def pytorch_step(shape: argparse.Namespace, tokens: list[int]) -> Step:
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.for_model(
+def config_of(shape: argparse.Namespace) -> transformers.PretrainedConfig:
+    return transformers.AutoConfig.for_model(
         "gpt2",
-        vocab_size=shape.vocabulary,
-        n_positions=MAX_LENGTH,
         n_layer=shape.layers,
         n_embd=shape.width,
         n_head=shape.heads,
@@ -102,61 +36,60 @@ def pytorch_step(shape: argparse.Namespace, tokens: list[int]) -> Step:
         embd_pdrop=0.0,
         attn_pdrop=0.0,
         use_cache=False,
-        bos_token_id=0,
-        eos_token_id=0,
     )
+
+
+def llmc_ms(shape: argparse.Namespace) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        config, shard = Path(folder, "config.json"), Path(folder, "tokens.bin")
+        config.write_text(json.dumps(config_of(shape).to_dict()))
+        write_shard(shard, 4 * shape.batch * (shape.length + 1))
+        flags = f"-b {shape.batch} -t {shape.length} -x {WARMUP_STEPS + shape.steps} -r 0 -v 0 -s 0"
+        flags += f" -l {LEARNING_RATE} -c {WEIGHT_DECAY}"
+        command = [str(ROOT / "train_gpt2"), "-e", str(config), "-i", str(shard), *flags.split()]
+        output = subprocess.check_output(command, text=True)
+    return [float(ms) for ms in re.findall(r"^step .*\| ([\d.]+) ms", output, re.MULTILINE)]
+
+
+def pytorch_ms(shape: argparse.Namespace) -> list[float]:
+    config = config_of(shape)
     build: Callable[..., torch.nn.Module] = transformers.AutoModelForCausalLM.from_config
     model = build(config, attn_implementation="sdpa").train()
     optimizer = torch.optim.AdamW(
         model.parameters(), LEARNING_RATE, (0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True
     )
-    inputs = torch.tensor(tokens[:-1]).view(shape.batch, shape.length)
-    targets = torch.tensor(tokens[1:])
-
-    def step(_number: int) -> None:
+    tokens = torch.randint(config.vocab_size, (shape.batch, shape.length + 1))
+    times = []
+    for _ in range(WARMUP_STEPS + shape.steps):
+        started = time.perf_counter()
         optimizer.zero_grad()
-        logits = model(inputs).logits.flatten(0, 1)
-        torch.autograd.backward(torch.nn.functional.cross_entropy(logits, targets))
+        logits = model(tokens[:, :-1]).logits.flatten(0, 1)
+        torch.autograd.backward(torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten()))
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
-
-    return step
-
-
-SIDES = {"llmc": llmc_step, "pytorch": pytorch_step}
+        times.append((time.perf_counter() - started) * 1e3)
+    return times
 
 
-def measure(side: str, shape: argparse.Namespace) -> tuple[float, float]:
-    """The median step's elapsed and processor seconds, after two steps of warm-up."""
-    tokens = random.Random(1).choices(range(shape.vocabulary), k=shape.batch * shape.length + 1)
-    step = SIDES[side](shape, tokens)
-    elapsed, processor = [], []
-    for number in range(1, shape.steps + 3):
-        started, used = time.perf_counter(), time.process_time()
-        step(number)
-        elapsed.append(time.perf_counter() - started)
-        processor.append(time.process_time() - used)
-    return statistics.median(elapsed[2:]), statistics.median(processor[2:])
+SIDES = {"llmc": llmc_ms, "pytorch": pytorch_ms}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--library", default="build/libllmc.so")
     parser.add_argument("--only", choices=SIDES)
-    defaults = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}
+    defaults = {"layers": 12, "width": 768, "heads": 12}
     for name, default in (defaults | {"batch": 4, "length": 64, "steps": 5}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
     shape = parser.parse_args()
 
-    print(f"{'':8} {'ms a step':>10} {'CPU ms':>10} {'tokens/s':>10}")
+    print(f"{'':8} {'ms a step':>10} {'tokens/s':>10}")
     times = {}
     for side in [shape.only] if shape.only else SIDES:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            times[side], used = process.submit(measure, side, shape).result()
-        rate = shape.batch * shape.length / times[side]
-        print(f"{side:8} {times[side] * 1e3:10.1f} {used * 1e3:10.1f} {rate:10.0f}", flush=True)
+        times[side] = statistics.median(SIDES[side](shape)[WARMUP_STEPS:])
+        rate = shape.batch * shape.length / times[side] * 1e3
+        print(f"{side:8} {times[side]:10.1f} {rate:10.0f}", flush=True)
     if not shape.only:
         print(f"llmc runs at {times['pytorch'] / times['llmc']:.2f} times PyTorch's speed")
 

@@ -20,10 +20,10 @@ installs_under_destdir_and_uninstalls() {
     version=$(pkg-config --modversion llmc)
     equal "$("$prefix/bin/llmc" --version)" "llmc $version"
     equal "$(files_in stage/opt/llmc)" "./bin/llmc ./include/llmc/llmc.h ./include/llmc/ops.h \
-./lib/libllmc.a ./lib/libllmc.so ./lib/libllmc.so.0 ./lib/libllmc.so.$version ./lib/pkgconfig/llmc.pc"
+./lib/libllmc.a ./lib/libllmc.so ./lib/libllmc.so.$version ./lib/libllmc.so.1 ./lib/pkgconfig/llmc.pc"
     says stage/opt/llmc/lib/pkgconfig/llmc.pc 'prefix=/opt/llmc'
     lacks stage/opt/llmc/lib/pkgconfig/llmc.pc stage
-    says <(readelf -d stage/opt/llmc/lib/libllmc.so) '[libllmc.so.0]'
+    says <(readelf -d stage/opt/llmc/lib/libllmc.so) '[libllmc.so.1]'
     make -sC "$root" uninstall PREFIX=/opt/llmc DESTDIR="$PWD/stage"
     equal "$(files_in stage)" ''
 }

@@ -107,7 +107,8 @@ static llmc_status run_softmax(void) { return llmc_softmax_forward(&where, &soft
 
 static bool refuses_a_bad_context(void) {
     REFUSES(run_linear, "context->device", where.device = NULL);
-    REFUSES(run_linear, "context->size", where.size = 3);
+    REFUSES(run_linear, "context->size", where.size = sizeof where - 8);
+    REFUSES(run_linear, "context->size", where.size = sizeof where + 8);
     REFUSES(run_linear, "context->workspace_bytes", where.workspace_bytes = 100);
     REFUSES(run_stored, "context->workspace is NULL", where.workspace = NULL);
     REFUSES(run_forward, "aligned to 256", where.workspace = memory + 8);

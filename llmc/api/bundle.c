@@ -184,7 +184,8 @@ llmc_status llmc_bundle_describe(const llmc_bundle *bundle, llmc_bundle_info *in
         own.prompt_token = text->bos;
         if (text->eos >= 0) own.end_token = text->eos;
     }
-    LLMC_EXPORT(info, &own);
+    LLMC_TRY(LLMC_CHECK_SIZE(info, error));
+    *info = own;
     return LLMC_OK;
 }
 

@@ -8,10 +8,9 @@ void llmc_device_close(llmc_device *device) {
 llmc_status llmc_device_describe(llmc_device *device, llmc_device_info *info, llmc_error *error) {
     LLMC_REQUIRE(device, error, "device is NULL");
     LLMC_REQUIRE(info, error, "info is NULL");
-    llmc_device_info now = device->info;
-    LLMC_TRY(device->backend->free_bytes(device, &now.free_bytes, error));
-    LLMC_EXPORT(info, &now);
-    return LLMC_OK;
+    LLMC_TRY(LLMC_CHECK_SIZE(info, error));
+    *info = device->info;
+    return device->backend->free_bytes(device, &info->free_bytes, error);
 }
 
 llmc_status llmc_device_allocate(llmc_device *device, size_t bytes, void **memory,

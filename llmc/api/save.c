@@ -92,6 +92,7 @@ static llmc_status load_newest(llmc_model *model, const char *folder, int64_t ne
 llmc_status llmc_model_resume(llmc_model *model, const char *folder, llmc_run_position *position,
                               llmc_error *error) {
     LLMC_TRY(check_call(model, folder, position, error));
+    LLMC_TRY(LLMC_CHECK_SIZE(position, error));
     int64_t newest = -1;
     if (access(folder, F_OK) == 0 || errno != ENOENT) {
         LLMC_TRY(llmc_run_newest(folder, INT64_MAX, &newest, error));
@@ -101,7 +102,7 @@ llmc_status llmc_model_resume(llmc_model *model, const char *folder, llmc_run_po
         newest >= 0 ? load_newest(model, folder, newest, &checkpoint, error) : LLMC_OK;
     const llmc_trainer_state *saved = &checkpoint.state;
     llmc_run_position at = {sizeof at, saved->step, saved->tokens, saved->position};
-    if (status == LLMC_OK) LLMC_EXPORT(position, &at);
+    if (status == LLMC_OK) *position = at;
     llmc_checkpoint_close(&checkpoint);
     return status;
 }

@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { LARGEST_STRUCT_BYTES = 4096 };
-
 void llmc_set_message(llmc_error *error, const char *format, ...) {
     if (!error) return;
     llmc_error fresh = {{0}};
@@ -16,32 +14,20 @@ void llmc_set_message(llmc_error *error, const char *format, ...) {
     *error = fresh;
 }
 
-static size_t stated_size(const void *sized, size_t first_size) {
-    size_t size;
-    memcpy(&size, sized, sizeof size);
-    return size ? size : first_size;
-}
-
-llmc_status llmc_import_sized(void *ours, size_t our_size, size_t first_size, const void *theirs,
-                              const char *name, llmc_error *error) {
-    memset(ours, 0, our_size);
-    if (theirs) {
-        size_t size = stated_size(theirs, first_size);
-        LLMC_REQUIRE(size >= sizeof size && size <= LARGEST_STRUCT_BYTES, error,
-                     "%s->size is %zu: set it to the size of the struct", name, size);
-        for (size_t i = our_size; i < size; i++) {
-            LLMC_REQUIRE(((const char *)theirs)[i] == 0, error,
-                         "%s sets a field that this version of llmc does not know", name);
-        }
-        memcpy(ours, theirs, size < our_size ? size : our_size);
-    }
-    memcpy(ours, &our_size, sizeof our_size);
+llmc_status llmc_check_size(const size_t *stated, size_t size, const char *name,
+                            llmc_error *error) {
+    LLMC_REQUIRE(!stated || *stated == size || *stated == 0, error,
+                 "%s->size is %zu, but the struct has %zu bytes: set it with sizeof, and compile "
+                 "against this version's header",
+                 name, *stated, size);
     return LLMC_OK;
 }
 
-void llmc_export_sized(void *theirs, const void *ours, size_t our_size, size_t first_size) {
-    size_t size = stated_size(theirs, first_size);
-    if (size > our_size) size = our_size;
-    if (size <= sizeof size) return;
-    memcpy((char *)theirs + sizeof size, (const char *)ours + sizeof size, size - sizeof size);
+llmc_status llmc_import(void *ours, const void *theirs, size_t size, const char *name,
+                        llmc_error *error) {
+    LLMC_TRY(llmc_check_size(theirs, size, name, error));
+    memset(ours, 0, size);
+    if (theirs) memcpy(ours, theirs, size);
+    memcpy(ours, &size, sizeof size);
+    return LLMC_OK;
 }

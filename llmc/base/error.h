@@ -1,4 +1,4 @@
-// Reporting failures, and reading the public structs that carry their size.
+// Reporting failures, and checking the `size` of public structs.
 #ifndef LLMC_BASE_ERROR_H
 #define LLMC_BASE_ERROR_H
 
@@ -27,19 +27,16 @@ void llmc_set_message(llmc_error *error, const char *format, ...)
         if (!(condition)) return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, __VA_ARGS__);               \
     } while (0)
 
-// Copies a caller's struct into ours, with zeros for the fields that the caller's header lacks;
-// NULL gives all zeros. A `size` of 0 stands for `first_size`, the struct's size when it was first
-// released. A struct from a newer header passes if the fields unknown here are zero.
-llmc_status llmc_import_sized(void *ours, size_t our_size, size_t first_size, const void *theirs,
-                              const char *name, llmc_error *error);
-// The other way: fills as much of the caller's struct as both sides know, and keeps its `size`.
-void llmc_export_sized(void *theirs, const void *ours, size_t our_size, size_t first_size);
+// Refuses a struct from another version's header. NULL passes, and so does a `size` left at 0.
+llmc_status llmc_check_size(const size_t *stated, size_t size, const char *name, llmc_error *error);
+#define LLMC_CHECK_SIZE(theirs, error)                                                             \
+    llmc_check_size((const size_t *)(theirs), sizeof *(theirs), #theirs, (error))
 
-// For structs that have not grown yet. dev/tests/test_abi.c fails when one does.
+// The same check, then a copy in which defaults can be filled in. NULL gives all zeros.
+llmc_status llmc_import(void *ours, const void *theirs, size_t size, const char *name,
+                        llmc_error *error);
 #define LLMC_IMPORT(ours, theirs, error)                                                           \
-    llmc_import_sized((ours), sizeof *(ours), sizeof *(ours), (theirs), #theirs, (error))
-#define LLMC_EXPORT(theirs, ours)                                                                  \
-    llmc_export_sized((theirs), (ours), sizeof *(ours), sizeof *(ours))
+    llmc_import((ours), (theirs), sizeof *(ours), #theirs, (error))
 
 #ifdef __cplusplus
 }

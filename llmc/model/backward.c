@@ -83,7 +83,7 @@ static llmc_status hand_over(llmc_model *model, int64_t segment, llmc_error *err
                                  : LLMC_OK;
 }
 
-llmc_status llmc_model_backward(llmc_model *model, llmc_error *error) {
+llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
     LLMC_TRY(hand_over(model, LLMC_TENSOR_HEAD, error));
     llmc_norm final_norm = llmc_attention_norm_of(model, model->config.layers);
     final_norm.dout = final_norm.dx = model->dresidual;

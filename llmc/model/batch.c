@@ -48,7 +48,7 @@ static llmc_status upload_documents(llmc_model *model, const int32_t *starts, ll
 }
 
 llmc_status llmc_model_take_batch(llmc_model *model, const llmc_batch *batch, llmc_error *error) {
-    LLMC_REQUIRE(model, error, "model is NULL");
+    LLMC_TRY(llmc_check_between_passes(model, error));
     llmc_batch own;
     LLMC_TRY(LLMC_IMPORT(&own, batch, error));
     LLMC_REQUIRE(own.tokens && own.targets, error, "the batch needs tokens and targets");

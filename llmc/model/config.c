@@ -78,6 +78,6 @@ llmc_status llmc_config_complete(llmc_config *config, llmc_error *error) {
     }
     own.qkv_bias |= own.family == LLMC_FAMILY_QWEN2;
     own.qk_norm |= own.family == LLMC_FAMILY_QWEN3;
-    LLMC_EXPORT(config, &own);
+    *config = own;
     return LLMC_OK;
 }

@@ -4,6 +4,7 @@
 llmc_status llmc_model_decode(llmc_model *model, const int32_t *tokens, int64_t count,
                               int64_t position, float *logits, llmc_error *error) {
     LLMC_REQUIRE(model && tokens && logits, error, "model, tokens or logits is NULL");
+    LLMC_TRY(llmc_check_between_passes(model, error));
     LLMC_REQUIRE(position >= 0 && position <= model->cached_tokens, error,
                  "position is %lld, but the cache holds %lld tokens", (long long)position,
                  (long long)model->cached_tokens);
@@ -17,7 +18,7 @@ llmc_status llmc_model_decode(llmc_model *model, const int32_t *tokens, int64_t 
         LLMC_TRY(llmc_model_upload_tokens(model, tokens + done, rows, error));
         model->pass =
             (llmc_pass){1, rows, rows, .decoding = true, .first_position = position + done};
-        LLMC_TRY(llmc_model_forward(model, error));
+        LLMC_TRY(llmc_transformer_forward(model, error));
         model->cached_tokens += rows;
     }
     return llmc_head_logits(model, model->pass.rows - 1, 1, model->logits, logits, error);

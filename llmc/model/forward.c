@@ -76,7 +76,7 @@ static llmc_status embed(llmc_model *model, llmc_error *error) {
     return model->backend->embedding_forward(&model->layers, &embedding, error);
 }
 
-llmc_status llmc_model_forward(llmc_model *model, llmc_error *error) {
+llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
     LLMC_TRY(embed(model, error));
     const void *residual = NULL;
     for (int64_t layer = 0; layer < model->config.layers; layer++) {

@@ -91,10 +91,18 @@ struct llmc_model {
 
     llmc_pass pass;
     int64_t micro_batches; // in the step under way
+    bool awaits_backward;  // llmc_model_forward has run, and the activations must stay
     bool summarized;       // `summary` covers them all
     bool reduced;          // the gradients are sums over the ranks
     llmc_step_summary summary;
 };
+
+static inline llmc_status llmc_check_between_passes(const llmc_model *model, llmc_error *error) {
+    LLMC_REQUIRE(model, error, "model is NULL");
+    LLMC_REQUIRE(!model->awaits_backward, error,
+                 "llmc_model_backward or llmc_model_discard_step must follow llmc_model_forward");
+    return LLMC_OK;
+}
 
 static inline void *llmc_weight(const llmc_model *model, llmc_tensor_role role, int64_t layer) {
     if (!model->layout.of[role].columns || !model->weights) return NULL;
@@ -146,7 +154,7 @@ llmc_status llmc_model_upload_labels(llmc_model *model, const int32_t *targets, 
                                      llmc_error *error);
 
 // forward.c: from the pass's tokens to the final norm's output.
-llmc_status llmc_model_forward(llmc_model *model, llmc_error *error);
+llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error);
 // A block again, from its kept input up to the MLP's activation.
 llmc_status llmc_block_recompute(llmc_model *model, int64_t layer, llmc_error *error);
 
@@ -166,7 +174,7 @@ llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows,
                              float *logits, llmc_error *error);
 
 // backward.c: from dresidual to every gradient but the head's.
-llmc_status llmc_model_backward(llmc_model *model, llmc_error *error);
+llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error);
 
 // exchange.c, for a model with a group. Segments [first, stop) are summed beside the stream's later
 // work, which must leave their gradients alone until llmc_finish_reducing.

@@ -258,12 +258,13 @@ llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc_config *
                              const llmc_model_options *options, llmc_memory_plan *plan,
                              llmc_error *error) {
     LLMC_REQUIRE(target && plan, error, "target or plan is NULL");
+    LLMC_TRY(LLMC_CHECK_SIZE(plan, error));
     llmc_device_info info;
     LLMC_TRY(LLMC_IMPORT(&info, target, error));
     llmc_model model = {0};
     llmc_model_plan own;
     llmc_status status = llmc_model_make_plan(&model, &info, config, options, &own, error);
-    if (status == LLMC_OK) LLMC_EXPORT(plan, &own.memory);
+    if (status == LLMC_OK) *plan = own.memory;
     free(own.buffers);
     llmc_model_free_plan(&model);
     return status;

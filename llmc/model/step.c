@@ -10,8 +10,9 @@ static double *total_at(const llmc_model *model, int total) {
 
 llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch, llmc_score *score,
                                 float *token_losses, llmc_error *error) {
+    LLMC_TRY(LLMC_CHECK_SIZE(score, error));
     LLMC_TRY(llmc_model_take_batch(model, batch, error));
-    LLMC_TRY(llmc_model_forward(model, error));
+    LLMC_TRY(llmc_transformer_forward(model, error));
     LLMC_TRY(llmc_head_score(model, error));
 
     llmc_score own = {.size = sizeof own, .counted_tokens = model->pass.counted};
@@ -19,7 +20,7 @@ llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch, llmc
     LLMC_TRY(model->backend->sum(&model->layers, &sum, error));
     LLMC_TRY(
         model->backend->download(&model->layers, &own.loss_sum, sum.out, sizeof(double), error));
-    if (score) LLMC_EXPORT(score, &own);
+    if (score) *score = own;
     if (!token_losses) return LLMC_OK;
     return llmc_model_download(model, model->losses, LLMC_F32, sum.count, token_losses, error);
 }
@@ -31,8 +32,8 @@ static llmc_status count_over_ranks(llmc_model *model, int64_t *targets, llmc_er
     return LLMC_OK;
 }
 
-llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, int64_t step_tokens,
-                                  llmc_error *error) {
+llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64_t step_tokens,
+                               llmc_error *error) {
     LLMC_TRY(llmc_model_take_batch(model, batch, error));
     LLMC_REQUIRE(model->gradients, error, "this model was made for inference only");
     LLMC_REQUIRE(step_tokens == 0 || step_tokens >= model->pass.counted, error,
@@ -43,15 +44,29 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
     if (model->group && step_tokens == 0) LLMC_TRY(count_over_ranks(model, &step_tokens, error));
     model->pass.fp8 =
         model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= FEWEST_FP8_ROWS;
-    LLMC_TRY(llmc_model_forward(model, error));
+    LLMC_TRY(llmc_transformer_forward(model, error));
     LLMC_TRY(llmc_head_train(model, step_tokens, error));
     llmc_sum loss = {1, model->losses, .accumulate = model->micro_batches > 0,
                      .out = total_at(model, LLMC_TOTAL_LOSS)};
     LLMC_TRY(model->backend->sum(&model->layers, &loss, error));
-    LLMC_TRY(llmc_model_backward(model, error));
+    model->awaits_backward = true;
+    return LLMC_OK;
+}
+
+llmc_status llmc_model_backward(llmc_model *model, llmc_error *error) {
+    LLMC_REQUIRE(model, error, "model is NULL");
+    LLMC_REQUIRE(model->awaits_backward, error, "call llmc_model_forward first");
+    model->awaits_backward = false;
+    LLMC_TRY(llmc_transformer_backward(model, error));
     model->micro_batches++;
     model->summarized = false;
     return LLMC_OK;
+}
+
+llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, int64_t step_tokens,
+                                  llmc_error *error) {
+    LLMC_TRY(llmc_model_forward(model, batch, step_tokens, error));
+    return llmc_model_backward(model, error);
 }
 
 static llmc_status total_alone(llmc_model *model, double totals[LLMC_STEP_TOTALS],
@@ -65,7 +80,8 @@ static llmc_status total_alone(llmc_model *model, double totals[LLMC_STEP_TOTALS
 
 llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summary,
                                       llmc_error *error) {
-    LLMC_REQUIRE(model, error, "model is NULL");
+    LLMC_TRY(llmc_check_between_passes(model, error));
+    LLMC_TRY(LLMC_CHECK_SIZE(summary, error));
     LLMC_REQUIRE(model->micro_batches > 0, error,
                  "no step is under way: call llmc_model_accumulate first");
     if (!model->summarized) {
@@ -75,7 +91,7 @@ llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summ
                                              sqrt(totals[LLMC_TOTAL_SQUARED_GRADIENT])};
         model->summarized = true;
     }
-    if (summary) LLMC_EXPORT(summary, &model->summary);
+    if (summary) *summary = model->summary;
     return LLMC_OK;
 }
 
@@ -159,5 +175,5 @@ llmc_status llmc_model_update(llmc_model *model, const llmc_update *update, llmc
 void llmc_model_discard_step(llmc_model *model) {
     if (!model) return;
     model->micro_batches = 0;
-    model->summarized = model->reduced = false;
+    model->awaits_backward = model->summarized = model->reduced = false;
 }

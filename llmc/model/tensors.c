@@ -153,6 +153,7 @@ llmc_status llmc_tensor_describe(const llmc_config *config, int64_t tensor, llmc
     own.rows = shape.rows;
     own.columns = shape.columns;
     own.is_matrix = ROLES[own.role].is_matrix;
-    LLMC_EXPORT(info, &own);
+    LLMC_TRY(LLMC_CHECK_SIZE(info, error));
+    *info = own;
     return LLMC_OK;
 }
