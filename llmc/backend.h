@@ -269,6 +269,9 @@ struct llmc_device {
     llmc_device_info info;
 };
 
+// What the host can still allocate, counting the page cache as free.
+uint64_t llmc_host_available_bytes(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -44,7 +44,11 @@ llmc_status llmc_open_device(const llmc_compute_flags *flags, llmc_device **devi
                              llmc_device_info *info, llmc_error *error) {
     LLMC_TRY(open_chosen(flags, device, error));
     *info = (llmc_device_info){.size = sizeof *info};
-    return llmc_device_describe(*device, info, error);
+    LLMC_TRY(llmc_device_describe(*device, info, error));
+    if (info->compute_capability == 90 && !info->hopper_kernels && !flags->portable) {
+        llmc_note("this build lacks Hopper's faster kernels: run make GPU_COMPUTE_CAPABILITY=90");
+    }
+    return LLMC_OK;
 }
 
 const char *llmc_precision_name(llmc_precision precision) {
@@ -68,15 +72,27 @@ llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc
 }
 
 double llmc_peak_tflops(const char *device_name) {
+    // Dense bf16 with fp32 sums, at the boost clock.
     // The first match wins, so a name comes before any that is part of it.
     static const struct {
         const char *name;
         double tflops;
-    } PEAKS[] = {{"MIG", 0},          {"Laptop", 0},       {"RTX A", 0},        {"B200", 2250},
-                 {"H200 NVL", 835},   {"H200", 989},       {"H100 NVL", 835},   {"H100 PCIe", 756},
-                 {"H100", 989},       {"A100", 312},       {"A10G", 70},        {"A10", 125},
-                 {"A40", 150},        {"L40S", 362},       {"L40", 181},        {"L4", 121},
-                 {"RTX 5090", 209.5}, {"RTX 4090", 165.2}, {"RTX 3090 Ti", 80}, {"RTX 3090", 71}};
+    } PEAKS[] = {
+        // clang-format off
+        {"MIG", 0}, {"Laptop", 0},
+        {"RTX A6000", 154.8}, {"RTX A5500", 136.4}, {"RTX A5000", 111.1}, {"RTX A4500", 94.6},
+        {"RTX A4000", 76.7}, {"RTX A2000", 31.9}, {"RTX A", 0}, {"RTX 6000 Ada", 364.2},
+        {"B200", 2250}, {"H200 NVL", 835}, {"H200", 989}, {"H100 NVL", 835}, {"H100 PCIe", 756},
+        {"H100", 989}, {"A100", 312}, {"A10G", 70}, {"A10", 125}, {"A40", 150}, {"L40S", 362},
+        {"L40", 181}, {"L4", 121},
+        {"RTX 5090", 209.5}, {"RTX 5080", 112.6}, {"RTX 5070 Ti", 87.9}, {"RTX 5070", 61.7},
+        {"RTX 4090", 165.2}, {"RTX 4080 SUPER", 104.4}, {"RTX 4080", 97.5},
+        {"RTX 4070 Ti SUPER", 88.2}, {"RTX 4070 Ti", 80.2}, {"RTX 4070 SUPER", 71},
+        {"RTX 4070", 58.3}, {"RTX 4060 Ti", 44.1}, {"RTX 4060", 30.2},
+        {"RTX 3090 Ti", 80}, {"RTX 3090", 71}, {"RTX 3080 Ti", 68.2}, {"RTX 3080", 59.5},
+        {"RTX 3070 Ti", 43.5}, {"RTX 3070", 40.6}, {"RTX 3060 Ti", 32.4}, {"RTX 3060", 25.5},
+        // clang-format on
+    };
     for (size_t i = 0; i < LLMC_COUNT(PEAKS); i++) {
         if (strstr(device_name, PEAKS[i].name)) return PEAKS[i].tflops;
     }

@@ -32,10 +32,14 @@ static uint64_t total_bytes(void) {
     return allowed < installed ? allowed : installed;
 }
 
+uint64_t llmc_host_available_bytes(void) {
+    uint64_t available = read_figure("/proc/meminfo", "MemAvailable:", 1024), total = total_bytes();
+    return available < total ? available : total;
+}
+
 static llmc_status free_bytes(llmc_device *device, uint64_t *bytes, llmc_error *error) {
-    (void)error;
-    uint64_t available = read_figure("/proc/meminfo", "MemAvailable:", 1024);
-    *bytes = available < device->info.total_bytes ? available : device->info.total_bytes;
+    (void)device, (void)error;
+    *bytes = llmc_host_available_bytes();
     return LLMC_OK;
 }
 

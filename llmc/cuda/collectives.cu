@@ -122,7 +122,7 @@ void close_nccl(llmc_transport *transport, bool together) {
 
 // The stream has the highest priority, so that a collective gets the next free multiprocessors.
 llmc_status prepare(Nccl &nccl, llmc_error *error) {
-    const char *const names[] = {"libnccl.so.2", nullptr};
+    const char *const names[] = {LLMC_NCCL_FOLDER "libnccl.so.2", "libnccl.so.2", nullptr};
     const llmc_symbol symbols[] = {FUNCTIONS(LOOK_UP){}};
     LLMC_TRY(llmc_load_library("LLMC_NCCL_LIBRARY", names, symbols, error));
     int lowest, highest;

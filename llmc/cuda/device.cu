@@ -6,6 +6,7 @@
 #include "llmc/cuda/operations.cuh"
 #include "llmc/cuda/softmax.cuh"
 #include "llmc/cuda/timers.cuh"
+#include "llmc/parallel/transport.h"
 
 namespace llmc {
 
@@ -128,7 +129,8 @@ llmc_status describe(Device *device, bool portable, llmc_error *error) {
     info.kind = LLMC_DEVICE_CUDA;
     info.compute_capability = 10 * properties.major + properties.minor;
     info.processors = properties.multiProcessorCount;
-    info.hopper_kernels = info.compute_capability == 90 && !portable;
+    info.hopper_kernels = LLMC_HAS_HOPPER && info.compute_capability == 90 && !portable;
+    device->integrated = properties.integrated;
     info.total_bytes = properties.totalGlobalMem;
     snprintf(info.name, sizeof info.name, "%.127s", properties.name);
 
@@ -149,24 +151,19 @@ llmc_status describe(Device *device, bool portable, llmc_error *error) {
     return check(result, "opening the GPU", error);
 }
 
-// By name, so that nothing links against the driver's library.
-llmc_status find_tensor_map_encoder(Device *device, llmc_error *error) {
-    const char *name = "cuTensorMapEncodeTiled";
-#if CUDART_VERSION >= 12050
-    cudaError_t result = cudaGetDriverEntryPointByVersion(name, &device->encode_tensor_map, 12000,
-                                                          cudaEnableDefault, nullptr);
-#else
-    cudaError_t result =
-        cudaGetDriverEntryPoint(name, &device->encode_tensor_map, cudaEnableDefault, nullptr);
-#endif
-    device->base.info.hopper_kernels &= device->encode_tensor_map != nullptr;
-    return check(result, name, error);
+// By name, so that nothing links against the driver's library, and no context is made yet.
+llmc_status load_driver(Device *device, llmc_error *error) {
+    const char *const names[] = {"libcuda.so.1", nullptr};
+    const llmc_symbol symbols[] = {{"cuCtxGetCurrent", &device->get_context},
+                                   {"cuCtxSetCurrent", &device->set_context},
+                                   {"cuTensorMapEncodeTiled", &device->encode_tensor_map},
+                                   {}};
+    return llmc_load_library("LLMC_CUDA_DRIVER", names, symbols, error);
 }
 
 llmc_status prepare(Device *device, bool portable, llmc_error *error) {
     Current current(&device->base);
     LLMC_TRY(describe(device, portable, error));
-    LLMC_TRY(find_tensor_map_encoder(device, error));
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
     }
@@ -194,8 +191,12 @@ llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **ope
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     LLMC_TRY(llmc::find_gpu(own.index, error));
 
-    auto *device = static_cast<llmc::Device *>(calloc(1, sizeof(llmc::Device)));
+    llmc::Device found = {};
+    LLMC_TRY(llmc::load_driver(&found, error));
+
+    auto *device = static_cast<llmc::Device *>(malloc(sizeof found));
     if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
+    *device = found;
     device->base.backend = &llmc::BACKEND;
     device->index = own.index;
     device->tf32 = own.tf32;

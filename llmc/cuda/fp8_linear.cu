@@ -46,6 +46,10 @@ Matmul product_of(int64_t m, int64_t n, int64_t k, const Cast &of_a, const void 
 } // namespace
 
 llmc_status fp8_forward(const llmc_context *context, const llmc_fp8_linear *op, llmc_error *error) {
+    if (context->device->info.compute_capability == 89 && cublasLtGetVersion() < 120103) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "FP8 on this GPU needs cuBLASLt 12.1.3 (CUDA 12.1 Update 1) or later");
+    }
     Operands of(context, op);
     of.in.out = of.space.in;
     of.in.transposed = static_cast<uint8_t *>(op->kept);

@@ -5,6 +5,11 @@
 namespace llmc {
 
 llmc_status free_bytes(llmc_device *device, uint64_t *bytes, llmc_error *error) {
+    // cudaMemGetInfo counts the page cache as taken, though an allocation reclaims it.
+    if (reinterpret_cast<Device *>(device)->integrated) {
+        *bytes = llmc_host_available_bytes();
+        return LLMC_OK;
+    }
     Current current(device);
     size_t unused, total;
     LLMC_TRY(check(cudaMemGetInfo(&unused, &total), "reading the GPU's free memory", error));

@@ -34,10 +34,13 @@ struct Device {
     llmc_device base;
     int index;
     bool tf32;
+    bool integrated; // it shares the host's memory, as DGX Spark's and Jetson's GPUs do
     cublasLtHandle_t cublas;
     LabelFault *fault;
     Staging staging;
-    void *encode_tensor_map; // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
+    void *encode_tensor_map;     // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
+    int (*get_context)(void **); // cuCtxGetCurrent
+    int (*set_context)(void *);  // cuCtxSetCurrent
 };
 
 inline Device &device_of(const llmc_context *context) {
@@ -55,29 +58,29 @@ inline bool is_aligned(const void *pointer, size_t bytes) {
 // LLMC_OK, or a message that names `what`, the cause and, where there is one, the fix.
 llmc_status check(cudaError_t result, const char *what, llmc_error *error);
 
-// Makes the device the calling thread's current one for a scope.
+// Makes the device the calling thread's current one for a scope, then gives the thread back the
+// context that it had, or none. Going back by cudaSetDevice would not do: a new thread's device
+// reads as 0, so every rank would make a context of half a GiB on GPU 0.
 class Current {
   public:
-    explicit Current(const llmc_device *device) {
-        int index = reinterpret_cast<const Device *>(device)->index;
-        if (cudaGetDevice(&previous) != cudaSuccess || previous == index) previous = -1;
-        cudaSetDevice(index);
+    explicit Current(const llmc_device *base) : device(*reinterpret_cast<const Device *>(base)) {
+        device.get_context(&previous);
+        cudaSetDevice(device.index);
     }
-    ~Current() {
-        if (previous >= 0) cudaSetDevice(previous);
-    }
+    ~Current() { device.set_context(previous); }
     Current(const Current &) = delete;
     Current &operator=(const Current &) = delete;
 
   private:
-    int previous = -1;
+    const Device &device;
+    void *previous = nullptr;
 };
 
 struct Grid {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
-    bool dependent_launch =
-        false; // Hopper: the kernel calls grid_dependency_sync before any access
+    // Hopper: the kernel calls grid_dependency_sync before any access.
+    bool dependent_launch = false;
 };
 
 template <typename... Parameters, typename... Arguments>

@@ -1,0 +1,30 @@
+// Stands in for this folder in a build for other cards. Such a build's devices never have
+// hopper_kernels, so only the `serves` questions are ever asked.
+#include "llmc/cuda/loss/head.cuh"
+#include "llmc/cuda/sm90/attention.cuh"
+#include "llmc/cuda/sm90/linear.cuh"
+
+namespace llmc::sm90 {
+
+static llmc_status absent(llmc_error *error) {
+    return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "this build has no kernels for Hopper");
+}
+
+bool attention_serves(const llmc_context *, const llmc_attention *, bool) { return false; }
+bool linear_serves(const llmc_context *, const llmc_linear_forward *) { return false; }
+bool input_gradient_serves(const llmc_context *, const llmc_linear_backward *) { return false; }
+
+// clang-format off
+#define ABSENT(name, ...) llmc_status name(__VA_ARGS__, llmc_error *error) { return absent(error); }
+// clang-format on
+
+ABSENT(attention_forward, const llmc_context *, const llmc_attention *)
+ABSENT(attention_backward, const llmc_context *, const llmc_attention *)
+ABSENT(linear_forward, const llmc_context *, const llmc_linear_forward *)
+ABSENT(input_gradient, const llmc_context *, const llmc_linear_backward *)
+ABSENT(head_logits, const Head &, Chunk, Columns)
+ABSENT(sum_exponents, const Head &, Chunk, Columns)
+ABSENT(recompute_gradient, const Head &, Chunk, Columns)
+ABSENT(head_gradients, const Head &, Chunk, Columns, const GradientTargets &)
+
+} // namespace llmc::sm90
