@@ -10,7 +10,7 @@ TRAINER ?= train_gpt2
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SECONDARY:
-.PHONY: all run test test-programs clean FORCE
+.PHONY: all run clean FORCE
 
 # The first commands that one types use every core, unless -j says otherwise.
 ifeq ($(MAKELEVEL)$(filter-out all run test %_gpt2 %_gpt2cu bin/llmc,$(MAKECMDGOALS)),0)
@@ -23,7 +23,10 @@ objects = $(patsubst %,$(BUILD)/%.o,$(1))
 CLI_OBJECTS := $(call objects,$(filter-out llmc/cli/main.c,$(wildcard llmc/cli/*.c llmc/cli/*/*.c)))
 HOST_OBJECTS := $(call objects,$(filter-out llmc/cli/% llmc/cuda/absent.c,$(wildcard llmc/*/*.c llmc/*/*/*.c)))
 NO_CUDA_OBJECTS := $(call objects,llmc/cuda/absent.c)
-CUDA_OBJECTS := $(call objects,$(wildcard llmc/cuda/*.cu llmc/cuda/*/*.cu))
+PORTABLE_OBJECTS := $(call objects,$(filter-out llmc/cuda/sm90/%,$(wildcard llmc/cuda/*.cu llmc/cuda/*/*.cu)))
+NO_HOPPER_OBJECTS := $(call objects,llmc/cuda/sm90/absent.cu)
+HOPPER_OBJECTS := $(filter-out $(NO_HOPPER_OBJECTS),$(call objects,$(wildcard llmc/cuda/sm90/*.cu)))
+CUDA_OBJECTS := $(PORTABLE_OBJECTS) $(if $(filter 1,$(HAS_HOPPER)),$(HOPPER_OBJECTS),$(NO_HOPPER_OBJECTS))
 LIBRARY_OBJECTS := $(HOST_OBJECTS) $(if $(NVCC),$(CUDA_OBJECTS),$(NO_CUDA_OBJECTS))
 PARITY_OBJECTS := $(call objects,$(wildcard dev/parity/*.c))
 OP_CASE_OBJECTS := $(call objects,$(wildcard dev/tests/ops/*.c))
@@ -44,9 +47,29 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/cuda.flags
 	@mkdir -p $(@D)
 	$(NVCC) $(ALL_NVCCFLAGS) $(if $(findstring /sm90/,$<),$(HOPPER_CODE),$(GPU_CODE)) -MMD -MP -c $< -o $@
 
+$(BUILD)/llmc/cuda/device.cu.o: private ALL_NVCCFLAGS += -DLLMC_HAS_HOPPER=$(HAS_HOPPER)
+$(BUILD)/llmc/cuda/collectives.cu.o: private ALL_NVCCFLAGS += $(NCCL_FLAGS)
+$(BUILD)/llmc/cuda/collectives.cu.o: $(BUILD)/nccl.flags
+$(BUILD)/llmc/parallel/mpi.c.o: private ALL_CFLAGS += $(MPI_CFLAGS)
+$(BUILD)/llmc/parallel/mpi.c.o: $(BUILD)/mpi.flags
+
+# The demo's text: the repository's own docs and sources, as a C array. Editing the sources does not
+# remake it, since that would relink every program.
+DEMO_DOCS := $(sort $(wildcard README.md docs/*.md))
+DEMO_SOURCES := $(sort $(wildcard llmc/*.h llmc/model/*.[ch] llmc/checkpoint/*.[ch]))
+
+$(BUILD)/demo_text.c: $(DEMO_DOCS)
+	@mkdir -p $(@D)
+	@{ echo '#include "llmc/cli/demo.h"'; echo 'const unsigned char llmc_demo_text[] = {'; \
+	  cat $(DEMO_DOCS) $(DEMO_SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'; \
+	  echo '};'; echo 'const size_t llmc_demo_text_bytes = sizeof llmc_demo_text;'; } >$@
+
+$(BUILD)/demo_text.o: $(BUILD)/demo_text.c llmc/cli/demo.h $(BUILD)/c.flags
+	$(CC) $(ALL_CFLAGS) -c $< -o $@
+
 $(BUILD)/libllmc.a: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
 $(BUILD)/libllmc_cpu.a: $(HOST_OBJECTS) $(NO_CUDA_OBJECTS)
-$(BUILD)/libcli.a: $(CLI_OBJECTS)
+$(BUILD)/libcli.a: $(CLI_OBJECTS) $(BUILD)/demo_text.o
 $(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS) $(BUILD)/llmc/cli/options.c.o
 $(BUILD)/%.a:
 	@rm -f $@
@@ -87,22 +110,8 @@ endif
 run: $(if $(FOUND_CAPABILITIES),train_gpt2cu,train_gpt2)
 	./$<
 
-# ---- Tests
-
-TEST_PROGRAMS := $(patsubst dev/tests/%.c,$(BUILD)/tests/%,$(wildcard dev/tests/test_*.c))
-TEST_SCRIPTS := $(wildcard dev/tests/test_*.sh)
-
-$(BUILD)/tests/%: $(BUILD)/dev/tests/%.c.o $(BUILD)/libparity.a $(BUILD)/libcli.a $(BUILD)/libllmc.a
-	@mkdir -p $(@D)
-	$(LINK)
-
-test-programs: $(PROGRAMS) $(TEST_PROGRAMS)
-
-test: test-programs
-	@BUILD=$(BUILD) dev/tests/run.sh $(TEST_PROGRAMS) $(TEST_SCRIPTS)
-
 clean:
 	rm -rf $(BUILD) bin $(CPU_PROGRAMS) $(CUDA_PROGRAMS)
 
-include $(filter-out make/toolchain.mk,$(wildcard make/*.mk))
+include make/install.mk make/tests.mk
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

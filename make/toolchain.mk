@@ -1,4 +1,4 @@
-# Finds the compilers, OpenMP, MPI and the GPU's architecture.
+# Finds the compilers, OpenMP, MPI, NCCL and the GPU's architecture.
 
 comma := ,
 
@@ -31,7 +31,8 @@ ifneq ($(wildcard $(addsuffix /mpi.h,$(MPI_INCLUDES))),)
 MPI_CFLAGS := $(addprefix -isystem ,$(MPI_INCLUDES)) -DLLMC_MPI_LIBRARY=\"$(MPI_LIBRARY)\"
 endif
 endif
-NCCL_FLAGS := $(if $(filter 1,$(NO_MULTI_GPU)),-DLLMC_NO_NCCL,$(if $(NCCL_HOME),-I$(NCCL_HOME)/include))
+NCCL_FLAGS := $(if $(filter 1,$(NO_MULTI_GPU)),-DLLMC_NO_NCCL) $(if $(NCCL_HOME),-I$(NCCL_HOME)/include) \
+    -DLLMC_NCCL_FOLDER=\"$(if $(NCCL_HOME),$(abspath $(NCCL_HOME))/lib/)\"
 
 ifeq ($(NO_CUDA),1)
 override NVCC :=
@@ -40,20 +41,43 @@ NVCC := $(firstword $(shell command -v nvcc) \
     $(wildcard $(CUDA_HOME)/bin/nvcc $(CUDA_PATH)/bin/nvcc /usr/local/cuda/bin/nvcc))
 endif
 
+# A toolkit that is merely lying there must not stop the CPU's build.
+NVCC_RELEASE := $(if $(NVCC),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\).*/\1/p'))
+ifneq ($(filter 7.% 8.% 9.% 10.% 11.%,$(NVCC_RELEASE)),)
+$(warning $(NVCC) is CUDA $(NVCC_RELEASE), and llmc needs 12.0 or later: building for the CPU alone)
+override NVCC :=
+endif
+
 ifneq ($(NVCC),)
-# The cards in this machine; with none, code that runs on every supported card.
+NVCC_CAPABILITIES := $(shell $(NVCC) --list-gpu-arch | sed -n 's/^compute_\([0-9]*\)$$/\1/p' | sort -n)
 FOUND_CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
     tr -d . | grep -E '^([89][0-9]|[0-9]{3})$$' | sort -nu)
-ifeq ($(GPU_COMPUTE_CAPABILITY),)
-override GPU_COMPUTE_CAPABILITY := $(or $(FOUND_CAPABILITIES),80 90)
+gpu_code = -gencode=arch=compute_$(1)$(comma)code=$(2)_$(1)
+
+ifneq ($(GPU_COMPUTE_CAPABILITY),)
+CAPABILITIES := $(GPU_COMPUTE_CAPABILITY)
+else ifeq ($(FOUND_CAPABILITIES),)
+# With no card here, code that runs on every supported one. Ada runs 80's, but for FP8 conversions,
+# which it has in hardware.
+CAPABILITIES := 80 90
+$(BUILD)/llmc/cuda/fp8_cast.cu.o: private GPU_CODE += $(call gpu_code,89,sm)
+else ifeq ($(filter-out $(NVCC_CAPABILITIES),$(FOUND_CAPABILITIES)),)
+CAPABILITIES := $(FOUND_CAPABILITIES)
+else
+# A card newer than the toolkit runs PTX, which the driver compiles at the first start.
+CAPABILITIES := $(filter $(NVCC_CAPABILITIES),$(FOUND_CAPABILITIES)) 89
+$(warning CUDA $(NVCC_RELEASE) does not know compute capability $(filter-out $(NVCC_CAPABILITIES),$(FOUND_CAPABILITIES)): building PTX for that card; a newer toolkit is faster)
 endif
-ifneq ($(filter 35 37 5% 6% 7%,$(GPU_COMPUTE_CAPABILITY)),)
+CAPABILITIES := $(shell printf '%s\n' $(CAPABILITIES) | sort -nu)
+
+ifneq ($(filter 35 37 5% 6% 7%,$(CAPABILITIES)),)
 $(error GPU_COMPUTE_CAPABILITY=$(GPU_COMPUTE_CAPABILITY): llmc needs 80 (A100, RTX 30) or more; NO_CUDA=1 builds for the CPU)
+else ifneq ($(filter-out $(NVCC_CAPABILITIES),$(CAPABILITIES:a=)),)
+$(error GPU_COMPUTE_CAPABILITY=$(GPU_COMPUTE_CAPABILITY): $(NVCC) knows only $(NVCC_CAPABILITIES); a newer card can run the code for an older one)
 endif
-NEWEST := $(lastword $(GPU_COMPUTE_CAPABILITY))
-GPU_CODE := $(foreach c,$(GPU_COMPUTE_CAPABILITY),-gencode=arch=compute_$(c)$(comma)code=sm_$(c)) \
-    -gencode=arch=compute_$(NEWEST),code=compute_$(NEWEST)
-HOPPER_CODE := -gencode=arch=compute_90a,code=sm_90a
+GPU_CODE := $(foreach c,$(CAPABILITIES),$(call gpu_code,$(c),sm)) $(call gpu_code,$(lastword $(CAPABILITIES)),compute)
+HOPPER_CODE := $(call gpu_code,90a,sm)
+HAS_HOPPER := $(if $(filter 90 90a,$(CAPABILITIES)),1,0)
 
 ALL_NVCCFLAGS = -std=c++17 -I. -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra \
     $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
@@ -69,5 +93,9 @@ $(BUILD)/c.flags: FORCE
 	$(call record,$(CC) $(ALL_CFLAGS))
 $(BUILD)/cuda.flags: FORCE
 	$(call record,$(NVCC) $(ALL_NVCCFLAGS) $(GPU_CODE))
-$(BUILD)/ranks.flags: FORCE
-	$(call record,$(MPI_CFLAGS) $(NCCL_FLAGS))
+$(BUILD)/mpi.flags: FORCE
+	$(call record,$(MPI_CFLAGS))
+# With whether NCCL's header is there, so that installing it rebuilds the file that looks for it.
+$(BUILD)/nccl.flags: FORCE
+	$(call record,$(NCCL_FLAGS) $(shell $(CC) -I$(CUDA_ROOT)/include $(NCCL_FLAGS) -include nccl.h \
+	    -M -MG -x c /dev/null 2>/dev/null | grep -o '[^ ]*/nccl\.h'))

@@ -1,4 +1,4 @@
-// The text that the demo learns. make/demo.mk embeds it.
+// The text that the demo learns. The Makefile embeds it.
 #ifndef LLMC_CLI_DEMO_H
 #define LLMC_CLI_DEMO_H
 
