@@ -70,7 +70,7 @@ $(BUILD)/demo_text.o: $(BUILD)/demo_text.c llmc/cli/demo.h $(BUILD)/c.flags
 $(BUILD)/libllmc.a: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
 $(BUILD)/libllmc_cpu.a: $(HOST_OBJECTS) $(NO_CUDA_OBJECTS)
 $(BUILD)/libcli.a: $(CLI_OBJECTS) $(BUILD)/demo_text.o
-$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS) $(BUILD)/llmc/cli/options.c.o
+$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS) $(call objects,llmc/cli/options.c llmc/cli/output.c)
 $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)

@@ -31,6 +31,25 @@ static bool removal_follows_no_link(void) {
     return true;
 }
 
+static llmc_status add_path(void *list, const char *path, llmc_error *why) {
+    llmc_buffer_printf(list, "%s ", path);
+    return llmc_buffer_status(list, why);
+}
+
+static bool a_walk_is_ordered_and_ends(void) {
+    CHECK(put_text("tree/a/z", "") && put_text("tree/a.b", "") && put_text("tree/B", ""));
+    CHECK(put_text("tree/.git/hidden", "") && mkfifo("tree/pipe", 0600) == 0);
+    CHECK(symlink("..", "tree/a/back") == 0 && symlink("a", "tree/link") == 0);
+    llmc_buffer list = {0};
+    CHECK_OK(llmc_walk_files("tree/", add_path, &list, &error));
+    CHECK(strcmp(list.bytes, "tree/B tree/a/z tree/a.b tree/link/z ") == 0);
+    CHECK(symlink("nowhere", "tree/broken") == 0);
+    CHECK_FAILS(llmc_walk_files("tree", add_path, &list, &error), LLMC_ERROR_FILE,
+                "tree/broken: cannot open: No such file");
+    llmc_buffer_free(&list);
+    return true;
+}
+
 static bool parents_are_found(void) {
     static const char *const cases[][2] = {{"a", "."},  {"a/", "."}, {"a//b/", "a"},
                                            {"/a", "/"}, {"/", "/"},  {"../a/b", "../a"}};
@@ -122,8 +141,9 @@ static bool a_tensor_may_pass_4_gib(void) {
 
 static int tests(void) {
     return RUN(errors_name_the_path_and_the_cause) + RUN(removal_follows_no_link) +
-           RUN(parents_are_found) + RUN(tensors_round_trip_in_each_type) +
-           RUN(bad_headers_are_refused) + RUN(a_tensor_may_pass_4_gib);
+           RUN(a_walk_is_ordered_and_ends) + RUN(parents_are_found) +
+           RUN(tensors_round_trip_in_each_type) + RUN(bad_headers_are_refused) +
+           RUN(a_tensor_may_pass_4_gib);
 }
 
 int main(void) { return run_in_scratch_folder(tests); }

@@ -12,6 +12,11 @@ extern "C" {
 void llmc_set_message(llmc_error *error, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+// For wrapping one message in another, where `error` may be NULL.
+static inline const char *llmc_message(const llmc_error *error) {
+    return error ? error->message : "";
+}
+
 // return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: ...", path);
 #define LLMC_FAIL(error, status, ...) (llmc_set_message((error), __VA_ARGS__), (status))
 

@@ -3,10 +3,12 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fts.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -55,6 +57,24 @@ llmc_status llmc_file_create(llmc_file *file, const char *path, llmc_error *erro
 llmc_status llmc_file_open_to_append(llmc_file *file, const char *path, llmc_error *error) {
     struct stat facts;
     return open_as(file, path, O_WRONLY | O_CREAT | O_APPEND, &facts, error);
+}
+
+llmc_status llmc_file_lock(llmc_file *lock, const char *path, llmc_lock_outcome *outcome,
+                           llmc_error *error) {
+    for (;;) {
+        struct stat held = {0}, named;
+        // NFS locks a file only if it is open for writing.
+        LLMC_TRY(open_as(lock, path, O_WRONLY | O_CREAT | O_NOFOLLOW, &held, error));
+        *outcome = LLMC_LOCK_HELD;
+        if (flock(lock->descriptor, LOCK_EX | LOCK_NB) != 0) {
+            *outcome = errno == EWOULDBLOCK ? LLMC_LOCK_BUSY : LLMC_LOCK_UNSUPPORTED;
+            if (*outcome == LLMC_LOCK_BUSY) llmc_file_close(lock);
+            return LLMC_OK;
+        }
+        // The holder before may have deleted the file between our open and our flock.
+        if (stat(path, &named) == 0 ? named.st_ino == held.st_ino : errno != ENOENT) return LLMC_OK;
+        llmc_file_close(lock);
+    }
 }
 
 llmc_status llmc_file_read(const llmc_file *file, uint64_t offset, void *to, size_t bytes,
@@ -153,15 +173,6 @@ llmc_status llmc_write_file(const char *path, const void *bytes, size_t size, ll
     return llmc_file_finish(&file, llmc_file_write(&file, bytes, size, error), error);
 }
 
-llmc_status llmc_replace_file(const char *path, const void *bytes, size_t size, llmc_error *error) {
-    char temporary[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_format(temporary, error, "%s.tmp", path));
-    llmc_status status = llmc_write_file(temporary, bytes, size, error);
-    if (status == LLMC_OK) status = llmc_rename(temporary, path, error);
-    if (status != LLMC_OK) unlink(temporary);
-    return status;
-}
-
 llmc_status llmc_rename(const char *from, const char *to, llmc_error *error) {
     char folder[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_parent(folder, to, error));
@@ -193,19 +204,46 @@ llmc_status llmc_make_folder(const char *path, llmc_error *error) {
     return LLMC_OK;
 }
 
-static llmc_status remove_entry(void *user, const char *folder, const char *name,
-                                llmc_error *error) {
-    (void)user;
-    char path[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_join(path, folder, name, error));
-    return llmc_remove(path, error);
+static int compare_walked(const FTSENT **a, const FTSENT **b) {
+    return strcmp((*a)->fts_name, (*b)->fts_name);
+}
+
+static FTS *start_walk(const char *root, int options) {
+    return fts_open((char *[]){(char *)root, NULL}, options | FTS_NOCHDIR, compare_walked);
 }
 
 llmc_status llmc_remove(const char *path, llmc_error *error) {
-    struct stat facts;
-    if (lstat(path, &facts) != 0) return errno == ENOENT ? LLMC_OK : refused("remove", path, error);
-    if (S_ISDIR(facts.st_mode)) LLMC_TRY(llmc_list_folder(path, remove_entry, NULL, error));
-    return remove(path) == 0 ? LLMC_OK : refused("remove", path, error);
+    FTS *walk = start_walk(path, FTS_PHYSICAL);
+    if (!walk) return refused("remove", path, error);
+    llmc_status status = LLMC_OK;
+    for (FTSENT *entry; status == LLMC_OK && (entry = fts_read(walk));) {
+        if (entry->fts_info == FTS_D) continue; // a folder comes again, after all that it holds
+        if (remove(entry->fts_path) != 0 && errno != ENOENT) {
+            status = refused("remove", entry->fts_path, error);
+        }
+    }
+    fts_close(walk);
+    return status;
+}
+
+llmc_status llmc_walk_files(const char *folder, llmc_file_visitor *visit, void *user,
+                            llmc_error *error) {
+    FTS *walk = start_walk(folder, FTS_LOGICAL);
+    if (!walk) return refused("list the folder", folder, error);
+    llmc_status status = LLMC_OK;
+    for (FTSENT *entry; status == LLMC_OK && (entry = fts_read(walk));) {
+        int kind = entry->fts_info;
+        if (entry->fts_level > 0 && entry->fts_name[0] == '.') {
+            fts_set(walk, entry, FTS_SKIP);
+        } else if (kind == FTS_F) {
+            status = visit(user, entry->fts_path, error);
+        } else if (kind == FTS_DNR || kind == FTS_NS || kind == FTS_ERR || kind == FTS_SLNONE) {
+            errno = kind == FTS_SLNONE ? ENOENT : entry->fts_errno;
+            status = refused("open", entry->fts_path, error);
+        }
+    }
+    fts_close(walk);
+    return status;
 }
 
 static int compare_entries(const struct dirent **a, const struct dirent **b) {

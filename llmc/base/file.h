@@ -39,13 +39,21 @@ llmc_status llmc_file_finish(llmc_file *file, llmc_status status, llmc_error *er
 // Accepts a closed file.
 void llmc_file_close(llmc_file *file);
 
+typedef enum llmc_lock_outcome {
+    LLMC_LOCK_HELD,        // until the file is closed, or the process ends
+    LLMC_LOCK_BUSY,        // another holds it, and the file is left closed
+    LLMC_LOCK_UNSUPPORTED, // by the file system; the file is open all the same
+} llmc_lock_outcome;
+
+// Makes the file if it is absent, and locks it without waiting. The holder may delete it.
+llmc_status llmc_file_lock(llmc_file *lock, const char *path, llmc_lock_outcome *outcome,
+                           llmc_error *error);
+
 // The caller frees `*bytes`, which ends in an uncounted NUL. A file over `limit` is not read.
 llmc_status llmc_read_file(const char *path, size_t limit, char **bytes, size_t *size,
                            llmc_error *error);
 // Creates, writes and syncs.
 llmc_status llmc_write_file(const char *path, const void *bytes, size_t size, llmc_error *error);
-// The same through PATH.tmp and a rename, so that the file is always whole.
-llmc_status llmc_replace_file(const char *path, const void *bytes, size_t size, llmc_error *error);
 // Renames a file or a folder, then syncs the folder that holds `to`.
 llmc_status llmc_rename(const char *from, const char *to, llmc_error *error);
 llmc_status llmc_sync_folder(const char *path, llmc_error *error);
@@ -59,6 +67,12 @@ typedef llmc_status llmc_folder_visitor(void *user, const char *folder, const ch
                                         llmc_error *error);
 llmc_status llmc_list_folder(const char *folder, llmc_folder_visitor *visit, void *user,
                              llmc_error *error);
+
+// Visits each regular file under a folder, depth first and in strcmp's order, until a visit fails.
+// It follows links, but not round a cycle, and passes over names that start with a dot.
+typedef llmc_status llmc_file_visitor(void *user, const char *path, llmc_error *error);
+llmc_status llmc_walk_files(const char *folder, llmc_file_visitor *visit, void *user,
+                            llmc_error *error);
 
 // These follow links.
 bool llmc_is_file(const char *path);

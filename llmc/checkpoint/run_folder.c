@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/statvfs.h>
 
 #include "llmc/base/common.h"
@@ -56,13 +55,12 @@ llmc_status llmc_run_lock(const char *folder, llmc_file *lock, llmc_notice *noti
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_make_folder(folder, error));
     LLMC_TRY(llmc_path_join(path, folder, ".lock", error));
-    LLMC_TRY(llmc_file_open_to_append(lock, path, error));
-    if (flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0) return LLMC_OK;
-    if (errno != EWOULDBLOCK) {
+    llmc_lock_outcome outcome;
+    LLMC_TRY(llmc_file_lock(lock, path, &outcome, error));
+    if (outcome == LLMC_LOCK_UNSUPPORTED) {
         notice("the run folder's file system has no locks: start only one run in it");
-        return LLMC_OK;
     }
-    llmc_file_close(lock);
+    if (outcome != LLMC_LOCK_BUSY) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: another run is using this folder", folder);
 }
 

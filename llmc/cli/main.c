@@ -4,6 +4,8 @@
 
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
+#include "llmc/cli/output.h"
+#include "llmc/cli/process.h"
 #include "llmc/llmc.h"
 
 static const struct command {
@@ -31,6 +33,7 @@ static void print_usage(FILE *to) {
 }
 
 int main(int argc, char **argv) {
+    llmc_reserve_standard_streams();
     const char *name = argc > 1 ? argv[1] : "";
     for (const struct command *command = COMMANDS; command->name; command++) {
         if (strcmp(name, command->name) == 0) return command->run(argc - 1, argv + 1);
@@ -43,7 +46,7 @@ int main(int argc, char **argv) {
         print_usage(stdout);
         return llmc_exit_status(LLMC_OK, NULL);
     }
-    if (argc > 1) fprintf(stderr, "llmc: unknown command \"%s\"\n", name);
+    if (argc > 1) llmc_note("unknown command \"%s\"", name);
     print_usage(stderr);
     return LLMC_EXIT_WRONG_CALL;
 }

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
+#include "llmc/cli/output.h"
 
 enum { HELP_COLUMN = 36 };
 
@@ -179,7 +180,7 @@ llmc_arguments llmc_parse_arguments(const llmc_syntax *syntax, int argc, char **
 int llmc_exit_status(llmc_status status, const llmc_error *error) {
     bool output_lost = fflush(stdout) != 0 || ferror(stdout);
     if (status != LLMC_OK) {
-        fprintf(stderr, "llmc: %s\n", error->message);
+        llmc_print_escaped(stderr, "llmc: %s\n", error->message);
         return status == LLMC_ERROR_ARGUMENT ? LLMC_EXIT_WRONG_CALL : LLMC_EXIT_FAILURE;
     }
     if (output_lost) fputs("llmc: standard output could not be written\n", stderr);

@@ -1,14 +1,50 @@
 #include "llmc/cli/output.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "llmc/base/common.h"
+#include "llmc/base/file.h"
 #include "llmc/base/utf8.h"
+
+// ---- Control codes
+
+// Of a valid UTF-8 character: C0, DEL or C1 (U+0080 to U+009F), but for a tab or a line's end.
+static bool is_control(const char *text, size_t length) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    if (length == 2) return bytes[0] == 0xc2 && bytes[1] < 0xa0;
+    return bytes[0] == 0x7f || (bytes[0] < ' ' && bytes[0] != '\t' && bytes[0] != '\n');
+}
+
+void llmc_write_escaped(FILE *to, const char *text, size_t size) {
+    const char *end = text + size, *unwritten = text;
+    while (text < end) {
+        size_t length = llmc_utf8_length(text, (size_t)(end - text));
+        if (length > 0 && !is_control(text, length)) {
+            text += length;
+            continue;
+        }
+        fwrite(unwritten, 1, (size_t)(text - unwritten), to);
+        fprintf(to, "\\x%02x", (unsigned char)*text);
+        unwritten = ++text;
+    }
+    fwrite(unwritten, 1, (size_t)(end - unwritten), to);
+}
+
+void llmc_print_escaped(FILE *to, const char *format, ...) {
+    char text[4 * LLMC_PATH_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    llmc_write_escaped(to, text, strlen(text));
+}
+
+// ---- Notes and progress
 
 void llmc_note(const char *format, ...) {
     llmc_error note;
@@ -24,7 +60,7 @@ static bool is_silenced;
 void llmc_silence_notes(void) { is_silenced = true; }
 
 void llmc_print_notice(const char *message) {
-    if (!is_silenced) fprintf(stderr, "llmc: %s\n", message);
+    if (!is_silenced) llmc_print_escaped(stderr, "llmc: %s\n", message);
 }
 
 void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
@@ -46,6 +82,8 @@ void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes
             redraws && !is_last ? "" : "\n");
 }
 
+// ---- Generated tokens
+
 static void put(const llmc_token_printer *printer, const char *bytes, size_t size) {
     fwrite(bytes, 1, size, stdout);
     if (printer->copy) llmc_buffer_append(printer->copy, bytes, size);
@@ -55,10 +93,9 @@ static void print_text(const llmc_token_printer *printer, size_t size) {
     const char *text = printer->decoder.text, *end = text + size;
     while (text < end) {
         size_t length = llmc_utf8_length(text, (size_t)(end - text));
-        bool is_control = length == 1 && iscntrl(*text) && !isspace(*text);
         if (length == 0) {
             put(printer, "\xef\xbf\xbd", 3);
-        } else if (!is_control || !printer->hides_controls) {
+        } else if (!printer->hides_controls || !is_control(text, length)) {
             put(printer, text, length);
         }
         text += length ? length : 1;

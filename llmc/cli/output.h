@@ -2,10 +2,17 @@
 #ifndef LLMC_CLI_OUTPUT_H
 #define LLMC_CLI_OUTPUT_H
 
+#include <stdio.h>
+
 #include "llmc/base/buffer.h"
 #include "llmc/text/tokenizer.h"
 
-// A line on standard error.
+// Text from a file, a name or a model may hold control codes, which a terminal would obey. These
+// write each of them but tabs and line ends, and each byte that is not UTF-8, as \x1b and the like.
+void llmc_write_escaped(FILE *to, const char *text, size_t size);
+void llmc_print_escaped(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+// An escaped line on standard error.
 void llmc_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // The same, as the library's llmc_notice.
 void llmc_print_notice(const char *message);
@@ -18,7 +25,7 @@ void llmc_show_text_progress(void *user, int64_t done_bytes, int64_t total_bytes
 
 typedef struct llmc_token_printer {
     const llmc_tokenizer *tokenizer; // NULL: ids, with spaces between
-    bool hides_controls;             // leaves out control characters other than white space
+    bool hides_controls;             // leaves out control codes but tabs and line ends
     llmc_buffer *copy;               // optional: gets all that is printed but the last line's end
     bool has_printed;
     llmc_decoder decoder;

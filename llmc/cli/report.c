@@ -4,9 +4,10 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
-#include "llmc/base/file.h"
+#include "llmc/base/staging.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
+#include "llmc/cli/output.h"
 #include "llmc/cli/report/page.h"
 
 typedef struct settings {
@@ -38,7 +39,7 @@ static llmc_status deliver(const llmc_buffer *page, const char *out, const char 
     }
     LLMC_TRY(llmc_path_join(beside, folder, "report.html", error));
     LLMC_TRY(llmc_replace_file(out ? out : beside, page->bytes, page->size, error));
-    puts(out ? out : beside);
+    llmc_print_escaped(stdout, "%s\n", out ? out : beside);
     return LLMC_OK;
 }
 

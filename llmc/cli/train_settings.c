@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "llmc/base/error.h"
+#include "llmc/base/staging.h"
 #include "llmc/cli/train_job.h"
 #include "llmc/io/json.h"
 

@@ -9,7 +9,8 @@
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
 
-static llmc_status add_path(llmc_paths *list, const char *path, llmc_error *error) {
+static llmc_status add_path(void *user, const char *path, llmc_error *error) {
+    llmc_paths *list = user;
     if (list->count == list->capacity) {
         int64_t capacity = 2 * list->capacity + 16;
         char **grown = realloc(list->paths, (size_t)capacity * sizeof *grown);
@@ -23,31 +24,6 @@ static llmc_status add_path(llmc_paths *list, const char *path, llmc_error *erro
     }
     list->count++;
     return LLMC_OK;
-}
-
-// A folder that is being listed, with those around it.
-typedef struct walk {
-    llmc_paths *list;
-    const struct walk *outer;
-    struct stat facts;
-} walk;
-
-static llmc_status visit(void *user, const char *folder, const char *name, llmc_error *error) {
-    if (name[0] == '.') return LLMC_OK;
-    char path[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_join(path, folder, name, error));
-    walk inner = {.list = ((walk *)user)->list, .outer = user};
-    if (stat(path, &inner.facts) != 0) {
-        return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: cannot open: %s", path, strerror(errno));
-    }
-    if (S_ISREG(inner.facts.st_mode)) return add_path(inner.list, path, error);
-    if (!S_ISDIR(inner.facts.st_mode)) return LLMC_OK;
-    for (const walk *around = inner.outer; around; around = around->outer) {
-        bool links_back = around->facts.st_dev == inner.facts.st_dev &&
-                          around->facts.st_ino == inner.facts.st_ino;
-        if (links_back) return LLMC_OK;
-    }
-    return llmc_list_folder(path, visit, &inner, error);
 }
 
 static llmc_status keep_one_kind(llmc_paths *list, int64_t first, const char *folder,
@@ -78,12 +54,9 @@ static llmc_status keep_one_kind(llmc_paths *list, int64_t first, const char *fo
 
 static llmc_status add_file_or_folder(llmc_paths *list, const char *path, llmc_folder_use use,
                                       llmc_error *error) {
-    walk top = {.list = list};
-    if (stat(path, &top.facts) != 0 || !S_ISDIR(top.facts.st_mode)) {
-        return add_path(list, path, error);
-    }
+    if (!llmc_is_folder(path)) return add_path(list, path, error);
     int64_t first = list->count;
-    LLMC_TRY(llmc_list_folder(path, visit, &top, error));
+    LLMC_TRY(llmc_walk_files(path, add_path, list, error));
     return keep_one_kind(list, first, path, use, error);
 }
 
