@@ -96,8 +96,7 @@ static llmc_status check_soft_labels(const llmc_loss *loss, llmc_error *error) {
 llmc_status llmc_import_loss(llmc_imported_loss *ours, const llmc_loss *loss, int64_t vocabulary,
                              bool soft_labels, llmc_error *error) {
     LLMC_REQUIRE(loss, error, "loss is NULL");
-    size_t first_size = offsetof(llmc_loss, token_weights);
-    LLMC_TRY(llmc_import_sized(&ours->loss, sizeof ours->loss, first_size, loss, "loss", error));
+    LLMC_TRY(LLMC_IMPORT(&ours->loss, loss, error));
     LLMC_TRY(llmc_check_count(vocabulary, 1, "logits->vocabulary", error));
     LLMC_TRY(complete_rows(&ours->loss, error));
     LLMC_TRY(complete_options(&ours->loss, error));
