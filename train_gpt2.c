@@ -1,4 +1,3 @@
-// Trains on the CPU. The flags are those of `llmc train`; the loop is in llmc/cli/loop.c.
-#include "llmc/cli/commands.h"
-
-int main(int argc, char **argv) { return llmc_train_on(LLMC_DEVICE_CPU, argc, argv); }
+// The trainer for the CPU: train_gpt2.cu, compiled as C. It needs no CUDA.
+#define DEFAULT_DEVICE LLMC_USE_CPU
+#include "train_gpt2.cu"

@@ -7,7 +7,7 @@ lint:
 
 # Programs are linked in the root, so this build gets a root of its own, made of links.
 SANITIZED := $(BUILD)/sanitized
-SANITIZED_SOURCES := Makefile make llmc dev docs data scripts $(wildcard *.c *.md)
+SANITIZED_SOURCES := Makefile make llmc dev docs data scripts $(wildcard *.c *.cu *.md)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # A report must not pass for the exit status of a refusal.
 SANITIZER_OPTIONS := exitcode=99:allocator_may_return_null=1

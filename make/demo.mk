@@ -6,11 +6,11 @@ DEMO_SOURCES := $(sort $(wildcard llmc/*.h llmc/model/*.[ch] llmc/checkpoint/*.[
 
 $(BUILD)/demo_text.c: make/demo.mk $(DEMO_DOCS)
 	@mkdir -p $(@D)
-	@{ echo '#include "llmc/cli/demo.h"'; echo 'const unsigned char llmc_demo_text[] = {'; \
+	@{ echo '#include "llmc/cli/train_job.h"'; echo 'const unsigned char llmc_demo_text[] = {'; \
 	  cat $(DEMO_DOCS) $(DEMO_SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'; \
 	  echo '};'; echo 'const size_t llmc_demo_text_bytes = sizeof llmc_demo_text;'; } >$@
 
-$(BUILD)/demo_text.o: $(BUILD)/demo_text.c llmc/cli/demo.h $(BUILD)/c.flags
+$(BUILD)/demo_text.o: $(BUILD)/demo_text.c $(BUILD)/c.flags
 	$(CC) $(ALL_CFLAGS) -c $< -o $@
 
 $(BUILD)/libcli.a: $(BUILD)/demo_text.o

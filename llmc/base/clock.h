@@ -12,7 +12,8 @@ static inline double llmc_seconds(void) {
 
 static inline void llmc_sleep(double seconds) {
     time_t whole = (time_t)seconds;
-    nanosleep(&(struct timespec){whole, (long)((seconds - (double)whole) * 1e9)}, NULL);
+    struct timespec length = {whole, (long)((seconds - (double)whole) * 1e9)};
+    nanosleep(&length, NULL);
 }
 
 #endif

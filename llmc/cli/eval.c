@@ -7,7 +7,7 @@
 #include "llmc/base/error.h"
 #include "llmc/cli/commands.h"
 #include "llmc/cli/inputs.h"
-#include "llmc/cli/step.h"
+#include "llmc/data/stream.h"
 
 typedef struct settings {
     llmc_use_flags use;
@@ -42,7 +42,7 @@ typedef struct evaluation {
 } evaluation;
 
 static llmc_status print_score(const settings *s, const llmc_score *score, llmc_error *error) {
-    double loss = llmc_mean_loss(score);
+    double loss = score->counted_tokens > 0 ? score->loss_sum / (double)score->counted_tokens : 0;
     if (!isfinite(loss)) {
         return LLMC_FAIL(error, LLMC_ERROR_NUMERIC, "%s: its loss is not finite", s->use.model);
     }
@@ -76,9 +76,17 @@ static llmc_status evaluate(const settings *s, evaluation *job, llmc_error *erro
     int64_t sequences = llmc_stream_describe(job->stream).epoch_sequences;
     options.batch = llmc_min(s->batch, sequences);
     LLMC_TRY(llmc_load_trained(inputs, &options, error));
-    llmc_score score = {.size = sizeof score};
-    LLMC_TRY(llmc_score_sequences(inputs->model, job->stream, 0, sequences, &score, error));
-    return print_score(s, &score, error);
+    llmc_score total = {.size = sizeof total};
+    for (int64_t first = 0; first < sequences; first += options.batch) {
+        llmc_batch batch = {.size = sizeof batch};
+        llmc_score score = {.size = sizeof score};
+        int64_t count = llmc_min(options.batch, sequences - first);
+        LLMC_TRY(llmc_stream_read(job->stream, first, count, &batch, error));
+        LLMC_TRY(llmc_model_evaluate(inputs->model, &batch, &score, NULL, error));
+        total.loss_sum += score.loss_sum;
+        total.counted_tokens += score.counted_tokens;
+    }
+    return print_score(s, &total, error);
 }
 
 int llmc_eval_command(int argc, char **argv) {

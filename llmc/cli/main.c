@@ -6,6 +6,12 @@
 #include "llmc/cli/options.h"
 #include "llmc/llmc.h"
 
+// `llmc train` is train_gpt2.cu, with its main renamed.
+#define DEFAULT_DEVICE LLMC_USE_ANY_DEVICE
+#define main llmc_train_command
+#include "train_gpt2.cu"
+#undef main
+
 static const struct command {
     const char *name;
     int (*run)(int argc, char **argv);

@@ -1,10 +1,6 @@
 // The data of `llmc train`.
 #include <inttypes.h>
 
-#include "llmc/base/common.h"
-#include "llmc/base/error.h"
-#include "llmc/cli/demo.h"
-#include "llmc/cli/output.h"
 #include "llmc/cli/train_job.h"
 
 static llmc_status open_demo_text(llmc_train_job *job, llmc_error *error) {
@@ -62,19 +58,18 @@ static int64_t groups_in_pass(const llmc_train_job *job, const llmc_corpus *corp
 }
 
 static llmc_status open_training_stream(llmc_train_job *job, llmc_error *error) {
-    llmc_stepper *stepper = &job->training.stepper;
     llmc_order order = job->flags.overfit ? LLMC_ORDER_GROUPED : LLMC_ORDER_SHUFFLED;
-    LLMC_TRY(open_stream(job, job->train_corpus, order, &stepper->stream, error));
-    int64_t split = llmc_stream_describe(stepper->stream).split_examples;
+    LLMC_TRY(open_stream(job, job->train_corpus, order, &job->train_stream, error));
+    int64_t split = llmc_stream_describe(job->train_stream).split_examples;
     if (split > 0) {
         llmc_note("%" PRId64
                   " examples are longer than -t, so their ends train without their starts",
                   split);
     }
-    if (stepper->schedule.steps >= 0) return LLMC_OK;
+    if (job->schedule.steps >= 0) return LLMC_OK;
     int64_t sequences = llmc_step_sequences(&job->budget);
-    stepper->schedule.steps = groups_in_pass(job, job->train_corpus, stepper->stream, sequences);
-    if (stepper->schedule.steps > 0) return LLMC_OK;
+    job->schedule.steps = groups_in_pass(job, job->train_corpus, job->train_stream, sequences);
+    if (job->schedule.steps > 0) return LLMC_OK;
     llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
     return LLMC_FAIL(error, LLMC_ERROR_DATA,
                      "%s: has %" PRId64 " tokens to train on, and one step takes %" PRId64
@@ -83,17 +78,16 @@ static llmc_status open_training_stream(llmc_train_job *job, llmc_error *error) 
 }
 
 static llmc_status open_validation_stream(llmc_train_job *job, llmc_error *error) {
-    llmc_training *training = &job->training;
     const llmc_corpus *corpus = job->flags.overfit ? job->train_corpus : job->validation_corpus;
     if (job->flags.validate_every == 0 || job->flags.validation_batches == 0) return LLMC_OK;
     if (!corpus) {
         llmc_note("there is too little data to hold any out, so there is no validation");
         return LLMC_OK;
     }
-    LLMC_TRY(open_stream(job, corpus, LLMC_ORDER_GROUPED, &training->validation, error));
-    int64_t all = groups_in_pass(job, corpus, training->validation, sequences_at_once(job));
+    LLMC_TRY(open_stream(job, corpus, LLMC_ORDER_GROUPED, &job->validation_stream, error));
+    int64_t all = groups_in_pass(job, corpus, job->validation_stream, sequences_at_once(job));
     int64_t asked = job->flags.validation_batches;
-    training->validation_batches = asked > 0 ? asked : llmc_max(all, 1);
+    job->validation_batches = asked > 0 ? asked : llmc_max(all, 1);
     return LLMC_OK;
 }
 
@@ -105,7 +99,6 @@ static llmc_status open_hellaswag(llmc_train_job *job, llmc_error *error) {
     }
     LLMC_TRY(llmc_hellaswag_load(LLMC_HELLASWAG_DATA, job->budget.config.vocabulary,
                                  job->budget.options.length, &job->hellaswag, error));
-    job->training.hellaswag = job->hellaswag;
     return LLMC_OK;
 }
 
@@ -119,4 +112,50 @@ llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(open_training_stream(job, error));
     LLMC_TRY(open_validation_stream(job, error));
     return open_hellaswag(job, error);
+}
+
+// ---- A step's batches. Its sequences are dealt to the ranks in turn, a micro-batch each.
+
+static int64_t first_position(const llmc_train_job *job) {
+    return job->flags.overfit ? 0 : job->state.position;
+}
+
+int64_t llmc_job_next_position(const llmc_train_job *job) {
+    return job->flags.overfit ? 0 : job->state.position + llmc_step_sequences(&job->budget);
+}
+
+llmc_status llmc_job_count_targets(const llmc_train_job *job, int64_t *targets, llmc_error *error) {
+    return llmc_stream_count_targets(job->train_stream, first_position(job),
+                                     llmc_step_sequences(&job->budget), targets, error);
+}
+
+// Leaves in job->fetched this rank's part of the sequences that start at `position`.
+static llmc_status fetch(llmc_train_job *job, int64_t position, llmc_error *error) {
+    if (job->fetched.tokens && job->fetched_position == position) return LLMC_OK;
+    llmc_batch batch = job->fetched = (llmc_batch){.size = sizeof batch};
+    int64_t sequences = job->budget.options.batch;
+    int64_t first = position + llmc_group_rank(job->group) * sequences;
+    LLMC_TRY(llmc_stream_read(job->train_stream, first, sequences, &batch, error));
+    job->fetched = batch;
+    job->fetched_position = position;
+    return LLMC_OK;
+}
+
+// A rank that cannot read its share goes on with empty batches, since the others wait for its
+// gradients, and tells them afterwards.
+llmc_status llmc_job_next_batch(llmc_train_job *job, int64_t micro, llmc_batch *batch,
+                                llmc_error *error) {
+    static const int32_t TOKEN = 0, TARGET = LLMC_IGNORE_INDEX;
+    const llmc_batch empty = {sizeof empty, 1, 1, &TOKEN, .targets = &TARGET};
+    if (job->read_status == LLMC_OK) {
+        job->read_status = fetch(job, first_position(job) + micro * sequences_at_once(job), error);
+    }
+    *batch = job->read_status == LLMC_OK ? job->fetched : empty;
+    return job->group ? LLMC_OK : job->read_status;
+}
+
+llmc_status llmc_job_read_ahead(llmc_train_job *job, llmc_error *error) {
+    // If this read fails, the next step tries again and says why.
+    fetch(job, llmc_job_next_position(job), NULL);
+    return llmc_group_agree(job->group, job->read_status, error);
 }

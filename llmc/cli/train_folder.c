@@ -1,9 +1,6 @@
-// The run folder of `llmc train`: taking it, resuming from it, and getting ready to save in it.
+// The run folder of `llmc train`: taking it, resuming from it, and saving in it.
 #include <inttypes.h>
 
-#include "llmc/base/error.h"
-#include "llmc/cli/output.h"
-#include "llmc/cli/shape.h"
 #include "llmc/cli/train_job.h"
 
 #define RESTART_ADVICE "Undo the change, or add --restart-data to go on in a new data order"
@@ -68,7 +65,7 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
 
 static llmc_status compare_streams(const llmc_train_job *job, const llmc_trainer_state *saved,
                                    llmc_error *error) {
-    const llmc_trainer_state *now = &job->training.state;
+    const llmc_trainer_state *now = &job->state;
     if (saved->length != now->length || saved->seed != now->seed) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "the data order has changed: the run had -t %" PRId64 " --seed %" PRId64
@@ -80,7 +77,7 @@ static llmc_status compare_streams(const llmc_train_job *job, const llmc_trainer
 
 static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *saved,
                                  llmc_error *error) {
-    llmc_trainer_state *state = &job->training.state;
+    llmc_trainer_state *state = &job->state;
     if (!saved->fingerprint) {
         llmc_note("this checkpoint is llm.c's: the weights, the moments and the step carry over, "
                   "and the data order restarts");
@@ -101,18 +98,17 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
 llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
     llmc_checkpoint *checkpoint = &job->inputs.bundle.checkpoint;
     const llmc_trainer_state *saved = &checkpoint->state;
-    llmc_training *training = &job->training;
     LLMC_TRY(
         llmc_run_load(job->flags.folder, checkpoint, job->inputs.model, llmc_print_notice, error));
-    LLMC_REQUIRE(saved->step <= training->stepper.schedule.steps, error,
+    LLMC_REQUIRE(saved->step <= job->schedule.steps, error,
                  "%s is at step %" PRId64 " already, past the %" PRId64
                  " steps asked for: raise -x",
-                 job->flags.folder, saved->step, training->stepper.schedule.steps);
-    training->saved_step = training->state.step = saved->step;
-    training->state.tokens = saved->tokens;
-    training->state.non_finite_steps = saved->non_finite_steps;
-    training->state.losses = saved->losses;
-    training->state.norms = saved->norms;
+                 job->flags.folder, saved->step, job->schedule.steps);
+    job->saved_step = job->state.step = saved->step;
+    job->state.tokens = saved->tokens;
+    job->state.non_finite_steps = saved->non_finite_steps;
+    job->state.losses = saved->losses;
+    job->state.norms = saved->norms;
     LLMC_TRY(resume_stream(job, saved, error));
     llmc_note("resuming %s from step %" PRId64, job->flags.folder, saved->step);
     return LLMC_OK;
@@ -122,24 +118,22 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
 
 static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
-    llmc_training *training = &job->training;
     LLMC_TRY(llmc_bundle_gather(&job->inputs.bundle, error));
-    LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &training->state.fingerprint, error));
+    LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &job->state.fingerprint, error));
 
-    LLMC_TRY(llmc_run_rewind(flags->folder, training->saved_step, llmc_print_notice, error));
+    LLMC_TRY(llmc_run_rewind(flags->folder, job->saved_step, llmc_print_notice, error));
     // A kill may have come between the last save and its pruning.
-    LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, training->state.step, error));
-    if (training->saved_step < training->stepper.schedule.steps) {
+    LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, job->state.step, error));
+    if (job->saved_step < job->schedule.steps) {
         LLMC_TRY(
             llmc_run_check_room(flags->folder, llmc_checkpoint_bytes(&job->budget.config), error));
     }
-    LLMC_TRY(llmc_log_open(&training->log, flags->folder, training->state.step, error));
+    LLMC_TRY(llmc_log_open(&job->log, flags->folder, job->state.step, error));
     return llmc_job_write_settings(job, error);
 }
 
 llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
-    llmc_training *training = &job->training;
     if (llmc_group_rank(job->group) == 0) LLMC_TRY(prepare_folder(job, error));
     llmc_saver_options options = {.folder = flags->folder,
                                   .retention = flags->retention,
@@ -147,6 +141,33 @@ llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error) {
                                   .model = job->inputs.model,
                                   .tokens = &job->inputs.bundle.tokens,
                                   .companions = &job->inputs.bundle.companions,
-                                  .log = &training->log};
-    return llmc_saver_create(&options, llmc_print_notice, &training->saver, error);
+                                  .log = &job->log};
+    return llmc_saver_create(&options, llmc_print_notice, &job->saver, error);
+}
+
+static llmc_status start_save(llmc_train_job *job, llmc_error *error) {
+    if (job->saved_step == job->state.step) return LLMC_OK;
+    job->saved_step = job->state.step;
+    llmc_job_print(job, "Writing checkpoint at step %" PRId64 "\n", job->state.step);
+    return llmc_saver_start(job->saver, &job->state, error);
+}
+
+llmc_status llmc_job_save_and_wait(llmc_train_job *job, llmc_error *error) {
+    if (!job->saver) return LLMC_OK;
+    LLMC_TRY(llmc_saver_wait(job->saver, error));
+    LLMC_TRY(start_save(job, error));
+    return llmc_saver_wait(job->saver, error);
+}
+
+llmc_status llmc_job_save_if_due(llmc_train_job *job, llmc_error *error) {
+    if (!job->saver) return LLMC_OK;
+    if (job->state.step >= job->schedule.steps) return llmc_job_save_and_wait(job, error);
+    bool is_new = job->state.step > llmc_max(job->saved_step, 0);
+    if (!is_new || !llmc_job_is_due(job, job->flags.retention.every)) {
+        return llmc_saver_poll(job->saver, error);
+    }
+    double started = llmc_seconds();
+    LLMC_TRY(start_save(job, error));
+    llmc_job_print(job, "checkpoint stall: %.1f ms\n", (llmc_seconds() - started) * 1e3);
+    return LLMC_OK;
 }

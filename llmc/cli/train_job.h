@@ -1,11 +1,24 @@
-// All that `llmc train` holds. train.c takes it through the functions below.
+// All that a training run holds, and the chores that train_gpt2.cu hands to llmc/cli/train_*.c.
 #ifndef LLMC_CLI_TRAIN_JOB_H
 #define LLMC_CLI_TRAIN_JOB_H
 
+// nvcc reads this and the headers below as C++, where zeroing the unnamed fields draws a warning.
+#ifdef __cplusplus
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+extern "C" {
+#endif
+
+#include "llmc/base/clock.h"
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/base/random.h"
+#include "llmc/checkpoint/saver.h"
 #include "llmc/cli/budget.h"
 #include "llmc/cli/inputs.h"
-#include "llmc/cli/loop.h"
-#include "llmc/cli/progress.h"
+#include "llmc/cli/output.h"
+#include "llmc/cli/profile/profile.h"
+#include "llmc/data/hellaswag.h"
+#include "llmc/data/stream.h"
 #include "llmc/parallel/group.h"
 
 enum { LLMC_REMEMBERED_STEPS = 1024 };
@@ -21,30 +34,58 @@ typedef struct llmc_step_times {
 typedef struct llmc_train_job {
     llmc_train_flags flags;
     llmc_launch launch;
-    llmc_group *group; // NULL in one process
-    llmc_inputs inputs;
+    llmc_group *group;  // NULL in one process
+    llmc_inputs inputs; // the device, the model and its files
     llmc_budget budget;
+    llmc_schedule schedule; // with the run's length settled
+    llmc_trainer_state state;
+    bool is_stopping; // for a signal to any rank
 
-    llmc_corpus *train_corpus, *validation_corpus; // the second is optional
+    // The data. All that is for validation is optional.
+    llmc_corpus *train_corpus, *validation_corpus;
+    llmc_stream *train_stream, *validation_stream;
+    int64_t validation_batches;
     llmc_hellaswag *hellaswag;
+    llmc_batch fetched; // the latest micro-batch that was read; zeroed, there is none
+    int64_t fetched_position;
+    llmc_status read_status; // of this rank's reads in the current step
 
+    // The run folder. Without -o, there is no saver and the log is closed.
     llmc_file lock;
     bool resumes; // inputs.bundle.checkpoint is from the run's own folder
+    llmc_saver *saver;
+    int64_t saved_step; // of the latest checkpoint; -1 if there is none
+    llmc_log log;
 
-    llmc_training training;
-    bool is_stopping; // for a signal to any rank
+    // What is printed.
     llmc_step_times times;
     llmc_progress progress;
+    llmc_token_printer sample_printer;
+    llmc_buffer sample_text;
+    llmc_profile *profile; // optional
 } llmc_train_job;
 
-// ---- train_ranks.c
+// For what is done every so many steps, and after the last. With 0, it is never done.
+static inline bool llmc_job_is_due(const llmc_train_job *job, int64_t every) {
+    return every > 0 && (job->state.step % every == 0 || job->state.step >= job->schedule.steps);
+}
+
+// ---- train_job.c: the process, and its place among the ranks
 
 // Opens this rank's device, and meets the other ranks. Rank 0 alone prints from then on.
 llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error);
+// Settles the model's options and the memory plan, and fails unless the run fits the device.
+llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error);
 // Fails on all ranks unless they are set up alike.
 llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error);
-// Ends the process at once, from any thread, when the ranks cannot end together. `user` is the job.
-_Noreturn void llmc_job_leave(void *user, const char *message);
+// Gives every rank the first failure among them. A rank whose device failed cannot tell the others.
+llmc_status llmc_job_agree(const llmc_train_job *job, llmc_status status, llmc_error *error);
+void llmc_job_catch_signals(void);
+// Whether any rank has had a signal. All ranks ask together, and once true it stays so.
+bool llmc_job_should_stop(llmc_train_job *job);
+// Takes the loop's outcome, makes the last save, and gives the run's outcome.
+llmc_status llmc_job_finish(llmc_train_job *job, llmc_status status, llmc_error *error);
+void llmc_job_close(llmc_train_job *job);
 
 // ---- train_folder.c. Rank 0 alone changes the folder.
 
@@ -54,11 +95,27 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error);
 llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error);
 // Readies the folder, the logs and the saver for the step that the run starts from.
 llmc_status llmc_job_start_saving(llmc_train_job *job, llmc_error *error);
+// Starts a checkpoint every -n steps, and waits for the last step's. Reports a failed write.
+llmc_status llmc_job_save_if_due(llmc_train_job *job, llmc_error *error);
+llmc_status llmc_job_save_and_wait(llmc_train_job *job, llmc_error *error);
 
 // ---- train_data.c
 
+// The text that the demo learns. make/demo.mk embeds it.
+extern const unsigned char llmc_demo_text[];
+extern const size_t llmc_demo_text_bytes;
+
 // Opens the corpora and their streams, and settles the number of steps.
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error);
+// The targets that count in the coming step, over all ranks.
+llmc_status llmc_job_count_targets(const llmc_train_job *job, int64_t *targets, llmc_error *error);
+// This rank's micro-batch number `micro` of that step. It lasts until the next is read.
+llmc_status llmc_job_next_batch(llmc_train_job *job, int64_t micro, llmc_batch *batch,
+                                llmc_error *error);
+// After a step's last micro-batch. Fails on all ranks if one could not read its share of the step.
+llmc_status llmc_job_read_ahead(llmc_train_job *job, llmc_error *error);
+// The first sequence of the step after it.
+int64_t llmc_job_next_position(const llmc_train_job *job);
 
 // ---- train_settings.c
 
@@ -69,12 +126,22 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
 
 // ---- train_output.c
 
-// All but wants_stop.
-llmc_observer llmc_job_observer(llmc_train_job *job);
-void llmc_job_print_summary(llmc_train_job *job);
+// printf, after clearing the progress line.
+void llmc_job_print(llmc_train_job *job, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record);
+// A sample is printed and logged by these three. The second is an llmc_generation's `emit`, whose
+// `user` is the job, and the third takes llmc_generate's outcome.
+void llmc_job_begin_sample(llmc_train_job *job);
+bool llmc_job_print_token(void *user, int32_t token);
+llmc_status llmc_job_end_sample(llmc_train_job *job, llmc_status status, llmc_error *error);
+llmc_status llmc_job_print_summary(llmc_train_job *job, llmc_error *error);
 
 // ---- train_profile.c
 
 llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error);
 
+#ifdef __cplusplus
+}
+#endif
 #endif

@@ -1,16 +1,22 @@
 // What `llmc train` prints as it runs and at its end. The lines that llm.c has keep its formats.
 #include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "llmc/base/error.h"
-#include "llmc/base/random.h"
-#include "llmc/cli/output.h"
 #include "llmc/cli/train_job.h"
 
 #define RATE_DECAY 0.95
+
+void llmc_job_print(llmc_train_job *job, const char *format, ...) {
+    llmc_progress_clear(&job->progress);
+    va_list arguments;
+    va_start(arguments, format);
+    vprintf(format, arguments);
+    va_end(arguments);
+}
 
 // ---- Steps
 
@@ -38,9 +44,9 @@ static void print_step(const llmc_train_job *job, const llmc_step_record *record
     double used = peak > 0 ? flops_per_token(&job->budget) * tokens / record->seconds / peak : 0;
     printf("step %4" PRId64 "/%" PRId64 " | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | "
            "%.2f ms | %.1f%% bf16 MFU | %.0f tok/s\n",
-           record->step, job->training.stepper.schedule.steps, record->loss, record->loss_z,
-           record->gradient_norm, record->gradient_z, record->learning_rate, record->seconds * 1e3,
-           100 * used, tokens * job->times.decayed_rate / job->times.decayed_weight);
+           record->step, job->schedule.steps, record->loss, record->loss_z, record->gradient_norm,
+           record->gradient_z, record->learning_rate, record->seconds * 1e3, 100 * used,
+           tokens * job->times.decayed_rate / job->times.decayed_weight);
 }
 
 static void print_memory(const llmc_train_job *job) {
@@ -56,9 +62,8 @@ static void print_memory(const llmc_train_job *job) {
     }
 }
 
-static void stepped(void *user, const llmc_step_record *record) {
-    llmc_train_job *job = user;
-    int64_t steps = job->training.stepper.schedule.steps;
+void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record) {
+    int64_t steps = job->schedule.steps;
     bool shows_step =
         record->skipped || record->step == steps || record->step % job->flags.print_every == 0;
     bool shows_memory = job->flags.memory_every > 0 && record->step % job->flags.memory_every == 0;
@@ -78,82 +83,36 @@ static void stepped(void *user, const llmc_step_record *record) {
     }
 }
 
-// ---- Between steps
+// ---- Samples
 
-static void make_way(llmc_train_job *job) { llmc_progress_clear(&job->progress); }
-
-static void validated(void *user, double loss) {
-    make_way(user);
-    printf("val loss %f\n", loss);
+void llmc_job_begin_sample(llmc_train_job *job) {
+    job->sample_printer = (llmc_token_printer){.tokenizer = job->inputs.bundle.tokenizer,
+                                               .hides_controls = true,
+                                               .copy = &job->sample_text};
+    llmc_job_print(job, "generating:\n---\n");
 }
 
-static void scored_hellaswag(void *user, int64_t correct, int64_t examples) {
-    make_way(user);
-    printf("HellaSwag: %" PRId64 "/%" PRId64 " = %f\n", correct, examples,
-           (double)correct / (double)examples);
-}
-
-static void saving(void *user, int64_t step) {
-    make_way(user);
-    printf("Writing checkpoint at step %" PRId64 "\n", step);
-}
-
-static void stalled(void *user, double seconds) {
-    make_way(user);
-    printf("checkpoint stall: %.1f ms\n", seconds * 1e3);
-}
-
-typedef struct sample_output {
-    llmc_token_printer printer;
-    llmc_train_job *job;
-} sample_output;
-
-static bool print_sampled(void *user, int32_t token) {
-    sample_output *output = user;
+bool llmc_job_print_token(void *user, int32_t token) {
+    llmc_train_job *job = user;
     // Ranks sample in step with each other, so one whose output has failed goes on.
-    if (!llmc_print_token(&output->printer, token) && !output->job->group) return false;
-    return !output->job->training.observer.wants_stop(output->job);
+    if (!llmc_print_token(&job->sample_printer, token) && !job->group) return false;
+    return !llmc_job_should_stop(job);
 }
 
 // Logits that are not finite spoil the sample alone: the steps decide whether the run goes on.
-static llmc_status sample(void *user, llmc_model *model, int64_t step, llmc_error *error) {
-    llmc_train_job *job = user;
-    llmc_buffer text = {0};
-    int32_t start = llmc_start_token(&job->inputs.bundle);
-    sample_output output = {{job->inputs.bundle.tokenizer, .hides_controls = true, .copy = &text},
-                            job};
-    llmc_generation generation = {.size = sizeof generation,
-                                  .prompt = &start,
-                                  .prompt_length = 1,
-                                  .most_tokens = job->budget.options.decode_length,
-                                  .temperature = 1,
-                                  .seed = llmc_random((uint64_t)job->flags.seed, (uint64_t)step),
-                                  .emit = print_sampled,
-                                  .user = &output};
-    make_way(job);
-    puts("generating:\n---");
-    llmc_status status = llmc_generate(model, &generation, error);
-    llmc_finish_tokens(&output.printer);
+llmc_status llmc_job_end_sample(llmc_train_job *job, llmc_status status, llmc_error *error) {
+    llmc_buffer *text = &job->sample_text;
+    llmc_finish_tokens(&job->sample_printer);
     puts("---");
     if (status == LLMC_ERROR_NUMERIC) {
         llmc_note("the sample is cut short: %s", error->message);
         status = LLMC_OK;
     }
     if (status == LLMC_OK) {
-        status = llmc_log_sample(&job->training.log, step, text.bytes, text.size, error);
+        status = llmc_log_sample(&job->log, job->state.step, text->bytes, text->size, error);
     }
-    llmc_buffer_free(&text);
+    llmc_buffer_free(text);
     return status;
-}
-
-llmc_observer llmc_job_observer(llmc_train_job *job) {
-    return (llmc_observer){.user = job,
-                           .stepped = stepped,
-                           .validated = validated,
-                           .scored_hellaswag = scored_hellaswag,
-                           .saving = saving,
-                           .stalled = stalled,
-                           .sample = sample};
 }
 
 // ---- The end
@@ -163,7 +122,7 @@ static int compare_times(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-void llmc_job_print_summary(llmc_train_job *job) {
+llmc_status llmc_job_print_summary(llmc_train_job *job, llmc_error *error) {
     llmc_step_times *times = &job->times;
     if (times->counted > 0) {
         size_t count = (size_t)llmc_min(times->counted, LLMC_REMEMBERED_STEPS);
@@ -173,4 +132,10 @@ void llmc_job_print_summary(llmc_train_job *job) {
         printf("median step time: %.2f ms\n", median * 1e3);
     }
     print_memory(job);
+    if (job->profile) LLMC_TRY(llmc_job_print_profile(job, error));
+    if (job->is_stopping) {
+        llmc_note("stopped by a signal, with step %" PRId64 " saved: -y 1 goes on from there",
+                  job->state.step);
+    }
+    return LLMC_OK;
 }

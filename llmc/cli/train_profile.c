@@ -70,7 +70,7 @@ static void print_table(const llmc_profile_totals *totals, const line *lines) {
 }
 
 llmc_status llmc_job_print_profile(const llmc_train_job *job, llmc_error *error) {
-    const llmc_profile_totals *totals = llmc_profile_read(job->training.profile);
+    const llmc_profile_totals *totals = llmc_profile_read(job->profile);
     if (totals->steps == 0) return LLMC_OK;
     limits most;
     find_peak(job, totals, &most);

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "llmc/base/error.h"
 #include "llmc/cli/train_job.h"
 #include "llmc/io/json.h"
 
@@ -39,7 +38,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     static const char *const SCHEDULES[] = {"cosine", "linear", "constant", "wsd"};
     const llmc_train_flags *flags = &job->flags;
     const llmc_config *config = &job->budget.config;
-    const llmc_schedule *schedule = &job->training.stepper.schedule;
+    const llmc_schedule *schedule = &job->schedule;
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
     row(json, "model", "%s%s", source->path, source->has_weights ? "" : ", from scratch");
     row(json, "shape",
@@ -79,8 +78,7 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, job->flags.folder, LLMC_RUN_FILE, error));
     llmc_buffer json = {0};
-    llmc_buffer_printf(&json, "{\n  \"steps\": %" PRId64 ",\n  \"memory\": ",
-                       job->training.stepper.schedule.steps);
+    llmc_buffer_printf(&json, "{\n  \"steps\": %" PRId64 ",\n  \"memory\": ", job->schedule.steps);
     llmc_write_budget_json(&json, budget);
     llmc_buffer_printf(&json, ",\n  \"settings\": {\n");
     list_settings(job, &json);
