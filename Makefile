@@ -60,11 +60,11 @@ DEMO_SOURCES := $(sort $(wildcard llmc/*.h llmc/model/*.[ch] llmc/checkpoint/*.[
 
 $(BUILD)/demo_text.c: $(DEMO_DOCS)
 	@mkdir -p $(@D)
-	@{ echo '#include "llmc/cli/demo.h"'; echo 'const unsigned char llmc_demo_text[] = {'; \
+	@{ echo '#include "llmc/cli/train_job.h"'; echo 'const unsigned char llmc_demo_text[] = {'; \
 	  cat $(DEMO_DOCS) $(DEMO_SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'; \
 	  echo '};'; echo 'const size_t llmc_demo_text_bytes = sizeof llmc_demo_text;'; } >$@
 
-$(BUILD)/demo_text.o: $(BUILD)/demo_text.c llmc/cli/demo.h $(BUILD)/c.flags
+$(BUILD)/demo_text.o: $(BUILD)/demo_text.c $(BUILD)/c.flags
 	$(CC) $(ALL_CFLAGS) -c $< -o $@
 
 $(BUILD)/libllmc.a: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
@@ -75,8 +75,8 @@ $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)
 
-# The number rises only with a release that breaks programs built against the one before.
-SONAME := libllmc.so.0
+# The number rises with each release in which a public struct or function changes.
+SONAME := libllmc.so.1
 
 $(BUILD)/libllmc.so: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags make/exports.map
 	$(CC) -shared -Wl,-soname,$(SONAME) -Wl,--version-script=make/exports.map $(LDFLAGS) \
