@@ -9,6 +9,7 @@ enum { LLMC_LONGEST_ADDED_BYTES = 256 };
 typedef struct llmc_added_token {
     int32_t id;
     bool strips_left, strips_right; // it swallows the white space on that side
+    bool is_special;                // a control token, which a user's message must not forge
 } llmc_added_token;
 
 // A trie. Zeroed, it is empty; `nodes` records a failed allocation, and the owner frees it.

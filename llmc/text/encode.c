@@ -2,13 +2,11 @@
 #include "llmc/text/parts.h"
 #include "llmc/text/unicode.h"
 
-// Where a piece of text lies, which decides whether it gets a space in front.
-typedef enum place { STARTS_TEXT, CONTINUES_TEXT, FOLLOWS_TOKEN } place;
-
 typedef struct encoding {
     const llmc_tokenizer *tokenizer;
     llmc_encoder *encoder;
     llmc_buffer *ids;
+    bool is_plain; // no added token is matched
 } encoding;
 
 static bool starts_with_mark(const char *at, const char *end) {
@@ -63,12 +61,13 @@ static void encode_buffer(const encoding *e, const llmc_buffer *text) {
     if (!text->failed) encode_words(e, text->bytes, text->bytes + text->size);
 }
 
-static void encode_normalized(const encoding *e, const char *text, const char *end, place where) {
+static void encode_normalized(const encoding *e, const char *text, const char *end,
+                              llmc_place where) {
     llmc_space_prefix prefix = e->tokenizer->prefix;
     bool has_marks = e->tokenizer->bpe.by_characters;
     bool has_space = *text == ' ' || (has_marks && starts_with_mark(text, end));
-    bool adds_space = !has_space && ((prefix == LLMC_PREFIX_FIRST && where == STARTS_TEXT) ||
-                                     (prefix == LLMC_PREFIX_EACH && where != CONTINUES_TEXT));
+    bool adds_space = !has_space && ((prefix == LLMC_PREFIX_FIRST && where == LLMC_STARTS_TEXT) ||
+                                     (prefix == LLMC_PREFIX_EACH && where != LLMC_CONTINUES_TEXT));
     if (!adds_space && !has_marks) {
         encode_words(e, text, end);
         return;
@@ -84,11 +83,11 @@ static void encode_normalized(const encoding *e, const char *text, const char *e
     encode_buffer(e, spaced);
 }
 
-typedef void piece_encoder(const encoding *e, const char *text, const char *end, place where);
+typedef void piece_encoder(const encoding *e, const char *text, const char *end, llmc_place where);
 
 static void encode_around(const encoding *e, const llmc_added_set *added, piece_encoder *between,
-                          const char *text, const char *end, place where) {
-    for (; text < end; where = FOLLOWS_TOKEN) {
+                          const char *text, const char *end, llmc_place where) {
+    for (; text < end; where = LLMC_FOLLOWS_TOKEN) {
         llmc_added_span token = llmc_added_find(added, text, end);
         if (token.start > text) between(e, text, token.start, where);
         if (token.id >= 0) llmc_buffer_append(e->ids, &token.id, sizeof token.id);
@@ -96,24 +95,34 @@ static void encode_around(const encoding *e, const llmc_added_set *added, piece_
     }
 }
 
-static void encode_raw(const encoding *e, const char *text, const char *end, place where) {
+static void encode_raw(const encoding *e, const char *text, const char *end, llmc_place where) {
     if (e->tokenizer->normalizer != LLMC_NORMALIZE_NONE) {
         llmc_buffer *normalized = &e->encoder->normalized;
         normalized->size = 0;
-        llmc_append_normalized(e->tokenizer, normalized, text, end, where == CONTINUES_TEXT);
+        llmc_append_normalized(e->tokenizer, normalized, text, end, where == LLMC_CONTINUES_TEXT);
         e->ids->failed |= normalized->failed;
         if (normalized->failed) return;
         text = normalized->bytes;
         end = text + normalized->size;
     }
-    encode_around(e, &e->tokenizer->normalized_added, encode_normalized, text, end, where);
+    if (e->is_plain) {
+        encode_normalized(e, text, end, where);
+    } else {
+        encode_around(e, &e->tokenizer->normalized_added, encode_normalized, text, end, where);
+    }
 }
 
 void llmc_encode_piece(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
                        const char *end, bool continues, llmc_buffer *ids) {
-    encoding e = {tokenizer, encoder, ids};
+    encoding e = {tokenizer, encoder, ids, .is_plain = false};
     encode_around(&e, &tokenizer->raw_added, encode_raw, text, end,
-                  continues ? CONTINUES_TEXT : STARTS_TEXT);
+                  continues ? LLMC_CONTINUES_TEXT : LLMC_STARTS_TEXT);
+}
+
+void llmc_encode_plain(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
+                       const char *end, llmc_place where, llmc_buffer *ids) {
+    encoding e = {tokenizer, encoder, ids, .is_plain = true};
+    if (text < end) encode_raw(&e, text, end, where);
 }
 
 void llmc_encoder_free(llmc_encoder *encoder) {

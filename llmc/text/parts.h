@@ -87,6 +87,11 @@ typedef struct llmc_encoder {
 // space in front.
 void llmc_encode_piece(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
                        const char *end, bool continues, llmc_buffer *ids);
+// Where a piece of text lies, which decides whether it gets a space in front.
+typedef enum llmc_place { LLMC_STARTS_TEXT, LLMC_CONTINUES_TEXT, LLMC_FOLLOWS_TOKEN } llmc_place;
+// As llmc_encode_piece, but what looks like an added token stays text.
+void llmc_encode_plain(const llmc_tokenizer *tokenizer, llmc_encoder *encoder, const char *text,
+                       const char *end, llmc_place where, llmc_buffer *ids);
 void llmc_encoder_free(llmc_encoder *encoder);
 // Appends the text with each U+2581 as a space.
 void llmc_append_spaced(llmc_buffer *out, const char *text, const char *end);

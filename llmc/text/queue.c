@@ -6,7 +6,8 @@ typedef struct piece {
     llmc_token_run run;
     size_t length; // in the task's text
     int32_t token; // instead of text, or -1
-    bool continues;
+    llmc_place place;
+    bool is_plain;
 } piece;
 
 static size_t task_bytes(const llmc_queue_task *task) {
@@ -21,11 +22,14 @@ static void encode_task(const llmc_tokenizer *tokenizer, llmc_queue_task *task) 
         size_t before = task->ids.size;
         if (pieces[i].token >= 0) {
             llmc_buffer_append(&task->ids, &pieces[i].token, sizeof(int32_t));
+        } else if (pieces[i].is_plain) {
+            llmc_encode_plain(tokenizer, &encoder, text, text + pieces[i].length, pieces[i].place,
+                              &task->ids);
         } else {
-            const char *end = text + pieces[i].length;
-            llmc_encode_piece(tokenizer, &encoder, text, end, pieces[i].continues, &task->ids);
-            text = end;
+            llmc_encode_piece(tokenizer, &encoder, text, text + pieces[i].length,
+                              pieces[i].place == LLMC_CONTINUES_TEXT, &task->ids);
         }
+        if (pieces[i].length > 0) text += pieces[i].length;
         pieces[i].run.count = (int64_t)((task->ids.size - before) / sizeof(int32_t));
     }
     llmc_encoder_free(&encoder);
@@ -80,11 +84,12 @@ llmc_status llmc_queue_flush(llmc_queue *queue, llmc_error *error) {
 void llmc_queue_begin(llmc_queue *queue, bool is_example) {
     queue->next.starts_document = true;
     queue->next.is_example = queue->next.is_prompt = is_example;
-    queue->continues = false;
+    queue->place = LLMC_STARTS_TEXT;
+    queue->is_plain = false;
 }
 
 static void add_piece(llmc_queue *queue, size_t length, int32_t token) {
-    piece added = {queue->next, length, token, queue->continues};
+    piece added = {queue->next, length, token, queue->place, queue->is_plain};
     llmc_buffer_append(&queue->tasks[queue->filling].pieces, &added, sizeof added);
     queue->next.starts_document = false;
 }
@@ -93,12 +98,14 @@ void llmc_queue_token(llmc_queue *queue, int32_t id) {
     if (id >= 0 && !queue->job->bare) add_piece(queue, 0, id);
 }
 
+void llmc_queue_id(llmc_queue *queue, int32_t id) { add_piece(queue, 0, id); }
+
 static llmc_status add_text(llmc_queue *queue, const char *text, size_t length, llmc_error *error) {
     llmc_queue_task *task = &queue->tasks[queue->filling];
     llmc_buffer_append(&task->text, text, length);
     if (task->text.failed) return LLMC_NO_MEMORY(error);
     add_piece(queue, length, -1);
-    queue->continues = true;
+    queue->place = LLMC_CONTINUES_TEXT;
     if (task_bytes(task) < TASK_BYTES) return LLMC_OK;
     queue->filling++;
     queue->queued_bytes += task_bytes(task);

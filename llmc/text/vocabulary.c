@@ -194,7 +194,8 @@ static llmc_status read_added_token(loader *l, const llmc_json *entry, llmc_erro
     const llmc_json *content = llmc_json_get(entry, "content");
     llmc_added_token token = {(int32_t)llmc_json_integer(llmc_json_get(entry, "id"), 0),
                               llmc_json_bool(llmc_json_get(entry, "lstrip"), false),
-                              llmc_json_bool(llmc_json_get(entry, "rstrip"), false)};
+                              llmc_json_bool(llmc_json_get(entry, "rstrip"), false),
+                              llmc_json_bool(llmc_json_get(entry, "special"), false)};
     if (!llmc_json_is(content, LLMC_JSON_STRING) || content->length > LLMC_LONGEST_ADDED_BYTES) {
         return MALFORMED(l, error, "added token %d needs a \"content\" of at most %d bytes",
                          token.id, LLMC_LONGEST_ADDED_BYTES);
