@@ -2,6 +2,7 @@
 #include "dev/tests/scratch.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
+#include "llmc/base/xxh64.h"
 #include "llmc/checkpoint/checksums.h"
 #include "llmc/checkpoint/run_folder.h"
 
@@ -23,7 +24,7 @@ static bool checksums_are_xxh64(void) {
     for (size_t i = 0; i < LLMC_COUNT(CASES); i++) {
         uint64_t sum;
         CHECK(put_bytes("summed", bytes, CASES[i].size));
-        CHECK_OK(llmc_checksum_file("summed", &sum, &error));
+        CHECK_OK(llmc_xxh64_file("summed", 0, &sum, &error));
         CHECK(sum == CASES[i].sum);
     }
     return true;

@@ -7,8 +7,6 @@
 
 #define LLMC_CHECKSUMS_FILE "checksums.xxh64"
 
-llmc_status llmc_checksum_file(const char *path, uint64_t *checksum, llmc_error *error);
-
 // Lists and syncs the checksums of all the folder's files, with that of `last` at the end.
 llmc_status llmc_checksums_write(const char *folder, const char *last, llmc_error *error);
 // LLMC_ERROR_DATA unless the list is whole, ends with `last`, and matches the files: all of them,
