@@ -77,7 +77,7 @@ static void reset(void) {
     llmc_heads heads = {.data = some};
     seen.calls = 0;
     where = (llmc_context){.device = &device, .workspace = some, .workspace_bytes = SIZE_MAX};
-    loss = (llmc_loss){.rows = 6, .labels = some};
+    loss = (llmc_loss){.size = sizeof loss, .rows = 6, .labels = some};
     linear = (llmc_linear_logits){.vocabulary = 10, .width = 4, .x = some, .weight = some};
     stored = (llmc_stored_logits){.vocabulary = 10, .logits = some};
     bounds[0] = 0, bounds[1] = 10, bounds[2] = 15;
