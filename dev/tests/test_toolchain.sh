@@ -12,39 +12,40 @@ machine() {
     chmod +x bin/*
 }
 build() { env -i PATH="$PWD/bin:$PATH" make -C "$root" BUILD="$PWD/build" NO_USE_MPI=1 "$@" >out 2>&1 || { cat out && false; }; }
-plan() { build -n "$PWD/build/libllmc.a" "$@"; }
+# plan CAPABILITIES
+plan() { build -n "$PWD/build/libllmc.a" GPU_COMPUTE_CAPABILITY="$1"; }
 
 only_hoppers_owners_compile_its_kernels() {
     machine 12.4 '75 80 86 89 90' 8.6
-    plan
+    plan ""
     says out code=sm_86
     says out sm90/absent.cu
     lacks out sm90/linear_forward.cu
     machine 12.4 '75 80 86 89 90' '9.0 8.0'
-    plan
+    plan ""
     says out sm90/linear_forward.cu
     lacks out sm90/absent.cu
 }
 
 with_no_card_every_card_is_served() {
     machine 12.4 '75 80 86 89 90' ''
-    plan
+    plan ""
     says out sm90/linear_forward.cu
     grep fp8_cast.cu out | grep code=sm_80 | grep -q code=sm_89
 }
 
 a_card_newer_than_the_toolkit_gets_ptx() {
     machine 12.4 '75 80 86 89 90' 12.0
-    plan
+    plan ""
     says out 'CUDA 12.4 does not know compute capability 120'
     says out code=compute_89
     lacks out compute_120
-    refused 1 'knows only 75 80 86 89 90' plan GPU_COMPUTE_CAPABILITY=120
+    refused 1 'knows only 75 80 86 89 90' plan 120
 }
 
 an_old_toolkit_leaves_the_cpu() {
     machine 11.8 '75 80 86 89 90' 8.0
-    plan
+    plan ""
     says out 'llmc needs 12.0 or later'
     lacks out .cu.o
 }
