@@ -44,9 +44,10 @@ the_tokenizer_travels() {
     for file in generation_config.json chat_template.jinja tokenizer.json; do
         cmp {model,deep/export}/$file
     done
-    says deep/export/config.json '"eos_token_id": [2, 5]'
+    says deep/export/config.json '"eos_token_id": 2,'
     llmc convert --tokenizer "$root/dev/tests/fixtures/text/gpt2.json" model other
-    equal "$(cd other && echo *)" "config.json model.safetensors tokenizer.json tokenizer_config.json"
+    equal "$(cd other && echo *)" \
+        "config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json"
     echo '{"model": {"type": "Unigram"}}' >model/tokenizer.json
     llmc convert model unread
     cmp {model,unread}/tokenizer.json
@@ -92,14 +93,14 @@ foreign_files_are_named() {
     echo '<!DOCTYPE html>' >page.bin
     touch empty.bin
     shard tokens.bin 16 1 2 3
-    refused 1 'page.bin: is not an llm.c GPT-2 model file: it is a web page' llmc convert page.bin a
+    refused 1 'page.bin: is not an llm.c GPT-2 model file: its 16 bytes start with "<!DOCTYPE html>."' llmc convert page.bin a
     refused 1 'it is empty' llmc convert empty.bin a
     refused 1 'it is a token shard' llmc convert tokens.bin a
     copy llama
     truncate -s -1 model/model.safetensors
     is_refused 'cut short'
     echo 'version https://git-lfs.github.com/spec/v1' >model/model.safetensors
-    is_refused 'git lfs pull'
+    is_refused 'is not a safetensors file: its 43 bytes start with "version https://git-lfs'
     mv model/{model.safetensors,pytorch_model.bin}
     is_refused 'PyTorch pickle'
     rm model/pytorch_model.bin
@@ -122,6 +123,52 @@ tensors_must_fit_the_config() {
     is_refused 'has no tensor "lm_head.weight"'
 }
 
+special_ids_survive() {
+    copy llama
+    set_key pad_token_id 7
+    set_key eos_token_id '[3, 4]'
+    sed -i '/bos_token_id/d; s/^{/{"note": [NaN, -Infinity],/' model/config.json
+    llmc convert model export
+    zero_shard ids.bin 1000
+    train -e model -i ids.bin -x 1 -o run
+    local config
+    for config in {export,run/step_00000001}/config.json; do
+        equal "$(grep _token_id "$config" | xargs)" 'bos_token_id: 1, eos_token_id: [3, 4], pad_token_id: 7,'
+    done
+}
+
+# rename SED_SCRIPT: changes the tensors' names.
+rename() {
+    local file=model/model.safetensors bytes header
+    bytes=$(od -An -tu4 -N4 $file)
+    header=$(head -c $((8 + bytes)) $file | tail -c +9 | sed -E "$1")
+    { little_endian 32 ${#header} 0 && printf %s "$header" && tail -c +$((9 + bytes)) $file; } >renamed
+    mv renamed $file
+}
+
+wrappers_in_names_are_dropped() {
+    copy llama
+    llmc convert model plain
+    rename 's/"(model|lm_head)\./"module._orig_mod.\1./g; s/\.mlp\./._checkpoint_wrapped_module.mlp./g'
+    llmc convert model unwrapped
+    diff -r plain unwrapped
+    rename 's/"module\./"student./g'
+    is_refused 'have names such as "student.'
+}
+
+an_adapter_is_never_ignored() {
+    copy llama
+    mkdir alone
+    echo '{"peft_type": "LORA"}' | tee {model,alone}/adapter_config.json
+    local name
+    for name in model model/model.safetensors alone alone/adapter_config.json; do
+        refused 1 'holds a PEFT adapter' llmc convert $name export
+    done
+    rm model/adapter_config.json
+    rename 's/q_proj/q_proj.lora_A/g'
+    is_refused 'belongs to a LoRA adapter'
+}
+
 an_index_stays_in_its_folder() {
     copy llama
     index a.safetensors
@@ -138,4 +185,4 @@ an_index_stays_in_its_folder() {
 run_tests exports_still_match_the_references llm_c_files_round_trip the_tokenizer_travels \
     a_tokenizer_gets_a_config_or_keeps_its_own llm_c_tokenizers_are_known_by_content \
     nothing_is_overwritten_or_left_behind foreign_files_are_named tensors_must_fit_the_config \
-    an_index_stays_in_its_folder
+    special_ids_survive wrappers_in_names_are_dropped an_adapter_is_never_ignored an_index_stays_in_its_folder

@@ -54,7 +54,7 @@ static bool broken_texts_are_refused(void) {
     // clang-format off
     static const char *const texts[] = {
         "", "[1,]", "{\"a\":1,}", "{a:1}", "{\"a\" 1}", "[1 2]", "[", "1 1", "01", "1.", ".5", "+1",
-        "-", "1e", "1e999", "NaN", "tru", "'a'", "\"a", "\"\\x\"", "\"\\u12\"", "\"a\tb\"", "\"\\",
+        "-", "1e", "1e999", "-NaN", "tru", "'a'", "\"a", "\"\\x\"", "\"\\u12\"", "\"a\tb\"", "\"\\",
         "\"\\ud83d\"", "\"\\ude00\"", "\"\\ud83d\\u0041\"", "\"\xff\"", "\"\xc0\x80\"",
         "\"\xed\xa0\x80\"", "\"\xf4\x90\x80\x80\"", "\"\xe8\xaa\"", "// no\n1"};
     // clang-format on
@@ -93,9 +93,22 @@ static bool the_writer_escapes(void) {
     return same;
 }
 
+static bool pythons_json_survives(void) {
+    const char *text =
+        "{\"a\": [NaN, Infinity, -Infinity, 1.0, 1, null], \"b\": {\"c\": true, \"d\": \"\"}}";
+    CHECK_OK(parse(text));
+    CHECK(llmc_json_number(llmc_json_first(llmc_json_get(document.root, "a")), 7) == 7);
+    llmc_buffer out = {0};
+    llmc_json_write_value(&out, document.root);
+    bool same = strcmp(out.bytes, text) == 0;
+    llmc_buffer_free(&out);
+    return same;
+}
+
 int main(void) {
     int failed = RUN(values_can_be_walked) + RUN(numbers_are_exact) + RUN(strings_keep_every_byte) +
-                 RUN(broken_texts_are_refused) + RUN(limits_hold) + RUN(the_writer_escapes);
+                 RUN(broken_texts_are_refused) + RUN(limits_hold) + RUN(the_writer_escapes) +
+                 RUN(pythons_json_survives);
     llmc_json_free(&document);
     return failed != 0;
 }

@@ -1,5 +1,6 @@
 // What a --model argument resolves to, and which configs are refused.
 #include "dev/tests/scratch.h"
+#include "llmc/api/bundle.h"
 #include "llmc/base/common.h"
 #include "llmc/io/model_source.h"
 
@@ -61,7 +62,16 @@ static bool defaults_are_those_of_transformers(void) {
     const llmc_config *c = &source.config;
     CHECK_OK(open_config("llama", "'rope_scaling': null"));
     CHECK(c->kv_heads == 64 && c->head_size == 2 && c->untied_head && c->norm_epsilon == 1e-6);
-    CHECK(c->rope_theta == 10000 && !c->qkv_bias && !source.notice[0] && source.tokens.bos == -1);
+    CHECK(c->rope_theta == 10000 && !c->qkv_bias && !source.notice[0]);
+    CHECK(source.tokens.bos == 1 && source.tokens.eos[0] == 2 && !source.tokens.has_pad);
+    CHECK_OK(open_config("llama", "'bos_token_id': null, 'eos_token_id': null"));
+    CHECK(source.tokens.bos == -1 && source.tokens.eos_count == 0);
+    CHECK(put_text("bare.json", "{\"model_type\": \"llama\"}"));
+    CHECK_OK(llmc_source_open(&source, "bare.json", &error));
+    CHECK(llmc_parameter_count(c) == 6738415616); // Llama 2 7B
+    CHECK(put_text("bare.json", "{\"model_type\": \"gpt2\"}"));
+    CHECK_OK(llmc_source_open(&source, "bare.json", &error));
+    CHECK(source.tokens.bos == 50256 && source.tokens.eos[0] == 50256);
     CHECK_OK(open_config("qwen3", "'sliding_window': 4096"));
     CHECK(c->kv_heads == 32 && c->head_size == 128 && c->qk_norm);
     CHECK_OK(open_config("qwen2", "'num_key_value_heads': null, 'attention_bias': true"));
@@ -87,8 +97,28 @@ static bool both_spellings_of_rope_are_read(void) {
 static bool end_tokens_come_from_both_configs(void) {
     CHECK(put_text("model/generation_config.json", "{\"eos_token_id\": [3, 4, 99]}"));
     CHECK_OK(open_config("llama", "'bos_token_id': 1, 'eos_token_id': 4"));
-    const llmc_special_tokens *tokens = &source.tokens;
-    return tokens->bos == 1 && tokens->eos_count == 2 && tokens->eos[0] == 4 && tokens->eos[1] == 3;
+    llmc_bundle *bundle;
+    CHECK_OK(llmc_bundle_open("model/config.json", NULL, &bundle, &error));
+    CHECK(llmc_bundle_is_end(bundle, 3) && llmc_bundle_is_end(bundle, 4));
+    CHECK(!llmc_bundle_is_end(bundle, 1) && !llmc_bundle_is_end(bundle, 99));
+    llmc_bundle_close(bundle);
+    return true;
+}
+
+static bool an_added_end_token_reaches_the_generation_config(void) {
+    CHECK(put_text("ends/generation_config.json", "{\"top_p\": 1.0, \"eos_token_id\": 3}"));
+    static llmc_bundle bundle;
+    CHECK_OK(llmc_companions_read(&bundle.companions, "ends", &error));
+    CHECK_OK(llmc_bundle_add_end_token(&bundle, 8, &error));
+    CHECK(llmc_bundle_is_end(&bundle, 8));
+    CHECK_OK(llmc_companions_write(&bundle.companions, "ends", &error));
+    llmc_companions_free(&bundle.companions);
+    char *text;
+    size_t size;
+    CHECK_OK(llmc_read_file("ends/generation_config.json", 100, &text, &size, &error));
+    bool same = strcmp(text, "{\n  \"eos_token_id\": [3, 8],\n  \"top_p\": 1.0\n}\n") == 0;
+    free(text);
+    return same;
 }
 
 static bool other_computations_are_refused_by_name(void) {
@@ -101,6 +131,7 @@ static bool other_computations_are_refused_by_name(void) {
         {"llama", "'rope_parameters': {'partial_rotary_factor': 0.5}", "partial_rotary_factor"},
         {"llama", "'quantization_config': {}", "quantization_config"},
         {"llama", "'auto_map': {'AutoModelForCausalLM': 'a.B'}", "custom code"},
+        {"llama", "'transformers_weights': 'ema.safetensors'", "ema.safetensors"},
         {"llama", "'mlp_bias': true", "mlp_bias"},
         {"llama", "'hidden_act': 'gelu'", "hidden_act"},
         {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1", "use_sliding_window"},
@@ -123,6 +154,7 @@ static bool senseless_configs_are_refused(void) {
         {"'head_dim': 0", "head_dim must be"},
         {"'vocab_size': null", "has no \"vocab_size\""},
         {"'rms_norm_eps': -1", "rms_norm_eps must be"},
+        {"'rope_theta': Infinity", "rope_theta must be"},
         {"'tie_word_embeddings': 1", "must be true or false"},
         {"'num_key_value_heads': 5", "config.json: the model's 64 heads"},
         {"'num_hidden_layers': 2000000000", "number of layers"},
@@ -139,6 +171,7 @@ static int tests(void) {
     return failed + RUN(hub_names_resolve_from_the_cache) +
            RUN(defaults_are_those_of_transformers) + RUN(both_spellings_of_rope_are_read) +
            RUN(end_tokens_come_from_both_configs) + RUN(other_computations_are_refused_by_name) +
+           RUN(an_added_end_token_reaches_the_generation_config) +
            RUN(senseless_configs_are_refused);
 }
 

@@ -153,11 +153,11 @@ static bool ids_are_checked_against_the_vocabulary(void) {
 
 static bool bad_shards_are_named(void) {
     CHECK(put_text("bad.bin", ""));
-    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "bad.bin: is empty");
+    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "it is empty");
     CHECK(put_text("bad.bin", "<html>Not found</html>"));
-    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a web page");
+    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "start with \"<html>Not");
     CHECK(put_text("bad.bin", "version https://git-lfs.github.com/spec/v1\n"));
-    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "is a Git LFS pointer");
+    CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, "bad.bin: is not a token shard");
     static const struct {
         long offset;
         int32_t word;

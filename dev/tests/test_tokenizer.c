@@ -173,15 +173,20 @@ static bool llm_c_files_decode(void) {
 
 static bool bad_files_are_named(void) {
     static const char *const CASES[][2] = {
-        {"", "bad.json: is empty"},
-        {"<!DOCTYPE html>", "is a web page"},
-        {"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"},
+        {"", "it is empty"},
+        {"<!DOCTYPE html>", "bad.json: is not a tokenizer.json"},
+        {"version https://git-lfs.github.com/spec/v1\n", "start with \"version https://git-lfs"},
         {"{\n\"model\": {", "bad.json:2"},
         {"{\"model_type\": \"gpt2\"}", "not a tokenizer.json"},
         {"{\"model\": {\"type\": \"Unigram\"}}", "Unigram"},
         {"{\"model\": {\"dropout\": 0.1}}", "dropout"},
         {"{\"model\": {}, \"normalizer\": {\"type\": \"NFKC\"}}", "normalizer (NFKC)"},
         {"{\"model\": {}, \"pre_tokenizer\": {\"type\": \"Split\"}}", "pre_tokenizer (Split)"},
+        {"{\"model\": {}, \"pre_tokenizer\": {\"pattern\": {\"Regex\": \"[0-9]+\"}}}",
+         "none of them: [0-9]+"},
+        {BYTE_LEVEL "\"added_tokens\": [{\"content\": \"b\"}], \"model\": {\"vocab\": {\"a\": 1}, "
+                    "\"merges\": []}}",
+         "would share the id 1"},
         {BYTE_LEVEL "\"model\": {}}", "needs a \"vocab\""},
         {BYTE_LEVEL "\"model\": {\"vocab\": {\"a\": 9999999999}, \"merges\": []}}", "2097151"},
         {BYTE_LEVEL "\"model\": {\"vocab\": {\"a\": 0, \"b\": 0}, \"merges\": []}}", "two tokens"},

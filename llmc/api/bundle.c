@@ -60,11 +60,13 @@ int32_t llmc_start_token(const llmc_bundle *bundle) {
 
 bool llmc_bundle_is_end(const llmc_bundle *bundle, int32_t token) {
     if (!bundle) return false;
-    const llmc_special_tokens *tokens = &bundle->checkpoint.source.tokens;
-    for (int i = 0; i < tokens->eos_count; i++) {
-        if (token == tokens->eos[i]) return true;
-    }
-    return bundle->tokenizer && llmc_tokenizer_is_end(bundle->tokenizer, token);
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    if (bundle->tokenizer && llmc_tokenizer_is_end(bundle->tokenizer, token)) return true;
+    if (llmc_is_end_token(&bundle->tokens, token)) return true;
+    // A model that starts from scratch learns its tokenizer's ids, whatever its config says.
+    if (bundle->tokenizer && !source->has_weights) return false;
+    return llmc_is_end_token(&source->tokens, token) ||
+           llmc_is_end_token(&source->generation_tokens, token);
 }
 
 // ---- What is saved with it
@@ -77,7 +79,9 @@ static llmc_special_tokens special_tokens(const llmc_bundle *bundle) {
     int64_t vocabulary = source->config.vocabulary;
     return (llmc_special_tokens){.bos = info->delimiter < vocabulary ? info->delimiter : -1,
                                  .eos = {info->eos},
-                                 .eos_count = info->eos >= 0 && info->eos < vocabulary};
+                                 .eos_count = info->eos >= 0 && info->eos < vocabulary,
+                                 .has_pad = source->tokens.has_pad,
+                                 .pad = info->pad >= 0 ? info->pad : source->tokens.pad};
 }
 
 static llmc_status add_files_of(const llmc_tokenizer *tokenizer, llmc_companions *companions,
@@ -90,7 +94,8 @@ static llmc_status add_files_of(const llmc_tokenizer *tokenizer, llmc_companions
     return LLMC_OK;
 }
 
-llmc_status llmc_companions_load(llmc_companions *companions, const char *name, llmc_error *error) {
+static llmc_status load_tokenizer_files(llmc_companions *companions, const char *name,
+                                        llmc_error *error) {
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_resolve_tokenizer(path, name, error));
     LLMC_TRY(llmc_companions_read(companions, path, error));
@@ -103,21 +108,26 @@ llmc_status llmc_companions_load(llmc_companions *companions, const char *name, 
     return status;
 }
 
-static llmc_status gather_companions(llmc_bundle *bundle, llmc_error *error) {
-    const llmc_model_source *source = &bundle->checkpoint.source;
-    if (bundle->tokenizer_path[0]) {
-        return llmc_companions_load(&bundle->companions, bundle->tokenizer_path, error);
-    }
-    if (source->kind == LLMC_SOURCE_FOLDER) {
-        LLMC_TRY(llmc_companions_load(&bundle->companions, source->path, error));
-    }
-    return bundle->tokenizer ? add_files_of(bundle->tokenizer, &bundle->companions, error)
-                             : LLMC_OK;
+llmc_status llmc_companions_gather(llmc_companions *companions, const llmc_model_source *source,
+                                   const char *tokenizer, llmc_error *error) {
+    bool is_folder = source->kind == LLMC_SOURCE_FOLDER;
+    if (!tokenizer || !*tokenizer) tokenizer = is_folder ? source->path : source->tokenizer;
+    if (*tokenizer) LLMC_TRY(load_tokenizer_files(companions, tokenizer, error));
+    if (!is_folder) return LLMC_OK;
+    return llmc_companions_keep_generation_config(companions, source->path, error);
 }
 
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error) {
+    const llmc_model_source *source = &bundle->checkpoint.source;
     bundle->tokens = special_tokens(bundle);
-    return gather_companions(bundle, error);
+    LLMC_TRY(llmc_companions_gather(&bundle->companions, source, bundle->tokenizer_path, error));
+    bool is_built_in = bundle->tokenizer && !bundle->tokenizer_path[0];
+    return is_built_in ? add_files_of(bundle->tokenizer, &bundle->companions, error) : LLMC_OK;
+}
+
+llmc_status llmc_bundle_add_end_token(llmc_bundle *bundle, int32_t id, llmc_error *error) {
+    llmc_add_end_token(&bundle->tokens, id);
+    return llmc_companions_add_end_tokens(&bundle->companions, &bundle->tokens, error);
 }
 
 // ---- A bundle's life

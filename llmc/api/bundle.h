@@ -30,9 +30,13 @@ llmc_status llmc_bundle_fill(llmc_bundle *bundle, const char *name,
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error);
 void llmc_bundle_clear(llmc_bundle *bundle);
 
-// As llmc_companions_read, but `name` may be a hub name, and a tokenizer.json gets the
-// tokenizer_config.json that transformers needs to load it as it is.
-llmc_status llmc_companions_load(llmc_companions *companions, const char *name, llmc_error *error);
+// After llmc_bundle_gather: makes `id` end generation, here and in the model that is saved.
+llmc_status llmc_bundle_add_end_token(llmc_bundle *bundle, int32_t id, llmc_error *error);
+
+// The files to save with a model: those of `tokenizer`, a path or a hub name, or with none, the
+// source's own. A lone tokenizer.json gets the tokenizer_config.json that transformers needs.
+llmc_status llmc_companions_gather(llmc_companions *companions, const llmc_model_source *source,
+                                   const char *tokenizer, llmc_error *error);
 
 // The token that a sample with no prompt follows.
 int32_t llmc_start_token(const llmc_bundle *bundle);

@@ -78,9 +78,7 @@ static llmc_status convert(const settings *s, const llmc_model_source *source,
     LLMC_REQUIRE(!is_legacy || !s->tokenizer, error, "--tokenizer: a .bin file holds no tokenizer");
     LLMC_TRY(check_vacant(destination, is_legacy, error));
 
-    const char *own = source->kind == LLMC_SOURCE_FOLDER ? source->path : source->tokenizer;
-    const char *tokenizer = s->tokenizer ? s->tokenizer : own;
-    if (!is_legacy && tokenizer[0]) LLMC_TRY(llmc_companions_load(companions, tokenizer, error));
+    if (!is_legacy) LLMC_TRY(llmc_companions_gather(companions, source, s->tokenizer, error));
 
     llmc_export model = {&source->config, source->weights, source->dtype, &source->tokens,
                          companions};

@@ -46,12 +46,7 @@ static llmc_status inspect_file(const llmc_file *file, llmc_shard_kind *kind, in
         return check_header(file, header, known, error);
     }
     if (!llmc_ends_with(file->path, ".bin")) return LLMC_OK;
-    const char *found = llmc_recognize_file(&start, file->size);
-    return LLMC_FAIL(
-        error, LLMC_ERROR_DATA,
-        "%s: %s%s (magic %d); expected a token shard (magic %d or %d), as llmc tokenize writes",
-        file->path, found ? "is " : "has no shard header", found ? found : "", header[0],
-        LLMC_SHARD_16_MAGIC, LLMC_SHARD_32_MAGIC);
+    return llmc_refuse_foreign_file(file, "a token shard, as llmc tokenize writes", error);
 }
 
 llmc_status llmc_shard_inspect(const char *path, llmc_shard_kind *kind, int64_t *tokens,

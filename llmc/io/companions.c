@@ -6,12 +6,13 @@
 #include "llmc/io/magic.h"
 #include "llmc/io/model_source.h"
 
-enum { TOKENIZER, LEGACY_TOKENIZER, TOKENIZER_CONFIG };
+enum { TOKENIZER, LEGACY_TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG };
 
 static const char *const NAMES[] = {
     [TOKENIZER] = "tokenizer.json",
     [LEGACY_TOKENIZER] = "gpt2_tokenizer.bin",
     [TOKENIZER_CONFIG] = "tokenizer_config.json",
+    [GENERATION_CONFIG] = "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -19,7 +20,6 @@ static const char *const NAMES[] = {
     "tokenizer.model",
     "chat_template.jinja",
     "chat_template.json",
-    "generation_config.json",
 };
 
 _Static_assert(LLMC_COUNT(NAMES) <= LLMC_COUNT(((llmc_companions *)0)->files), "a slot for each");
@@ -54,6 +54,60 @@ llmc_status llmc_companions_read(llmc_companions *companions, const char *path, 
         *file = (llmc_buffer){0};
     }
     return LLMC_OK;
+}
+
+llmc_status llmc_companions_keep_generation_config(llmc_companions *companions, const char *folder,
+                                                   llmc_error *error) {
+    llmc_buffer *file = &companions->files[GENERATION_CONFIG];
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, NAMES[GENERATION_CONFIG], error));
+    return !file->bytes && llmc_is_file(path) ? load_file(file, path, error) : LLMC_OK;
+}
+
+// Writes the config again with more EOS ids, or nothing if it has them all.
+static void write_with_end_tokens(llmc_buffer *out, const llmc_json *config,
+                                  const llmc_special_tokens *more) {
+    static const char KEY[] = "eos_token_id";
+    llmc_special_tokens all = {0};
+    const llmc_json *ends = llmc_json_get(config, KEY);
+    llmc_add_end_token(&all, (int32_t)llmc_json_integer(ends, -1));
+    for (const llmc_json *end = llmc_json_first(ends); end; end = llmc_json_next(end)) {
+        llmc_add_end_token(&all, (int32_t)llmc_json_integer(end, -1));
+    }
+    int32_t before = all.eos_count;
+    for (int32_t i = 0; i < more->eos_count; i++) llmc_add_end_token(&all, more->eos[i]);
+    if (all.eos_count == before) return;
+
+    llmc_buffer_printf(out, "{\n  \"%s\": [", KEY);
+    for (int32_t i = 0; i < all.eos_count; i++) {
+        llmc_buffer_printf(out, "%s%d", i ? ", " : "", (int)all.eos[i]);
+    }
+    llmc_buffer_printf(out, "]");
+    for (const llmc_json *item = llmc_json_first(config); item; item = llmc_json_next(item)) {
+        if (!item->key || strcmp(item->key, KEY) == 0) continue;
+        llmc_buffer_printf(out, ",\n  ");
+        llmc_json_write_string(out, item->key, item->key_length);
+        llmc_buffer_printf(out, ": ");
+        llmc_json_write_value(out, item);
+    }
+    llmc_buffer_printf(out, "\n}\n");
+}
+
+llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,
+                                           const llmc_special_tokens *tokens, llmc_error *error) {
+    llmc_buffer *file = &companions->files[GENERATION_CONFIG], changed = {0};
+    if (!file->bytes) return LLMC_OK;
+    llmc_json_document document = {0};
+    llmc_status status =
+        llmc_json_parse_file(&document, file->bytes, file->size, NAMES[GENERATION_CONFIG], error);
+    if (status == LLMC_OK) write_with_end_tokens(&changed, document.root, tokens);
+    llmc_json_free(&document);
+    LLMC_TRY(status);
+    if (changed.bytes) {
+        llmc_buffer_free(file);
+        *file = changed;
+    }
+    return llmc_buffer_status(&changed, error);
 }
 
 bool llmc_companions_lack_config(const llmc_companions *companions) {

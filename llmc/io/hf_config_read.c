@@ -55,6 +55,11 @@ static int64_t count(reader *r, const llmc_json *object, const char *key, int64_
     return 0;
 }
 
+// As `count`, for a key whose null transformers does not accept.
+static int64_t size(reader *r, const char *key, int64_t fallback) {
+    return count(r, r->root, key, llmc_json_find(r->root, key) ? REQUIRED : fallback);
+}
+
 static bool flag(reader *r, const char *key, bool fallback) {
     const llmc_json *value = llmc_json_get(r->root, key);
     if (value && value->type != LLMC_JSON_BOOL) {
@@ -92,6 +97,11 @@ static void check_architecture(reader *r, llmc_family family) {
     if (value) refuse(r, value, "is set: llmc reads unquantized weights alone");
     value = llmc_json_get(llmc_json_get(r->root, "auto_map"), "AutoModelForCausalLM");
     if (value) refuse(r, value, "in \"auto_map\" is custom code, which llmc does not run");
+    value = llmc_json_get(r->root, "transformers_weights");
+    if (value && !llmc_json_equals(value, "model.safetensors") &&
+        !llmc_json_equals(value, "model.safetensors.index.json")) {
+        refuse(r, value, "is not supported: llmc reads model.safetensors, or its index");
+    }
     require_flag(r, "is_causal", true);
     require_flag(r, "add_cross_attention", false);
 }
@@ -170,15 +180,15 @@ static void check_full_attention(reader *r, const llmc_config *config) {
 static void read_llama(reader *r, llmc_config *config) {
     const llmc_json *root = r->root;
     bool is_qwen = config->family != LLMC_FAMILY_LLAMA;
-    config->vocabulary = count(r, root, "vocab_size", REQUIRED);
+    config->vocabulary = size(r, "vocab_size", is_qwen ? 151936 : 32000);
     config->max_length = count(r, root, "max_position_embeddings", is_qwen ? 32768 : 2048);
-    config->width = count(r, root, "hidden_size", REQUIRED);
-    config->layers = count(r, root, "num_hidden_layers", REQUIRED);
-    config->heads = count(r, root, "num_attention_heads", REQUIRED);
+    config->width = size(r, "hidden_size", 4096);
+    config->layers = size(r, "num_hidden_layers", 32);
+    config->heads = size(r, "num_attention_heads", 32);
     bool takes_32 = is_qwen && !llmc_json_find(root, "num_key_value_heads"); // null means heads
     config->kv_heads = count(r, root, "num_key_value_heads", takes_32 ? 32 : 0);
     config->head_size = count(r, root, "head_dim", config->family == LLMC_FAMILY_QWEN3 ? 128 : 0);
-    config->mlp_width = count(r, root, "intermediate_size", REQUIRED);
+    config->mlp_width = size(r, "intermediate_size", is_qwen ? 22016 : 11008);
     config->norm_epsilon = positive(r, root, "rms_norm_eps", 1e-6);
     config->untied_head = !flag(r, "tie_word_embeddings", false);
     if (config->family != LLMC_FAMILY_QWEN2) {
@@ -209,27 +219,36 @@ static void note_dropout(llmc_model_source *source, const llmc_json *root) {
     }
 }
 
-static int32_t token_id(const llmc_model_source *source, const llmc_json *value) {
-    int64_t id = llmc_json_integer(value, -1);
-    return id >= 0 && id < source->config.vocabulary ? (int32_t)id : -1;
+// -1 for null, and for an id outside the vocabulary.
+static int32_t token_id(const llmc_config *config, const llmc_json *value, int64_t if_absent) {
+    int64_t id = value ? llmc_json_integer(value, -1) : if_absent;
+    return id >= 0 && id < config->vocabulary ? (int32_t)id : -1;
 }
 
-static void add_end_token(llmc_special_tokens *tokens, int32_t id) {
-    if (id < 0 || tokens->eos_count == (int32_t)LLMC_COUNT(tokens->eos)) return;
-    for (int32_t i = 0; i < tokens->eos_count; i++) {
-        if (tokens->eos[i] == id) return;
-    }
-    tokens->eos[tokens->eos_count++] = id;
-}
-
-static void add_tokens(llmc_model_source *source, const llmc_json *root) {
-    llmc_special_tokens *tokens = &source->tokens;
-    if (tokens->bos < 0) tokens->bos = token_id(source, llmc_json_get(root, "bos_token_id"));
-    const llmc_json *ends = llmc_json_get(root, "eos_token_id");
-    add_end_token(tokens, token_id(source, ends));
+// eos_token_id is one id or a list.
+static void read_end_tokens(llmc_special_tokens *tokens, const llmc_config *config,
+                            const llmc_json *root, int64_t if_absent) {
+    const llmc_json *ends = llmc_json_find(root, "eos_token_id");
+    llmc_add_end_token(tokens, token_id(config, ends, if_absent));
     for (const llmc_json *end = llmc_json_first(ends); end; end = llmc_json_next(end)) {
-        add_end_token(tokens, token_id(source, end));
+        llmc_add_end_token(tokens, token_id(config, end, -1));
     }
+}
+
+static llmc_special_tokens read_tokens(const llmc_config *config, const llmc_json *root) {
+    int64_t default_bos = -1, default_eos = -1;
+    if (config->family == LLMC_FAMILY_GPT2) {
+        default_bos = default_eos = 50256;
+    } else if (config->family == LLMC_FAMILY_LLAMA) {
+        default_bos = 1;
+        default_eos = 2;
+    }
+    llmc_special_tokens tokens = {
+        .bos = token_id(config, llmc_json_find(root, "bos_token_id"), default_bos),
+        .pad = token_id(config, llmc_json_find(root, "pad_token_id"), -1)};
+    tokens.has_pad = tokens.pad >= 0;
+    read_end_tokens(&tokens, config, root, default_eos);
+    return tokens;
 }
 
 static llmc_status read_config(llmc_model_source *source, reader *r) {
@@ -248,8 +267,7 @@ static llmc_status read_config(llmc_model_source *source, reader *r) {
         return LLMC_FAIL(r->error, LLMC_ERROR_DATA, "%s: %s", r->path, cause.message);
     }
     note_dropout(source, r->root);
-    source->tokens = (llmc_special_tokens){.bos = -1};
-    add_tokens(source, r->root);
+    source->tokens = read_tokens(config, r->root);
     return LLMC_OK;
 }
 
@@ -267,7 +285,9 @@ llmc_status llmc_hf_read_generation_config(llmc_model_source *source, const char
                                            llmc_error *error) {
     llmc_json_document document = {0};
     llmc_status status = llmc_json_load(&document, path, MAX_MIB * LLMC_MIB, error);
-    if (status == LLMC_OK) add_tokens(source, document.root);
+    if (status == LLMC_OK) {
+        read_end_tokens(&source->generation_tokens, &source->config, document.root, -1);
+    }
     llmc_json_free(&document);
     return status;
 }

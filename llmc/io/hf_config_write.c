@@ -25,16 +25,10 @@ static void put_string(llmc_buffer *out, const char *key, const char *value) {
     llmc_json_write_string(out, value, strlen(value));
 }
 
-// transformers checks that these are Python floats, so a whole number needs its point.
-static void write_real(llmc_buffer *out, double value) {
-    size_t start = out->size;
-    llmc_json_write_number(out, value);
-    if (!out->failed && !strpbrk(out->bytes + start, ".e")) llmc_buffer_printf(out, ".0");
-}
-
+// transformers checks that these are Python floats.
 static void put_real(llmc_buffer *out, const char *key, double value) {
     put_key(out, key);
-    write_real(out, value);
+    llmc_json_write_float(out, value);
 }
 
 static void put_gpt2(llmc_buffer *out, const llmc_config *config) {
@@ -55,14 +49,14 @@ static void put_rope(llmc_buffer *out, const char *key, const llmc_config *confi
     put_key(out, key);
     llmc_buffer_printf(
         out, "{\"rope_type\": \"%s\", \"rope_theta\": ", is_scaled ? "llama3" : "default");
-    write_real(out, config->rope_theta);
+    llmc_json_write_float(out, config->rope_theta);
     if (is_scaled) {
         llmc_buffer_printf(out, ", \"factor\": ");
-        write_real(out, config->rope_factor);
+        llmc_json_write_float(out, config->rope_factor);
         llmc_buffer_printf(out, ", \"low_freq_factor\": ");
-        write_real(out, config->rope_low_frequency_factor);
+        llmc_json_write_float(out, config->rope_low_frequency_factor);
         llmc_buffer_printf(out, ", \"high_freq_factor\": ");
-        write_real(out, config->rope_high_frequency_factor);
+        llmc_json_write_float(out, config->rope_high_frequency_factor);
         llmc_buffer_printf(out, ", \"original_max_position_embeddings\": %" PRId64,
                            config->rope_original_length);
     }
@@ -130,6 +124,7 @@ llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llm
     llmc_special_tokens tokens = model->tokens ? *model->tokens : (llmc_special_tokens){.bos = -1};
     put_tokens(&out, "bos_token_id", &tokens.bos, 1, config->vocabulary);
     put_tokens(&out, "eos_token_id", tokens.eos, tokens.eos_count, config->vocabulary);
+    if (tokens.has_pad) put_tokens(&out, "pad_token_id", &tokens.pad, 1, config->vocabulary);
     static const char *const dtypes[] = {"float32", "bfloat16", "float16"};
     put_string(&out, "dtype", dtypes[model->dtype]);
     put_string(&out, "torch_dtype", dtypes[model->dtype]);

@@ -18,9 +18,36 @@ static int compare_entries(const void *left, const void *right) {
     return strcmp(a->name, b->name);
 }
 
-static void add_entry(llmc_hf_files *files, const llmc_stored_tensor *tensor) {
-    files->entries[files->entry_count++] =
-        (llmc_hf_entry){without_prefix(tensor->name), tensor, false};
+// torch.compile, DDP, FSDP and activation checkpointing each put a part into the names of what they
+// wrap, which may be the model or any module in it.
+static void remove_wrappers(char *name) {
+    static const char *const WRAPPERS[] = {"_orig_mod.", "module.", "_fsdp_wrapped_module.",
+                                           "_checkpoint_wrapped_module."};
+    for (const char *part = name; *part;) {
+        size_t length = strcspn(part, ".");
+        length += part[length] == '.';
+        bool is_wrapper = false;
+        for (size_t i = 0; i < LLMC_COUNT(WRAPPERS); i++) {
+            is_wrapper |= strncmp(part, WRAPPERS[i], strlen(WRAPPERS[i])) == 0;
+        }
+        if (!is_wrapper) {
+            memmove(name, part, length);
+            name += length;
+        }
+        part += length;
+    }
+    *name = '\0';
+}
+
+static llmc_status add_entry(llmc_hf_files *files, const llmc_stored_tensor *tensor,
+                             llmc_error *error) {
+    char *name = strdup(tensor->name);
+    if (!name) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", tensor->file->path);
+    remove_wrappers(name);
+    const char *bare = without_prefix(name);
+    memmove(name, bare, strlen(bare) + 1);
+    files->entries[files->entry_count++] = (llmc_hf_entry){name, tensor, false};
+    return LLMC_OK;
 }
 
 static llmc_status open_single(llmc_hf_files *files, const char *path, llmc_error *error) {
@@ -30,7 +57,9 @@ static llmc_status open_single(llmc_hf_files *files, const char *path, llmc_erro
     files->file_count = 1;
     files->entries = calloc((size_t)file->count + 1, sizeof *files->entries);
     if (!files->entries) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", path);
-    for (int64_t i = 0; i < file->count; i++) add_entry(files, &file->tensors[i]);
+    for (int64_t i = 0; i < file->count; i++) {
+        LLMC_TRY(add_entry(files, &file->tensors[i], error));
+    }
     return LLMC_OK;
 }
 
@@ -88,7 +117,7 @@ static llmc_status open_shards(llmc_hf_files *files, shard_list *list, const llm
             return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: lacks \"%.200s\", which %s puts there",
                              shard->file.path, member->key, llmc_path_name(list->index));
         }
-        add_entry(files, tensor);
+        LLMC_TRY(add_entry(files, tensor, error));
     }
     return LLMC_OK;
 }
@@ -132,8 +161,14 @@ llmc_status llmc_hf_files_open(llmc_hf_files *files, const char *folder, llmc_er
     LLMC_TRY(open_either(files, folder, error));
     llmc_hf_entry *entries = files->entries;
     qsort(entries, files->entry_count, sizeof *entries, compare_entries);
-    for (size_t i = 1; i < files->entry_count; i++) {
-        if (compare_entries(&entries[i - 1], &entries[i]) == 0) {
+    for (size_t i = 0; i < files->entry_count; i++) {
+        if (strstr(entries[i].name, ".lora_")) {
+            return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                             "%s: tensor \"%.200s\" belongs to a LoRA adapter, which llmc does not "
+                             "apply; call PEFT's merge_and_unload() before saving the model",
+                             folder, entries[i].tensor->name);
+        }
+        if (i > 0 && compare_entries(&entries[i - 1], &entries[i]) == 0) {
             return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds tensor \"%.200s\" twice", folder,
                              entries[i].name);
         }
@@ -143,12 +178,13 @@ llmc_status llmc_hf_files_open(llmc_hf_files *files, const char *folder, llmc_er
 
 void llmc_hf_files_close(llmc_hf_files *files) {
     for (int i = 0; i < files->file_count; i++) llmc_safetensors_close(&files->files[i]);
+    for (size_t i = 0; i < files->entry_count; i++) free(files->entries[i].name);
     free(files->files);
     free(files->entries);
 }
 
 const llmc_stored_tensor *llmc_hf_files_use(llmc_hf_files *files, const char *name) {
-    llmc_hf_entry key = {.name = without_prefix(name)};
+    llmc_hf_entry key = {.name = (char *)without_prefix(name)};
     llmc_hf_entry *entry =
         bsearch(&key, files->entries, files->entry_count, sizeof key, compare_entries);
     if (!entry) return NULL;

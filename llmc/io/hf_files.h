@@ -5,7 +5,8 @@
 #include "llmc/io/safetensors.h"
 
 typedef struct llmc_hf_entry {
-    const char *name; // without "model." or "transformer.", which only some files have
+    char *name; // without wrappers, and without "model." or "transformer.", which only some files
+                // have
     const llmc_stored_tensor *tensor;
     bool used;
 } llmc_hf_entry;

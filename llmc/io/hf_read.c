@@ -119,16 +119,25 @@ static llmc_status check_piece(const llmc_stored_tensor *stored, const llmc_hf_p
                      stored->file->path, stored->name, found.text, wanted.text);
 }
 
+// If even the first tensor is missing, the file probably names them all another way.
+static llmc_status refuse_missing(const llmc_hf_files *files, const char *folder, int64_t tensor,
+                                  const char *name, llmc_error *error) {
+    if (tensor == 0 && files->entry_count > 0) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s: has no tensor \"%s\", which its config.json calls for; its tensors "
+                         "have names such as \"%.200s\"",
+                         folder, name, files->entries[0].tensor->name);
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: has no tensor \"%s\", which its config.json calls for", folder, name);
+}
+
 static llmc_status check_tensors(folder_weights *w, llmc_model_source *source, llmc_error *error) {
     for (int64_t tensor = 0; tensor < llmc_tensor_count(&w->config); tensor++) {
         llmc_hf_pieces pieces = llmc_hf_pieces_of(&w->config, tensor);
         for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
             const llmc_stored_tensor *stored = find_piece(w, tensor, piece);
-            if (!stored) {
-                return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                                 "%s: has no tensor \"%s\", which its config.json calls for",
-                                 source->path, piece->name);
-            }
+            if (!stored) return refuse_missing(&w->files, source->path, tensor, piece->name, error);
             LLMC_TRY(check_piece(stored, piece, error));
             if (tensor == w->embedding && w->tied_head) {
                 LLMC_TRY(check_piece(w->tied_head, piece, error));

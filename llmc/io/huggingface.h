@@ -9,7 +9,7 @@ const char *llmc_hf_architecture(llmc_family family);
 
 // Sets the source's config, tokens and notice.
 llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error);
-// Adds the tokens that a generation_config.json names.
+// Sets the source's generation_tokens.
 llmc_status llmc_hf_read_generation_config(llmc_model_source *source, const char *path,
                                            llmc_error *error);
 llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llmc_error *error);

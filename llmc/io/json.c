@@ -62,7 +62,8 @@ int64_t llmc_json_integer(const llmc_json *value, int64_t fallback) {
 
 double llmc_json_number(const llmc_json *value, double fallback) {
     if (!llmc_json_is(value, LLMC_JSON_NUMBER)) return fallback;
-    return value->is_integer ? (double)value->integer : value->real;
+    if (value->is_integer) return (double)value->integer;
+    return isfinite(value->real) ? value->real : fallback;
 }
 
 const char *llmc_json_string(const llmc_json *value, const char *fallback) {
@@ -101,4 +102,44 @@ void llmc_json_write_number(llmc_buffer *out, double number) {
     size_t point = strspn(text, plain);
     llmc_buffer_append(out, text, point);
     if (text[point]) llmc_buffer_printf(out, ".%s", text + point + strcspn(text + point, plain));
+}
+
+void llmc_json_write_float(llmc_buffer *out, double number) {
+    if (!isfinite(number)) {
+        llmc_buffer_printf(out, isnan(number) ? "NaN" : number < 0 ? "-Infinity" : "Infinity");
+        return;
+    }
+    size_t start = out->size;
+    llmc_json_write_number(out, number);
+    if (!out->failed && !strpbrk(out->bytes + start, ".e")) llmc_buffer_printf(out, ".0");
+}
+
+static void write_container(llmc_buffer *out, const llmc_json *container) {
+    bool is_object = container->type == LLMC_JSON_OBJECT;
+    llmc_buffer_printf(out, is_object ? "{" : "[");
+    for (const llmc_json *item = llmc_json_first(container); item; item = llmc_json_next(item)) {
+        if (is_object) {
+            llmc_json_write_string(out, item->key, item->key_length);
+            llmc_buffer_printf(out, ": ");
+        }
+        llmc_json_write_value(out, item);
+        if (!item->is_last) llmc_buffer_printf(out, ", ");
+    }
+    llmc_buffer_printf(out, is_object ? "}" : "]");
+}
+
+void llmc_json_write_value(llmc_buffer *out, const llmc_json *value) {
+    switch (value->type) {
+    case LLMC_JSON_NULL: llmc_buffer_printf(out, "null"); break;
+    case LLMC_JSON_BOOL: llmc_buffer_printf(out, value->boolean ? "true" : "false"); break;
+    case LLMC_JSON_STRING: llmc_json_write_string(out, value->string, value->length); break;
+    case LLMC_JSON_NUMBER:
+        if (value->is_integer) {
+            llmc_buffer_printf(out, "%lld", (long long)value->integer);
+        } else {
+            llmc_json_write_float(out, value->real);
+        }
+        break;
+    default: write_container(out, value);
+    }
 }

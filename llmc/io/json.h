@@ -1,4 +1,5 @@
-// Strict JSON (RFC 8259) in UTF-8: a parser, and the pieces of a writer.
+// JSON in UTF-8: a parser, and the pieces of a writer. Beyond RFC 8259, the parser takes NaN,
+// Infinity and -Infinity, which Python writes.
 #ifndef LLMC_IO_JSON_H
 #define LLMC_IO_JSON_H
 
@@ -83,7 +84,8 @@ const llmc_json *llmc_json_get(const llmc_json *object, const char *key);
 const llmc_json *llmc_json_find(const llmc_json *object, const char *key);
 bool llmc_json_equals(const llmc_json *value, const char *string);
 
-// Each gives `fallback` for anything but its own type. An integer is a number too.
+// Each gives `fallback` for anything but its own type. An integer is a number too, but only
+// a finite number counts as one.
 bool llmc_json_bool(const llmc_json *value, bool fallback);
 int64_t llmc_json_integer(const llmc_json *value, int64_t fallback);
 double llmc_json_number(const llmc_json *value, double fallback);
@@ -93,5 +95,9 @@ const char *llmc_json_string(const llmc_json *value, const char *fallback);
 void llmc_json_write_string(llmc_buffer *out, const char *string, size_t size);
 // Digits enough to read back the same double, in any locale; null if it is not finite.
 void llmc_json_write_number(llmc_buffer *out, double number);
+// A parsed value of any type, on one line.
+void llmc_json_write_value(llmc_buffer *out, const llmc_json *value);
+// Digits with a point or an exponent, or NaN or Infinity, so that Python reads a float.
+void llmc_json_write_float(llmc_buffer *out, double number);
 
 #endif

@@ -155,7 +155,16 @@ static bool convert_real(parser *p, const char *start, double *real) {
 
 static bool parse_number(parser *p, llmc_json *value) {
     const char *start = p->at;
-    take(p, '-');
+    value->type = LLMC_JSON_NUMBER;
+    bool negative = take(p, '-');
+    if (!negative && take_word(p, "NaN")) {
+        value->real = NAN;
+        return true;
+    }
+    if (take_word(p, "Infinity")) {
+        value->real = negative ? -INFINITY : INFINITY;
+        return true;
+    }
     if (!take(p, '0') && !take_digits(p)) return stop(p, "expected a value");
     const char *integer_end = p->at;
     if (take(p, '.') && !take_digits(p)) return stop(p, "expected a digit after the point");
@@ -163,7 +172,6 @@ static bool parse_number(parser *p, llmc_json *value) {
         if (!take(p, '-')) take(p, '+');
         if (!take_digits(p)) return stop(p, "expected a digit in the exponent");
     }
-    value->type = LLMC_JSON_NUMBER;
     value->is_integer = p->at == integer_end && convert_integer(start, p->at, &value->integer);
     return value->is_integer || convert_real(p, start, &value->real);
 }

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 
 llmc_file_start llmc_start_of(const void *bytes, size_t size) {
@@ -35,37 +34,25 @@ static const char *known_by_magic(int32_t magic) {
     }
 }
 
-static const char *known_by_start(const char *start) {
-    static const char *const kinds[][2] = {
-        {"version https://git-lfs", "a Git LFS pointer; fetch the file itself with git lfs pull"},
-        {"PK\3\4", "a zip archive or a PyTorch pickle"},
-        {"\x80\2", "a PyTorch pickle"},
-        {"GGUF", "a GGUF file"},
-        {"<", "a web page, as a failed download leaves"},
-        {"{\"", "JSON text"},
-        {"{\n", "JSON text"},
-    };
-    for (size_t i = 0; i < LLMC_COUNT(kinds); i++) {
-        if (strncmp(start, kinds[i][0], strlen(kinds[i][0])) == 0) return kinds[i][1];
-    }
-    return NULL;
-}
-
-const char *llmc_recognize_file(const llmc_file_start *start, uint64_t size) {
+llmc_status llmc_refuse_start(const char *path, const llmc_file_start *start, uint64_t size,
+                              const char *expected, llmc_error *error) {
     const char *found = size == 0 ? "empty" : known_by_magic(start->words[0]);
-    return found ? found : known_by_start(start->bytes);
+    if (found) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is not %s: it is %s", path, expected, found);
+    }
+    // As a hex dump shows them, which is enough to know a web page or a Git LFS pointer.
+    char shown[sizeof *start + 1] = "";
+    for (size_t i = 0; i < sizeof *start && i < size; i++) {
+        shown[i] = start->bytes[i] >= ' ' && start->bytes[i] <= '~' ? start->bytes[i] : '.';
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: is not %s: its %" PRIu64 " bytes start with \"%s\"", path, expected, size,
+                     shown);
 }
 
 llmc_status llmc_refuse_foreign_file(const llmc_file *file, const char *expected,
                                      llmc_error *error) {
     llmc_file_start start;
     LLMC_TRY(llmc_read_start(file, &start, error));
-    const char *found = llmc_recognize_file(&start, file->size);
-    if (found) {
-        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is not %s: it is %s", file->path, expected,
-                         found);
-    }
-    return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                     "%s: is not %s: it starts with the bytes %08x, and has %" PRIu64 " in all",
-                     file->path, expected, __builtin_bswap32((uint32_t)start.words[0]), file->size);
+    return llmc_refuse_start(file->path, &start, file->size, expected, error);
 }

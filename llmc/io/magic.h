@@ -26,9 +26,9 @@ typedef union llmc_file_start {
 llmc_file_start llmc_start_of(const void *bytes, size_t size);
 llmc_status llmc_read_start(const llmc_file *file, llmc_file_start *start, llmc_error *error);
 
-// What a file of `size` bytes is, to follow "it is": "empty", "a token shard", ... NULL if unknown.
-const char *llmc_recognize_file(const llmc_file_start *start, uint64_t size);
-// Fails with "PATH: is not EXPECTED: it is ...".
+// Both fail with "PATH: is not EXPECTED: ", then which of the kinds above it is, or how it starts.
+llmc_status llmc_refuse_start(const char *path, const llmc_file_start *start, uint64_t size,
+                              const char *expected, llmc_error *error);
 llmc_status llmc_refuse_foreign_file(const llmc_file *file, const char *expected,
                                      llmc_error *error);
 

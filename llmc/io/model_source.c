@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/io/hub.h"
 #include "llmc/io/huggingface.h"
@@ -9,6 +10,19 @@
 #include "llmc/io/presets.h"
 
 static const char DOWNLOAD[] = "data/download_model.sh";
+
+bool llmc_is_end_token(const llmc_special_tokens *tokens, int32_t id) {
+    for (int32_t i = 0; i < tokens->eos_count; i++) {
+        if (tokens->eos[i] == id) return true;
+    }
+    return false;
+}
+
+void llmc_add_end_token(llmc_special_tokens *tokens, int32_t id) {
+    bool is_full = tokens->eos_count == (int32_t)LLMC_COUNT(tokens->eos);
+    if (id >= 0 && !is_full && !llmc_is_end_token(tokens, id))
+        tokens->eos[tokens->eos_count++] = id;
+}
 
 // Keeps a tokenizer that was found before.
 static llmc_status look_for_tokenizer(llmc_model_source *source, const char *folder,
@@ -28,10 +42,23 @@ static llmc_status read_config(llmc_model_source *source, const char *folder, co
     return look_for_tokenizer(source, folder, "tokenizer.json", error);
 }
 
+// transformers applies an adapter that it finds, even beside full weights.
+static llmc_status check_no_adapter(const char *folder, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, "adapter_config.json", error));
+    if (!llmc_is_file(path)) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                     "%s: holds a PEFT adapter (adapter_config.json), which llmc does not apply. "
+                     "Merge it with PEFT's merge_and_unload() and save the model to a new folder, "
+                     "or move the adapter away to use the weights beside it",
+                     folder);
+}
+
 // At the source's path.
 static llmc_status open_folder(llmc_model_source *source, llmc_error *error) {
     char config[LLMC_PATH_BYTES];
     source->kind = LLMC_SOURCE_FOLDER;
+    LLMC_TRY(check_no_adapter(source->path, error));
     LLMC_TRY(llmc_path_join(config, source->path, "config.json", error));
     if (!llmc_is_file(config)) {
         return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: is not a model folder: it has no config.json",
@@ -46,6 +73,13 @@ static llmc_status open_file(llmc_model_source *source, llmc_error *error) {
     char folder[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_parent(folder, source->path, error));
     const char *name = llmc_path_name(source->path);
+    if (strncmp(name, "adapter_", strlen("adapter_")) == 0)
+        LLMC_TRY(check_no_adapter(folder, error));
+    if (llmc_ends_with(name, ".gguf")) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "%s: llmc does not read GGUF; name the model's Hugging Face folder",
+                         source->path);
+    }
     bool is_weights =
         strcmp(name, "model.safetensors") == 0 || strcmp(name, "model.safetensors.index.json") == 0;
     if (is_weights && llmc_is_file(source->path)) {
@@ -104,7 +138,7 @@ static llmc_status resolve(llmc_model_source *source, const char *name, llmc_err
     if (llmc_find_shape(source, name)) return llmc_config_complete(&source->config, error);
     if (llmc_is_folder(name)) return open_folder(source, error);
     bool looks_like_file = llmc_ends_with(name, ".bin") || llmc_ends_with(name, ".json") ||
-                           llmc_ends_with(name, ".safetensors");
+                           llmc_ends_with(name, ".safetensors") || llmc_ends_with(name, ".gguf");
     if (llmc_is_hub_name(name) && !looks_like_file) return open_cached(source, name, error);
     return looks_like_file || strchr(name, '/') ? open_file(source, error)
                                                 : refuse_name(name, error);

@@ -43,9 +43,15 @@ llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_ten
 
 typedef struct llmc_special_tokens {
     int32_t bos; // -1: none
-    int32_t eos[8];
+    int32_t eos[16];
     int32_t eos_count;
+    bool has_pad;
+    int32_t pad;
 } llmc_special_tokens;
+
+bool llmc_is_end_token(const llmc_special_tokens *tokens, int32_t id);
+// Leaves the list as it is if it has the id or is full, or if the id is negative.
+void llmc_add_end_token(llmc_special_tokens *tokens, int32_t id);
 
 typedef enum llmc_source_kind {
     LLMC_SOURCE_SHAPE = 0, // with no weights: a descriptor, a preset or a config.json alone
@@ -59,10 +65,11 @@ typedef struct llmc_model_source {
     bool has_weights;
     llmc_tensor_reader weights; // for one thread at a time
     void (*close_weights)(void *user);
-    llmc_dtype dtype;           // the weights' type in their files; fp32 if they differ
-    llmc_special_tokens tokens; // from config.json and generation_config.json; all in range
-    char notice[256];           // for the user, once, before training; often empty
-    char path[LLMC_PATH_BYTES]; // the file or the folder; otherwise the name
+    llmc_dtype dtype;                      // the weights' type in their files; fp32 if they differ
+    llmc_special_tokens tokens;            // from config.json; all in range
+    llmc_special_tokens generation_tokens; // from generation_config.json, with its EOS ids alone
+    char notice[256];                      // for the user, once, before training; often empty
+    char path[LLMC_PATH_BYTES];            // the file or the folder; otherwise the name
     // The tokenizer.json beside the config, or the gpt2_tokenizer.bin beside an llm.c file.
     char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
 } llmc_model_source;
@@ -97,6 +104,12 @@ typedef struct llmc_companions {
 // `path` is a folder, or the tokenizer.json in one; a tokenizer file of another name comes alone.
 // What was held before is dropped.
 llmc_status llmc_companions_read(llmc_companions *companions, const char *path, llmc_error *error);
+// Takes the folder's generation_config.json, unless one is held already.
+llmc_status llmc_companions_keep_generation_config(llmc_companions *companions, const char *folder,
+                                                   llmc_error *error);
+// Adds the EOS ids to those of the generation config, if there is one.
+llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,
+                                           const llmc_special_tokens *tokens, llmc_error *error);
 // Whether there is a tokenizer.json with no tokenizer_config.json.
 bool llmc_companions_lack_config(const llmc_companions *companions);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".

@@ -6,7 +6,8 @@
 
 #define LLMC_GPT2_VOCABULARY 50257
 #define LLMC_GPT2_TOKENS                                                                           \
-    ((llmc_special_tokens){LLMC_GPT2_VOCABULARY - 1, {LLMC_GPT2_VOCABULARY - 1}, 1})
+    ((llmc_special_tokens){                                                                        \
+        .bos = LLMC_GPT2_VOCABULARY - 1, .eos = {LLMC_GPT2_VOCABULARY - 1}, .eos_count = 1})
 
 // Sets the source's config (not yet completed) and tokens if it knows the name.
 bool llmc_find_shape(llmc_model_source *source, const char *name);

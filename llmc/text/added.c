@@ -60,7 +60,9 @@ llmc_added_span llmc_added_find(const llmc_added_set *set, const char *text, con
         return (llmc_added_span){
             .start = token.strips_left ? llmc_skip_space_backward(text, at) : at,
             .end = token.strips_right ? llmc_skip_space(at + length, end) : at + length,
-            .id = token.id};
+            .id = token.id,
+            .match_end = at + length,
+            .is_special = token.is_special};
     }
-    return (llmc_added_span){end, end, -1};
+    return (llmc_added_span){.start = end, .end = end, .id = -1, .match_end = end};
 }

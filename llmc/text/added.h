@@ -28,6 +28,8 @@ size_t llmc_added_match(const llmc_added_set *set, const char *at, const char *e
 typedef struct llmc_added_span {
     const char *start, *end;
     int32_t id;
+    const char *match_end; // before the white space, in which the next token may start
+    bool is_special;
 } llmc_added_span;
 
 llmc_added_span llmc_added_find(const llmc_added_set *set, const char *text, const char *end);

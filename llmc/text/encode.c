@@ -87,11 +87,14 @@ typedef void piece_encoder(const encoding *e, const char *text, const char *end,
 
 static void encode_around(const encoding *e, const llmc_added_set *added, piece_encoder *between,
                           const char *text, const char *end, llmc_place where) {
-    for (; text < end; where = LLMC_FOLLOWS_TOKEN) {
-        llmc_added_span token = llmc_added_find(added, text, end);
+    for (const char *search = text; text < end || search < end;) {
+        llmc_added_span token = llmc_added_find(added, search, end);
+        search = token.match_end;
+        if (token.is_special && e->tokenizer->special_as_text) continue;
         if (token.start > text) between(e, text, token.start, where);
         if (token.id >= 0) llmc_buffer_append(e->ids, &token.id, sizeof token.id);
         text = token.end;
+        where = LLMC_FOLLOWS_TOKEN;
     }
 }
 

@@ -47,6 +47,7 @@ struct llmc_tokenizer {
     llmc_space_prefix prefix;
     llmc_split_pattern pattern;
     bool splits_digits, splits_at_spaces;
+    bool special_as_text; // transformers' split_special_tokens
     bool never_cut; // an added token could span any cut, in a form that only normalizing shows
     int32_t end_ids[LLMC_MAX_END_TOKENS];
     int end_count;
@@ -58,18 +59,43 @@ struct llmc_tokenizer {
     LLMC_FAIL(error, status, "%s: " format, (tokenizer)->info.name, __VA_ARGS__)
 #define LLMC_NO_MEMORY(error) LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory")
 
+// The parsed files; all but the first may be NULL.
+typedef struct llmc_tokenizer_json {
+    const llmc_json *main;        // tokenizer.json
+    const llmc_json *config;      // tokenizer_config.json
+    const llmc_json *special_map; // special_tokens_map.json
+    const llmc_json *added;       // added_tokens.json
+} llmc_tokenizer_json;
+
+// An added token as its file gives it, with no id yet.
+typedef struct llmc_added_entry {
+    const char *text;
+    size_t length;
+    llmc_added_token token;
+    bool normalized, single_word;
+} llmc_added_entry;
+
 // ---- Loading, in this order. `root` is tokenizer.json.
 
 llmc_status llmc_read_pipeline(llmc_tokenizer *tokenizer, const llmc_json *root, llmc_error *error);
-llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_json *root,
+llmc_status llmc_read_tokenizer_settings(llmc_tokenizer *tokenizer, const llmc_json *config,
+                                         llmc_error *error);
+llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                                  llmc_error *error);
 // `text` is the chat template, or NULL.
 llmc_status llmc_read_chat_template(llmc_tokenizer *tokenizer, const char *text, llmc_error *error);
-// In place of those three, for llm.c's file, which only decodes.
+// In place of those, for llm.c's file, which only decodes.
 llmc_status llmc_read_legacy_vocabulary(llmc_tokenizer *tokenizer, const llmc_named_bytes *file,
                                         llmc_error *error);
 // The character that stands for a byte in a byte-level vocabulary.
 uint32_t llmc_byte_character(uint8_t byte);
+// Appends an llmc_added_entry for each token that the files add, in the order that gives their ids.
+llmc_status llmc_collect_added_tokens(const llmc_tokenizer *tokenizer,
+                                      const llmc_tokenizer_json *json, llmc_buffer *entries,
+                                      llmc_error *error);
+// The id of the token that the files name with `key`, such as "eos_token", or -1.
+int32_t llmc_named_token_id(const llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
+                            const char *key);
 // The id of the added token with this text, or -1.
 int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text);
 

@@ -128,6 +128,20 @@ static int64_t template_bos(const llmc_json *step) {
     return llmc_json_integer(llmc_json_first(llmc_json_get(token, "ids")), -1);
 }
 
+static llmc_status check_split_patterns(const llmc_tokenizer *tokenizer, const steps *found,
+                                        llmc_error *error) {
+    for (int i = 0; i < found->count && i < MAX_STEPS; i++) {
+        const llmc_json *pattern = llmc_json_get(found->step[i], "pattern");
+        const char *expression = llmc_json_string(llmc_json_get(pattern, "Regex"), NULL);
+        if (!expression || llmc_split_pattern_of(expression)) continue;
+        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_UNSUPPORTED, error,
+                                  "llmc knows the split patterns of GPT-2, Llama 3 and Qwen2, and "
+                                  "this one is none of them: %.400s",
+                                  expression);
+    }
+    return LLMC_OK;
+}
+
 static llmc_status check_model(const llmc_tokenizer *tokenizer, const llmc_json *model,
                                llmc_error *error) {
     if (!llmc_json_is(model, LLMC_JSON_OBJECT)) {
@@ -156,6 +170,7 @@ llmc_status llmc_read_pipeline(llmc_tokenizer *tokenizer, const llmc_json *root,
     steps found = steps_of(root, "normalizer", "normalizers");
     if (!read_normalizer(tokenizer, &found)) return refuse(tokenizer, "normalizer", &found, error);
     found = steps_of(root, "pre_tokenizer", "pretokenizers");
+    LLMC_TRY(check_split_patterns(tokenizer, &found, error));
     if (!read_pre_tokenizer(tokenizer, &found)) {
         return refuse(tokenizer, "pre_tokenizer", &found, error);
     }

@@ -9,6 +9,7 @@
 #define MAIN_FILE "tokenizer.json"
 #define CONFIG_FILE "tokenizer_config.json"
 #define SPECIAL_FILE "special_tokens_map.json"
+#define ADDED_FILE "added_tokens.json"
 #define TEMPLATE_FILE "chat_template.jinja"
 #define LEGACY_FILE "gpt2_tokenizer.bin"
 #define END_OF_TEXT "<|endoftext|>"
@@ -47,12 +48,6 @@ static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
         LLMC_TRY(llmc_path_join(path, path, name, error));
     }
     return llmc_json_parse_file(document, file->bytes, file->length, path, error);
-}
-
-static int32_t configured_eos(const llmc_tokenizer *tokenizer, const llmc_json *config) {
-    const llmc_json *token = llmc_json_get(config, "eos_token");
-    const char *text = llmc_json_string(llmc_json_get(token, "content"), "");
-    return llmc_added_id(tokenizer, llmc_json_string(token, text));
 }
 
 static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
@@ -102,22 +97,25 @@ static llmc_status add_config(llmc_tokenizer *tokenizer, llmc_error *error) {
 }
 
 typedef struct documents {
-    llmc_json_document main, config, special;
+    llmc_json_document main, config, special, added;
 } documents;
 
 static llmc_status read_documents(llmc_tokenizer *tokenizer, documents *d, llmc_error *error) {
     LLMC_TRY(parse_file(tokenizer, MAIN_FILE, &d->main, error));
     LLMC_TRY(parse_file(tokenizer, CONFIG_FILE, &d->config, error));
     LLMC_TRY(parse_file(tokenizer, SPECIAL_FILE, &d->special, error));
-    LLMC_TRY(llmc_read_pipeline(tokenizer, d->main.root, error));
-    LLMC_TRY(llmc_read_vocabulary(tokenizer, d->main.root, error));
+    LLMC_TRY(parse_file(tokenizer, ADDED_FILE, &d->added, error));
+    llmc_tokenizer_json json = {d->main.root, d->config.root, d->special.root, d->added.root};
+    LLMC_TRY(llmc_read_pipeline(tokenizer, json.main, error));
+    LLMC_TRY(llmc_read_tokenizer_settings(tokenizer, json.config, error));
+    LLMC_TRY(llmc_read_vocabulary(tokenizer, &json, error));
     if (tokenizer->info.bos >= tokenizer->info.vocabulary) {
         return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error, "%s",
                                   "the post_processor's first token is beyond the vocabulary");
     }
     tokenizer->info.can_encode = true;
-    int32_t eos = configured_eos(tokenizer, d->config.root);
-    choose_special_ids(tokenizer, eos >= 0 ? eos : configured_eos(tokenizer, d->special.root));
+    tokenizer->info.pad = llmc_named_token_id(tokenizer, &json, "pad_token");
+    choose_special_ids(tokenizer, llmc_named_token_id(tokenizer, &json, "eos_token"));
     LLMC_TRY(llmc_read_chat_template(tokenizer, chat_template(tokenizer, d->config.root), error));
     return d->config.root ? LLMC_OK : add_config(tokenizer, error);
 }
@@ -128,11 +126,12 @@ static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error)
     llmc_json_free(&d.main);
     llmc_json_free(&d.config);
     llmc_json_free(&d.special);
+    llmc_json_free(&d.added);
     return status;
 }
 
 static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
-    static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, TEMPLATE_FILE};
+    static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, ADDED_FILE, TEMPLATE_FILE};
     char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_parent(folder, tokenizer->info.name, error));
     for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
@@ -155,12 +154,8 @@ static llmc_status read_files(llmc_tokenizer *tokenizer, llmc_error *error) {
         return llmc_read_legacy_vocabulary(tokenizer, file, error);
     }
     if (file->bytes[strspn(file->bytes, " \t\r\n\xef\xbb\xbf")] != '{') {
-        const char *found = llmc_recognize_file(&start, file->length);
-        return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_DATA, error,
-                                  "is %s (first word %d); expected a tokenizer.json, or llm.c's "
-                                  "tokenizer file (magic %d)",
-                                  found ? found : "not a tokenizer", start.words[0],
-                                  LLMC_LEGACY_TOKENIZER_MAGIC);
+        return llmc_refuse_start(path, &start, file->length,
+                                 "a tokenizer.json or llm.c's tokenizer file", error);
     }
     if (strcmp(llmc_path_name(path), MAIN_FILE) == 0) LLMC_TRY(read_side_files(tokenizer, error));
     return read_json_files(tokenizer, error);
@@ -189,7 +184,8 @@ static llmc_status create(const char *name, llmc_status (*fill)(llmc_tokenizer *
                           llmc_tokenizer **tokenizer, llmc_error *error) {
     llmc_tokenizer *made = calloc(1, sizeof *made);
     if (!made) return LLMC_NO_MEMORY(error);
-    made->info = (llmc_tokenizer_info){.name = strdup(name), .bos = -1, .eos = -1, .delimiter = -1};
+    made->info = (llmc_tokenizer_info){
+        .name = strdup(name), .bos = -1, .eos = -1, .pad = -1, .delimiter = -1};
     llmc_status status = made->info.name ? fill(made, error) : LLMC_NO_MEMORY(error);
     if (status == LLMC_OK) {
         *tokenizer = made;
@@ -224,7 +220,10 @@ llmc_status llmc_tokenizer_load(const char *path, llmc_tokenizer **tokenizer, ll
     LLMC_TRY(llmc_resolve_tokenizer(found, path, error));
     if (!llmc_is_folder(found)) return create(found, read_files, tokenizer, error);
     if (find_in_folder(found, inside)) return create(inside, read_files, tokenizer, error);
-    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds no " MAIN_FILE, found);
+    return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                     "%s: holds no " MAIN_FILE "; transformers writes one with "
+                     "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
+                     found);
 }
 
 llmc_status llmc_tokenizer_create_bytes(llmc_tokenizer **tokenizer, llmc_error *error) {

@@ -17,14 +17,14 @@ typedef struct llmc_named_bytes {
     size_t length;
 } llmc_named_bytes;
 
-enum { LLMC_TOKENIZER_MAX_FILES = 4 };
+enum { LLMC_TOKENIZER_MAX_FILES = 5 };
 
 // An id of -1 means that the tokenizer has no such token.
 typedef struct llmc_tokenizer_info {
     char *name;         // for messages
     int64_t vocabulary; // one past the largest id
     int32_t bos;        // goes before a prompt; -1 for GPT-2, SmolLM2 and Qwen, which add none
-    int32_t eos;
+    int32_t eos, pad;
     int32_t delimiter; // goes before each document, and starts a sample that has no prompt
     bool can_encode;
     // Written into a model's folder, these let llmc and transformers load the same tokenizer.

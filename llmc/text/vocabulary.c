@@ -1,4 +1,4 @@
-// Reads the tokens, merges and added tokens of tokenizer.json.
+// Reads the tokens and merges of tokenizer.json, and numbers the added tokens.
 #include "llmc/text/parts.h"
 #include "llmc/text/unicode.h"
 
@@ -7,7 +7,9 @@ enum { ALPHABET_END = 256 + 68 };
 typedef struct loader {
     llmc_tokenizer *tokenizer;
     llmc_bpe *bpe;
-    const llmc_json *model, *vocab, *added;
+    const llmc_json *model, *vocab;
+    llmc_buffer added;           // of llmc_added_entry
+    int32_t next_id;             // for an added token that "vocab" lacks
     llmc_word_table written;     // ids by the file's own spelling
     int16_t bytes[ALPHABET_END]; // llmc_byte_character's inverse, with -1 elsewhere
     llmc_buffer scratch;
@@ -32,9 +34,8 @@ int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text) {
     return found ? token.id : -1;
 }
 
-static llmc_status note_id(loader *l, const llmc_json *entry, const llmc_json *id,
-                           llmc_error *error) {
-    int64_t value = llmc_json_integer(id, -1);
+static llmc_status note_id(loader *l, const llmc_json *entry, llmc_error *error) {
+    int64_t value = llmc_json_integer(entry, -1);
     if (value < 0 || value >= LLMC_MAX_TOKENS) {
         return MALFORMED(l, error, "line %u: a token's id must be an integer from 0 to %d",
                          entry->line + 1, LLMC_MAX_TOKENS - 1);
@@ -50,12 +51,15 @@ static llmc_status allocate(loader *l, llmc_error *error) {
         return MALFORMED(l, error, "%s", "a BPE model needs a \"vocab\" and \"merges\"");
     }
     for (const llmc_json *e = llmc_json_first(l->vocab); e; e = llmc_json_next(e)) {
-        LLMC_TRY(note_id(l, e, e, error));
+        LLMC_TRY(note_id(l, e, error));
     }
-    for (const llmc_json *e = llmc_json_first(l->added); e; e = llmc_json_next(e)) {
-        LLMC_TRY(note_id(l, e, llmc_json_get(e, "id"), error));
+    size_t most_ids = (size_t)llmc_max(l->tokenizer->info.vocabulary, l->vocab->length) +
+                      l->added.size / sizeof(llmc_added_entry);
+    if (most_ids > LLMC_MAX_TOKENS) {
+        return MALFORMED(l, error, "has over %d tokens", LLMC_MAX_TOKENS);
     }
-    l->bpe->tokens = calloc((size_t)llmc_max(l->tokenizer->info.vocabulary, 1), sizeof(llmc_token));
+    l->next_id = (int32_t)l->vocab->length;
+    l->bpe->tokens = calloc(most_ids, sizeof(llmc_token));
     l->bpe->merge_mask = llmc_slots_for(merges->length) - 1;
     l->bpe->merges = calloc(l->bpe->merge_mask + 1, sizeof(llmc_merge));
     bool fits = l->bpe->tokens && l->bpe->merges && llmc_buffer_extend(&l->bpe->spellings, 0) &&
@@ -189,29 +193,37 @@ static llmc_status read_merges(loader *l, llmc_error *error) {
     return LLMC_OK;
 }
 
-static llmc_status read_added_token(loader *l, const llmc_json *entry, llmc_error *error) {
-    llmc_tokenizer *tokenizer = l->tokenizer;
-    const llmc_json *content = llmc_json_get(entry, "content");
-    llmc_added_token token = {(int32_t)llmc_json_integer(llmc_json_get(entry, "id"), 0),
-                              llmc_json_bool(llmc_json_get(entry, "lstrip"), false),
-                              llmc_json_bool(llmc_json_get(entry, "rstrip"), false),
-                              llmc_json_bool(llmc_json_get(entry, "special"), false)};
-    if (!llmc_json_is(content, LLMC_JSON_STRING) || content->length > LLMC_LONGEST_ADDED_BYTES) {
-        return MALFORMED(l, error, "added token %d needs a \"content\" of at most %d bytes",
-                         token.id, LLMC_LONGEST_ADDED_BYTES);
+// As in the tokenizers library, the ids that the files give are not read: a token has its id in
+// "vocab", or else the next after it.
+static llmc_status number_added_token(loader *l, const llmc_added_entry *entry, int32_t *id,
+                                      llmc_error *error) {
+    *id = llmc_word_id(&l->written, entry->text, entry->length);
+    if (*id >= 0) return LLMC_OK;
+    *id = l->next_id++;
+    if (l->bpe->tokens[*id].length > 0) {
+        return MALFORMED(l, error,
+                         "added token \"%s\" would share the id %d, since the ids of \"vocab\" "
+                         "have gaps",
+                         entry->text, *id);
     }
-    const char *text = content->string, *end = text + content->length;
-    bool normalized = llmc_json_bool(llmc_json_get(entry, "normalized"), false);
-    if (llmc_json_bool(llmc_json_get(entry, "single_word"), false) ||
-        (normalized && tokenizer->normalizer == LLMC_NORMALIZE_SPACES &&
-         (token.strips_left || token.strips_right))) {
+    l->tokenizer->info.vocabulary = llmc_max(l->tokenizer->info.vocabulary, *id + 1);
+    return LLMC_OK;
+}
+
+static llmc_status read_added_token(loader *l, const llmc_added_entry *entry, llmc_error *error) {
+    llmc_tokenizer *tokenizer = l->tokenizer;
+    llmc_added_token token = entry->token;
+    LLMC_TRY(number_added_token(l, entry, &token.id, error));
+    const char *text = entry->text, *end = text + entry->length;
+    bool normalized = entry->normalized;
+    if (entry->single_word || (normalized && tokenizer->normalizer == LLMC_NORMALIZE_SPACES &&
+                               (token.strips_left || token.strips_right))) {
         return UNSUPPORTED(l, error,
                            "added token \"%s\": single_word, and stripping after spaces are "
                            "replaced, are not supported",
                            text);
     }
-    if (text == end) return LLMC_OK;
-    llmc_added_put(&tokenizer->all_added, text, content->length, token);
+    llmc_added_put(&tokenizer->all_added, text, entry->length, token);
     if (normalized) {
         l->scratch.size = 0;
         llmc_append_normalized(tokenizer, &l->scratch, text, end, false);
@@ -220,20 +232,22 @@ static llmc_status read_added_token(loader *l, const llmc_json *entry, llmc_erro
             tokenizer->never_cut |= *at == ' ' || (uint8_t)*at >= 0x80;
         }
     } else {
-        llmc_added_put(&tokenizer->raw_added, text, content->length, token);
+        llmc_added_put(&tokenizer->raw_added, text, entry->length, token);
     }
     llmc_token *slot = &l->bpe->tokens[token.id];
     slot->is_added = true;
     if (slot->length == 0) {
-        *slot = (llmc_token){(uint32_t)l->bpe->spellings.size, content->length, false, true};
-        llmc_buffer_append(&l->bpe->spellings, text, content->length);
+        *slot =
+            (llmc_token){(uint32_t)l->bpe->spellings.size, (uint16_t)entry->length, false, true};
+        llmc_buffer_append(&l->bpe->spellings, text, entry->length);
     }
     return LLMC_OK;
 }
 
 static llmc_status read_added_tokens(loader *l, llmc_error *error) {
-    for (const llmc_json *e = llmc_json_first(l->added); e; e = llmc_json_next(e)) {
-        LLMC_TRY(read_added_token(l, e, error));
+    const llmc_added_entry *entries = (const llmc_added_entry *)l->added.bytes;
+    for (size_t i = 0; i < l->added.size / sizeof *entries; i++) {
+        LLMC_TRY(read_added_token(l, &entries[i], error));
     }
     const llmc_tokenizer *t = l->tokenizer;
     bool failed = t->all_added.nodes.failed || t->raw_added.nodes.failed || l->scratch.failed ||
@@ -268,22 +282,22 @@ static llmc_status index_words(loader *l, llmc_error *error) {
     return llmc_buffer_status(&l->scratch, error);
 }
 
-llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_json *root,
+llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                                  llmc_error *error) {
     loader l = {.tokenizer = tokenizer, .bpe = &tokenizer->bpe};
-    l.model = llmc_json_get(root, "model");
+    l.model = llmc_json_get(json->main, "model");
     l.vocab = llmc_json_get(l.model, "vocab");
-    l.added = llmc_json_get(root, "added_tokens");
     memset(l.bytes, -1, sizeof l.bytes);
     for (int16_t byte = 0; byte < 256; byte++) l.bytes[llmc_byte_character((uint8_t)byte)] = byte;
 
     static llmc_status (*const STAGES[])(loader *, llmc_error *) = {
         allocate, read_tokens, read_byte_ids, read_merges, read_added_tokens, index_words};
-    llmc_status status = LLMC_OK;
+    llmc_status status = llmc_collect_added_tokens(tokenizer, json, &l.added, error);
     for (size_t i = 0; i < LLMC_COUNT(STAGES) && status == LLMC_OK; i++) {
         status = STAGES[i](&l, error);
     }
     free(l.written.slots);
+    llmc_buffer_free(&l.added);
     llmc_buffer_free(&l.scratch);
     return status;
 }
