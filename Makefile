@@ -70,7 +70,7 @@ $(BUILD)/demo_text.o: $(BUILD)/demo_text.c $(BUILD)/c.flags
 $(BUILD)/libllmc.a: $(LIBRARY_OBJECTS) $(BUILD)/cuda.flags
 $(BUILD)/libllmc_cpu.a: $(HOST_OBJECTS) $(NO_CUDA_OBJECTS)
 $(BUILD)/libcli.a: $(CLI_OBJECTS) $(BUILD)/demo_text.o
-$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS) $(call objects,llmc/cli/options.c llmc/cli/output.c)
+$(BUILD)/libparity.a: $(PARITY_OBJECTS) $(OP_CASE_OBJECTS)
 $(BUILD)/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $(filter %.o,$^)
@@ -90,7 +90,7 @@ LINK = $(CC) $(LDFLAGS) $^ $(CUDA_LIBS) $(HOST_LIBS) -o $@
 
 train_gpt2: $(BUILD)/train_gpt2.c.o $(BUILD)/libcli.a $(BUILD)/libllmc_cpu.a
 	$(LINK_CPU)
-test_gpt2: $(BUILD)/test_gpt2.c.o $(BUILD)/libparity.a $(BUILD)/libllmc_cpu.a
+test_gpt2: $(BUILD)/test_gpt2.c.o $(BUILD)/libparity.a $(BUILD)/libcli.a $(BUILD)/libllmc_cpu.a
 	$(LINK_CPU)
 bin/llmc: $(BUILD)/llmc/cli/main.c.o $(BUILD)/libcli.a $(BUILD)/libllmc.a
 	@mkdir -p $(@D)
@@ -99,7 +99,7 @@ bin/llmc: $(BUILD)/llmc/cli/main.c.o $(BUILD)/libcli.a $(BUILD)/libllmc.a
 ifneq ($(NVCC),)
 train_gpt2cu: $(BUILD)/train_gpt2.cu.o $(BUILD)/libcli.a $(BUILD)/libllmc.a
 	$(LINK)
-test_gpt2cu: $(BUILD)/test_gpt2.cu.o $(BUILD)/libparity.a $(BUILD)/libllmc.a
+test_gpt2cu: $(BUILD)/test_gpt2.cu.o $(BUILD)/libparity.a $(BUILD)/libcli.a $(BUILD)/libllmc.a
 	$(LINK)
 else
 $(CUDA_PROGRAMS): FORCE

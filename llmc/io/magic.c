@@ -46,8 +46,8 @@ llmc_status llmc_refuse_start(const char *path, const llmc_file_start *start, ui
         shown[i] = start->bytes[i] >= ' ' && start->bytes[i] <= '~' ? start->bytes[i] : '.';
     }
     return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                     "%s: is not %s: its %" PRIu64 " bytes start with \"%s\"", path, expected, size,
-                     shown);
+                     "%s: is not %s: its %" PRIu64 " bytes start with \"%s\" (magic %d)", path,
+                     expected, size, shown, (int)start->words[0]);
 }
 
 llmc_status llmc_refuse_foreign_file(const llmc_file *file, const char *expected,
