@@ -38,7 +38,7 @@ typedef struct llmc_embedding {
 // sum = x + branch, rounded to dtype; out = norm(sum) * weight + bias
 typedef struct llmc_norm {
     llmc_dtype dtype;
-    bool centered; // LayerNorm; otherwise RMSNorm
+    bool layer_norm; // subtract the mean first; otherwise RMSNorm
     int64_t rows, width;
     float epsilon;
     const void *x;      // backward: what was normalized, that is the forward pass's sum

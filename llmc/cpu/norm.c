@@ -14,7 +14,7 @@ static void forward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, in
         for (int64_t i = 0; i < width; i++) sum[i] = x[i] + branch[i];
         x = sum;
     }
-    float mean = op->centered ? kernels->sum(x, width) / (float)width : 0;
+    float mean = op->layer_norm ? kernels->sum(x, width) / (float)width : 0;
     for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
     float scale = 1 / sqrtf(kernels->dot(out, out, width) / (float)width + op->epsilon);
     for (int64_t i = 0; i < width; i++) out[i] = out[i] * scale * weight[i];
@@ -51,7 +51,7 @@ static void backward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, i
     const float *x = (const float *)op->x + offset, *dout = (const float *)op->dout + offset;
     const float *weight = op->weight;
     float mean = op->statistics[2 * row], scale = op->statistics[2 * row + 1];
-    float offset_share = op->centered ? kernels->dot(dout, weight, width) / (float)width : 0;
+    float offset_share = op->layer_norm ? kernels->dot(dout, weight, width) / (float)width : 0;
     float along = 0;
     for (int64_t first = 0; first < width; first += ROW_TILE) {
         float weighted[ROW_TILE];

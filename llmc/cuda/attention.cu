@@ -7,8 +7,6 @@ namespace llmc {
 
 llmc_status attention_forward(const llmc_context *context, const llmc_attention *attention,
                               llmc_error *error) {
-    if (sm90::attention_serves(context, attention, false))
-        return sm90::attention_forward(context, attention, error);
     if (mma_attention_serves(attention, false))
         return mma_attention_forward(context, attention, error);
     return plain_attention_forward(context, attention, error);
@@ -16,11 +14,23 @@ llmc_status attention_forward(const llmc_context *context, const llmc_attention 
 
 llmc_status attention_backward(const llmc_context *context, const llmc_attention *attention,
                                llmc_error *error) {
-    if (sm90::attention_serves(context, attention, true))
-        return sm90::attention_backward(context, attention, error);
     if (mma_attention_serves(attention, true))
         return mma_attention_backward(context, attention, error);
     return plain_attention_backward(context, attention, error);
+}
+
+llmc_status hopper_attention_forward(const llmc_context *context, const llmc_attention *attention,
+                                     llmc_error *error) {
+    if (sm90::attention_serves(attention, false))
+        return sm90::attention_forward(context, attention, error);
+    return attention_forward(context, attention, error);
+}
+
+llmc_status hopper_attention_backward(const llmc_context *context, const llmc_attention *attention,
+                                      llmc_error *error) {
+    if (sm90::attention_serves(attention, true))
+        return sm90::attention_backward(context, attention, error);
+    return attention_backward(context, attention, error);
 }
 
 } // namespace llmc

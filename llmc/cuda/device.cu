@@ -1,4 +1,4 @@
-// Opens a GPU and fills the table of operations.
+// Opens a GPU, and chooses the table of operations for its architecture.
 #include <cstdio>
 #include <cstdlib>
 
@@ -53,7 +53,8 @@ llmc_status on_device(const llmc_context *context, Arguments... arguments) {
     return operation(context, arguments...);
 }
 
-constexpr llmc_backend make_backend() {
+// For compute capability 8.0 and up.
+constexpr llmc_backend portable_backend() {
     llmc_backend table = {};
     table.close = close_device;
     table.free_bytes = free_bytes;
@@ -96,7 +97,17 @@ constexpr llmc_backend make_backend() {
     return table;
 }
 
-constexpr llmc_backend BACKEND = make_backend();
+// With wgmma and the TMA. The LM head's kernels come with its workspace's plan: see loss/plan.c.
+constexpr llmc_backend hopper_backend() {
+    llmc_backend table = portable_backend();
+    table.linear_forward = on_device<hopper_linear_forward>;
+    table.linear_backward = on_device<hopper_linear_backward>;
+    table.attention_forward = on_device<hopper_attention_forward>;
+    table.attention_backward = on_device<hopper_attention_backward>;
+    return table;
+}
+
+constexpr llmc_backend PORTABLE = portable_backend(), HOPPER = hopper_backend();
 
 __global__ void probe_kernel() {}
 
@@ -167,6 +178,7 @@ llmc_status prepare(Device *device, bool portable, llmc_error *error) {
     Current current(&device->base);
     LLMC_TRY(describe(device, portable, error));
     LLMC_TRY(find_tensor_map_encoder(device, error));
+    device->base.backend = device->base.info.hopper_kernels ? &HOPPER : &PORTABLE;
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
     }
@@ -196,7 +208,6 @@ llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **ope
 
     auto *device = static_cast<llmc::Device *>(calloc(1, sizeof(llmc::Device)));
     if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
-    device->base.backend = &llmc::BACKEND;
     device->index = own.index;
     device->tf32 = own.tf32;
     llmc_status status = llmc::prepare(device, own.portable, error);

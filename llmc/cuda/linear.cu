@@ -16,7 +16,7 @@ struct ActivationPass {
     void *activated;
     // Comes in as the gradient of `activated`, in the first `width` columns of rows shaped like
     // the preactivation's, and leaves as the preactivation's gradient.
-    void *gradient;
+    void *gradient = nullptr;
 };
 
 template <typename T, int N>
@@ -81,46 +81,87 @@ int64_t halves_of(llmc_activation activation) {
     return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1;
 }
 
-// All of the backward pass but dweight.
+// din (rows, inputs) = dout (rows, outputs) @ weight (outputs, inputs), times the activation's
+// slope; and dbias.
 llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
                            llmc_error *error) {
-    if (sm90::input_gradient_serves(context, op)) return sm90::input_gradient(context, op, error);
-    Operand dout = {op->dout, op->outputs}, weight = {op->weight, op->inputs};
-    int64_t stride = op->inputs * halves_of(op->activation);
-    Matmul din = {op->dtype, op->rows, op->inputs, op->outputs, dout,
-                  weight,    op->din,  stride,     op->dtype};
+    Matmul din = {.dtype = op->dtype,
+                  .m = op->rows,
+                  .n = op->inputs,
+                  .k = op->outputs,
+                  .a = {.data = op->dout, .stride = op->outputs},
+                  .b = {.data = op->weight, .stride = op->inputs},
+                  .out = op->din,
+                  .out_stride = op->inputs * halves_of(op->activation),
+                  .out_dtype = op->dtype};
     LLMC_TRY(matmul(context, din, error));
-    ActivationPass pass = {op->rows, op->inputs, op->preactivation,
-                           op->recompute_in ? op->in : nullptr, op->din};
+    ActivationPass pass = {.rows = op->rows,
+                           .width = op->inputs,
+                           .preactivation = op->preactivation,
+                           .activated = op->recompute_in ? op->in : nullptr,
+                           .gradient = op->din};
     LLMC_TRY(activate(context, op->dtype, op->activation, pass, error));
     ColumnSums dbias = {op->dtype,   op->dout,  op->rows,      op->outputs,
                         op->outputs, op->dbias, op->accumulate};
     return op->dbias ? column_sums(context, dbias, error) : LLMC_OK;
 }
 
+// dweight (outputs, inputs) = dout^T (outputs, rows) @ in (rows, inputs), in fp32
+llmc_status weight_gradient(const llmc_context *context, const llmc_linear_backward *op,
+                            llmc_error *error) {
+    Matmul dweight = {.dtype = op->dtype,
+                      .m = op->outputs,
+                      .n = op->inputs,
+                      .k = op->rows,
+                      .a = {.data = op->dout, .stride = op->outputs, .transposed = true},
+                      .b = {.data = op->in, .stride = op->inputs},
+                      .out = op->dweight,
+                      .out_stride = op->inputs,
+                      .out_dtype = LLMC_F32,
+                      .accumulate = op->accumulate};
+    return matmul(context, dweight, error);
+}
+
 } // namespace
 
+// out (rows, outputs) = in (rows, inputs) @ weight^T (inputs, outputs) + bias
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                            llmc_error *error) {
-    if (sm90::linear_serves(context, op)) return sm90::linear_forward(context, op, error);
-    Operand in = {op->in, op->inputs}, weight = {op->weight, op->inputs, true};
-    Matmul out = {op->dtype, op->rows, op->outputs, op->inputs, in,
-                  weight,    op->out,  op->outputs, op->dtype};
-    if (op->out_is_f32) out.out_dtype = LLMC_F32;
-    out.bias = op->bias;
+    Matmul out = {.dtype = op->dtype,
+                  .m = op->rows,
+                  .n = op->outputs,
+                  .k = op->inputs,
+                  .a = {.data = op->in, .stride = op->inputs},
+                  .b = {.data = op->weight, .stride = op->inputs, .transposed = true},
+                  .out = op->out,
+                  .out_stride = op->outputs,
+                  .out_dtype = op->out_is_f32 ? LLMC_F32 : op->dtype,
+                  .bias = op->bias};
     LLMC_TRY(matmul(context, out, error));
-    ActivationPass pass = {op->rows, op->outputs / halves_of(op->activation), op->out,
-                           op->activated, nullptr};
+    ActivationPass pass = {.rows = op->rows,
+                           .width = op->outputs / halves_of(op->activation),
+                           .preactivation = op->out,
+                           .activated = op->activated};
     return activate(context, op->dtype, op->activation, pass, error);
 }
 
 llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
     LLMC_TRY(input_gradient(context, op, error));
-    Operand dout = {op->dout, op->outputs, true}, in = {op->in, op->inputs};
-    Matmul dweight = {op->dtype, op->outputs, op->inputs, op->rows, dout,
-                      in,        op->dweight, op->inputs, LLMC_F32, op->accumulate};
-    return matmul(context, dweight, error);
+    return weight_gradient(context, op, error);
+}
+
+llmc_status hopper_linear_forward(const llmc_context *context, const llmc_linear_forward *op,
+                                  llmc_error *error) {
+    if (!sm90::linear_serves(context, op)) return linear_forward(context, op, error);
+    return sm90::linear_forward(context, op, error);
+}
+
+llmc_status hopper_linear_backward(const llmc_context *context, const llmc_linear_backward *op,
+                                   llmc_error *error) {
+    if (!sm90::input_gradient_serves(context, op)) return linear_backward(context, op, error);
+    LLMC_TRY(sm90::input_gradient(context, op, error));
+    return weight_gradient(context, op, error);
 }
 
 } // namespace llmc

@@ -85,11 +85,11 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
         for (int i = 0; i < N; i++) mean[r] += x[r][item][i];
         if (op.branch) S::write(op.sum, op, first_row + r, item, x[r][item]);
     }
-    if (op.centered) sum_over_block(mean, 0);
+    if (op.layer_norm) sum_over_block(mean, 0);
 
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
-        mean[r] = op.centered ? mean[r] / float(op.width) : 0;
+        mean[r] = op.layer_norm ? mean[r] / float(op.width) : 0;
 #pragma unroll
         for (int at = 0; at < ITEMS * N; at++) {
             float centered = x[r][at / N][at % N] - mean[r];
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, flo
         }
         sum_over_block(sums, turn);
         each_vector([&](int r, int item, int64_t at) {
-            float shift = op.centered ? sums[2 * r] * per_column : 0;
+            float shift = op.layer_norm ? sums[2 * r] * per_column : 0;
             float slope = sums[2 * r + 1] * per_column;
             auto result = [&](int i) {
                 return dx[r][item][i] +

@@ -26,6 +26,13 @@ llmc_status cross_entropy(const llmc_context *, const llmc_stored_logits *, cons
 llmc_status linear_cross_entropy(const llmc_context *, const llmc_linear_logits *,
                                  const llmc_loss *, llmc_error *);
 
+// Hopper's entries. Each hands the shapes that its kernels do not serve to the portable one above.
+llmc_status hopper_linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
+llmc_status hopper_linear_backward(const llmc_context *, const llmc_linear_backward *,
+                                   llmc_error *);
+llmc_status hopper_attention_forward(const llmc_context *, const llmc_attention *, llmc_error *);
+llmc_status hopper_attention_backward(const llmc_context *, const llmc_attention *, llmc_error *);
+
 // Calls `body` with std::integral_constant<int, 8> where every row allows 16-byte accesses, and
 // with 1 otherwise.
 template <typename Body, typename... Pointers>

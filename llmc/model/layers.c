@@ -36,7 +36,7 @@ static llmc_norm norm_of(const llmc_model *model, llmc_tensor_role role, int64_t
                          void *out, void *statistics) {
     return (llmc_norm){
         .dtype = model->dtype,
-        .centered = llmc_is_gpt2(&model->config),
+        .layer_norm = llmc_is_gpt2(&model->config),
         .rows = model->pass.rows,
         .width = model->config.width,
         .epsilon = (float)model->config.norm_epsilon,

@@ -8,7 +8,7 @@ typedef enum dx_place { DX_APART, DX_OVER_DRESIDUAL, DX_OVER_DOUT } dx_place;
 typedef struct norm_spec {
     int64_t rows, width;
     double mean, deviation;
-    bool centered, bias, branch, in_place, dresidual, accumulate;
+    bool layer_norm, bias, branch, in_place, dresidual, accumulate;
     dx_place dx;
 } norm_spec;
 
@@ -28,7 +28,7 @@ static void expect_forward(op_suite *suite, norm_case *c, const op_tensor *bias,
     c->moments = op_allocate(suite, rows, sizeof *c->moments);
     for (int64_t row = 0; row < rows; row++) {
         c->moments[row] = op_normalize(wanted + row * width, c->normalized + row * width,
-                                       c->weight->values, width, c->spec->centered, EPSILON);
+                                       c->weight->values, width, c->spec->layer_norm, EPSILON);
         if (bias) op_add_scaled(wanted + row * width, 1, bias->values, width);
         pairs[2 * row] = c->moments[row].mean;
         pairs[2 * row + 1] = c->moments[row].inverse_deviation;
@@ -58,7 +58,7 @@ static void check_forward(op_suite *suite, norm_case *c) {
     op_tensor *statistics = op_output(suite, "statistics", LLMC_F32, rows, 2);
     c->weight = op_randomize(suite, op_output(suite, "weight", dtype, 1, width), 1, 0.3);
     c->norm = (llmc_norm){dtype,
-                          spec->centered,
+                          spec->layer_norm,
                           rows,
                           width,
                           EPSILON,
@@ -99,9 +99,10 @@ static void check_backward(op_suite *suite, norm_case *c) {
     double *wanted_dx = dresidual ? op_initial(suite, dresidual) : op_doubles(suite, rows * width);
     double *wanted_dweight = op_initial(suite, dweight), *floors = op_doubles(suite, rows);
     for (int64_t row = 0; row < rows; row++) {
-        floors[row] = op_normalize_backward(
-            wanted_dx + row * width, wanted_dweight, dout->values + row * width,
-            c->normalized + row * width, c->weight->values, width, spec->centered, c->moments[row]);
+        floors[row] =
+            op_normalize_backward(wanted_dx + row * width, wanted_dweight,
+                                  dout->values + row * width, c->normalized + row * width,
+                                  c->weight->values, width, spec->layer_norm, c->moments[row]);
     }
     op_expect(suite, dx, wanted_dx,
               (op_limits){.tolerance = c->tolerance + op_rounding(dtype), .row_floors = floors});
@@ -124,7 +125,7 @@ static void check_norm(op_suite *suite, const void *untyped) {
 
 static void add_case(op_suite *suite, op_tier tier, const norm_spec *spec) {
     op_text text = {{0}};
-    op_append(&text, "%s rows=%lld D=%lld x=%g+-%g", spec->centered ? "layer" : "rms",
+    op_append(&text, "%s rows=%lld D=%lld x=%g+-%g", spec->layer_norm ? "layer" : "rms",
               (long long)spec->rows, (long long)spec->width, spec->mean, spec->deviation);
     op_flag(&text, "bias", spec->bias);
     op_flag(&text, "branch", spec->branch);
@@ -150,7 +151,7 @@ void op_norm_cases(op_suite *suite) {
     static const norm_spec VARIANTS[] = {
         {.mean = 0.5,
          .deviation = 1,
-         .centered = true,
+         .layer_norm = true,
          .bias = true,
          .branch = true,
          .in_place = true,
@@ -159,9 +160,9 @@ void op_norm_cases(op_suite *suite) {
          .accumulate = true},
         {.mean = 0.5, .deviation = 2, .dx = DX_OVER_DOUT},
         {.deviation = 0.003, .branch = true, .dresidual = true, .accumulate = true},
-        {.mean = 0.001, .deviation = 0.003, .centered = true, .bias = true},
+        {.mean = 0.001, .deviation = 0.003, .layer_norm = true, .bias = true},
         // A variance found as a difference of squares is lost here.
-        {.mean = 60, .deviation = 1, .centered = true, .dresidual = true, .dx = DX_OVER_DOUT},
+        {.mean = 60, .deviation = 1, .layer_norm = true, .dresidual = true, .dx = DX_OVER_DOUT},
         {.deviation = 1,
          .bias = true,
          .branch = true,

@@ -112,9 +112,9 @@ double *op_project(op_suite *suite, const op_tensor *x, const op_tensor *weight,
 }
 
 op_moments op_normalize(double *out, const double *x, const double *weight, int64_t width,
-                        bool centered, double epsilon) {
+                        bool layer_norm, double epsilon) {
     double mean = 0, variance = 0;
-    for (int64_t i = 0; centered && i < width; i++) mean += x[i];
+    for (int64_t i = 0; layer_norm && i < width; i++) mean += x[i];
     mean /= (double)width;
     for (int64_t i = 0; i < width; i++) variance += (x[i] - mean) * (x[i] - mean);
     op_moments moments = {mean, 1 / sqrt(variance / (double)width + epsilon)};
@@ -125,13 +125,13 @@ op_moments op_normalize(double *out, const double *x, const double *weight, int6
 }
 
 double op_normalize_backward(double *dx, double *dweight, const double *dout, const double *x,
-                             const double *weight, int64_t width, bool centered,
+                             const double *weight, int64_t width, bool layer_norm,
                              op_moments moments) {
     double total = 0, along = 0, squares = 0;
     for (int64_t i = 0; i < width; i++) {
         double normal = (x[i] - moments.mean) * moments.inverse_deviation, g = dout[i] * weight[i];
         dweight[i] += dout[i] * normal;
-        total += centered ? g : 0;
+        total += layer_norm ? g : 0;
         along += g * normal;
         squares += g * g;
     }

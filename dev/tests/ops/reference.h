@@ -38,10 +38,10 @@ typedef struct op_moments {
 
 // One row of LayerNorm or RMSNorm, without the bias.
 op_moments op_normalize(double *out, const double *x, const double *weight, int64_t width,
-                        bool centered, double epsilon);
+                        bool layer_norm, double epsilon);
 // Adds to dx and dweight, and returns the norm that dx would have if nothing in it cancelled.
 double op_normalize_backward(double *dx, double *dweight, const double *dout, const double *x,
-                             const double *weight, int64_t width, bool centered,
+                             const double *weight, int64_t width, bool layer_norm,
                              op_moments moments);
 
 // [rows]: sequences of `length` cut into documents of about `document_length`.

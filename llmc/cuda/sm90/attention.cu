@@ -46,15 +46,15 @@ bool has_strides(const llmc_heads &heads) {
 
 } // namespace
 
-bool attention_serves(const llmc_context *context, const llmc_attention *op, bool backward) {
+bool attention_serves(const llmc_attention *op, bool backward) {
     bool strided =
         has_strides(op->q) && has_strides(op->k) && has_strides(op->v) && has_strides(op->out);
     if (backward) {
         strided &= has_strides(op->dout) && has_strides(op->dq) && has_strides(op->dk) &&
                    has_strides(op->dv);
     }
-    return context->device->info.hopper_kernels && (op->head_size == 64 || op->head_size == 128) &&
-           strided && mma_attention_serves(op, backward);
+    return (op->head_size == 64 || op->head_size == 128) && strided &&
+           mma_attention_serves(op, backward);
 }
 
 llmc_status attention_forward(const llmc_context *context, const llmc_attention *op,

@@ -5,7 +5,7 @@
 
 namespace llmc::sm90 {
 
-bool attention_serves(const llmc_context *context, const llmc_attention *attention, bool backward);
+bool attention_serves(const llmc_attention *attention, bool backward);
 llmc_status attention_forward(const llmc_context *context, const llmc_attention *attention,
                               llmc_error *error);
 llmc_status attention_backward(const llmc_context *context, const llmc_attention *attention,

@@ -163,7 +163,7 @@ llmc_status with_activation(const llmc_context *context, const llmc_linear_backw
 
 bool input_gradient_serves(const llmc_context *context, const llmc_linear_backward *op) {
     double tolerated = op->dbias ? TOLERATED_WASTE_WITH_SUMS : TOLERATED_WASTE;
-    return suits_tma(context, op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
+    return suits_tma(op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
                      op->preactivation, op->din) &&
            fills_tiles(op->rows, op->outputs) &&
            (op->activation != LLMC_ACTIVATION_NONE ||

@@ -91,8 +91,8 @@ llmc_status with_swiglu(const llmc_context *context, const llmc_linear_forward *
 
 bool linear_serves(const llmc_context *context, const llmc_linear_forward *op) {
     bool gated = op->activation == LLMC_ACTIVATION_SWIGLU;
-    return suits_tma(context, op->dtype, op->inputs | op->outputs >> gated, op->in, op->weight,
-                     op->bias, op->out, op->activated) &&
+    return suits_tma(op->dtype, op->inputs | op->outputs >> gated, op->in, op->weight, op->bias,
+                     op->out, op->activated) &&
            fills_tiles(op->rows, op->inputs) && !op->out_is_f32 && !(gated && op->bias) &&
            (op->activation != LLMC_ACTIVATION_NONE ||
             wasted_share(context, op->rows, op->outputs) < TOLERATED_WASTE);

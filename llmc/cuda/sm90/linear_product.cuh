@@ -9,10 +9,8 @@ namespace llmc::sm90 {
 
 // Whether the TMA can take these matrices; `widths` is the bitwise or of their widths.
 template <typename... Pointers>
-bool suits_tma(const llmc_context *context, llmc_dtype dtype, int64_t widths,
-               Pointers... pointers) {
-    return context->device->info.hopper_kernels && dtype == LLMC_BF16 && widths % 8 == 0 &&
-           (is_aligned(pointers, 16) && ...);
+bool suits_tma(llmc_dtype dtype, int64_t widths, Pointers... pointers) {
+    return dtype == LLMC_BF16 && widths % 8 == 0 && (is_aligned(pointers, 16) && ...);
 }
 
 constexpr int COLUMNS = 256;
