@@ -1,5 +1,5 @@
 // Stands in for this folder in a build for other cards. Such a build's devices never have
-// hopper_kernels, so only the `serves` questions are ever asked.
+// hopper_kernels, so none of this is ever called.
 #include "llmc/cuda/loss/head.cuh"
 #include "llmc/cuda/sm90/attention.cuh"
 #include "llmc/cuda/sm90/linear.cuh"
@@ -10,7 +10,7 @@ static llmc_status absent(llmc_error *error) {
     return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "this build has no kernels for Hopper");
 }
 
-bool attention_serves(const llmc_context *, const llmc_attention *, bool) { return false; }
+bool attention_serves(const llmc_attention *, bool) { return false; }
 bool linear_serves(const llmc_context *, const llmc_linear_forward *) { return false; }
 bool input_gradient_serves(const llmc_context *, const llmc_linear_backward *) { return false; }
 
