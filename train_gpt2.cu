@@ -18,6 +18,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "llmc/cli/process.h"
 #include "llmc/cli/train_job.h"
 
 #ifndef DEFAULT_DEVICE
@@ -280,16 +281,20 @@ static llmc_status train(llmc_train_job *job, llmc_error *error) {
 }
 
 int main(int argc, char **argv) {
+    llmc_reserve_standard_streams();
     llmc_train_job job = {0};
     llmc_arguments arguments =
         llmc_parse_train_flags(LLMC_FOR_TRAINING, DEFAULT_DEVICE, argc, argv, &job.flags);
     if (arguments.finished) return arguments.exit_status; // --help, or a wrong flag
     setvbuf(stdout, NULL, _IOLBF, 0);
+    // With -o, the result is the folder, and losing the output is no failure: Ctrl-C ends a `tee`
+    // first, and the save must outlive it.
+    if (job.flags.folder) llmc_survive_failed_writes();
 
     llmc_error error;
     llmc_status status = train(&job, &error);
     // An error is printed before anything is closed: a launcher kills every rank once one has left.
-    int exit_status = llmc_exit_status(status, &error);
+    int exit_status = status == LLMC_OK && job.flags.folder ? 0 : llmc_exit_status(status, &error);
     llmc_job_close(&job);
     return exit_status;
 }

@@ -37,7 +37,7 @@ static llmc_status open_copy(void) {
     return status;
 }
 
-// A run falls back to the checkpoint before on these two alone.
+// A flip in a listed name makes it that of an absent file.
 static bool is_damage(llmc_status status) {
     return status == LLMC_ERROR_DATA || status == LLMC_ERROR_FILE;
 }
@@ -129,16 +129,55 @@ static bool a_later_format_is_not_taken_for_damage(void) {
     return true;
 }
 
-static bool a_disk_with_no_room_is_refused(void) {
-    CHECK_OK(llmc_run_check_room(".", 1, &error));
-    CHECK_FAILS(llmc_run_check_room(".", UINT64_MAX, &error), LLMC_ERROR_FILE, "MiB free");
+static bool a_run_that_could_not_save_is_refused(void) {
+    llmc_trainer_state state = {.fingerprint = (char[]){""}};
+    CHECK_OK(llmc_run_try_saving(".", 1, &state, &error));
+    CHECK_FAILS(llmc_run_try_saving(".", UINT64_MAX, &state, &error), LLMC_ERROR_FILE, "MiB free");
+    state.tokens = LLMC_LARGEST_COUNT + 1;
+    CHECK_FAILS(llmc_run_try_saving(".", 1, &state, &error), LLMC_ERROR_DATA, "not be read back");
+    return true;
+}
+
+static llmc_status read_constant(void *user, llmc_tensor_state state, int64_t tensor, int64_t first,
+                                 int64_t count, float *values, llmc_error *why) {
+    (void)state, (void)tensor, (void)first, (void)why;
+    for (int64_t i = 0; i < count; i++) values[i] = *(float *)user;
+    return LLMC_OK;
+}
+
+static bool a_checkpoint_that_would_not_open_is_not_kept(void) {
+    llmc_config config = {sizeof config, LLMC_FAMILY_LLAMA, 9, 4, 1, 8, .heads = 2};
+    float value = -1; // no second moment is negative
+    llmc_checkpoint_contents contents = {.config = &config,
+                                         .read = read_constant,
+                                         .user = &value,
+                                         .state = {.step = 1, .fingerprint = (char[]){""}}};
+    CHECK_OK(llmc_config_complete(&config, &error));
+    CHECK_FAILS(llmc_run_add("unread", &contents, &error), LLMC_ERROR_NUMERIC, "its moments");
+    value = 1;
+    contents.state.tokens = LLMC_LARGEST_COUNT + 1;
+    CHECK_FAILS(llmc_run_add("unread", &contents, &error), LLMC_ERROR_DATA, "not be read back");
+    CHECK(rmdir("unread") == 0);
+    return true;
+}
+
+// A line for each file of a corpus with very many.
+static bool a_long_fingerprint_is_read_back(void) {
+    enum { BYTES = 65 << 20 };
+    llmc_trainer_state state = {.fingerprint = calloc(BYTES + 1, 1)};
+    CHECK(state.fingerprint);
+    memset(state.fingerprint, 'x', BYTES);
+    llmc_status status = llmc_run_try_saving(".", 1, &state, &error);
+    free(state.fingerprint);
+    CHECK_OK(status);
     return true;
 }
 
 static int run_tests(void) {
     return RUN(checksums_are_xxh64) + RUN(every_cut_and_flip_is_caught) +
            RUN(sound_files_with_wrong_contents_are_refused) +
-           RUN(a_later_format_is_not_taken_for_damage) + RUN(a_disk_with_no_room_is_refused);
+           RUN(a_later_format_is_not_taken_for_damage) + RUN(a_run_that_could_not_save_is_refused) +
+           RUN(a_checkpoint_that_would_not_open_is_not_kept) + RUN(a_long_fingerprint_is_read_back);
 }
 
 int main(void) { return run_in_scratch_folder(run_tests); }

@@ -5,7 +5,7 @@ source dev/tests/trainer/harness.sh
 
 copy() { cp -r "$root/dev/reference/checkpoints/$1" model; }
 set_key() { sed -i "s/\"$1\": [^,]*/\"$1\": $2/" model/config.json; }
-is_refused() { refused 1 "$1" llmc convert model export && [[ -z $(compgen -G 'export*') ]]; }
+is_refused() { refused 1 "$1" llmc convert model export && [[ -z $(find . -name '*export*') ]]; }
 
 # index FILE: moves the weights to a.safetensors, and writes an index that puts them all in FILE.
 index() {
@@ -87,6 +87,60 @@ nothing_is_overwritten_or_left_behind() {
         ulimit -f 100
         is_refused 'model.safetensors: cannot write'
     )
+}
+
+other_formats_are_not_faked() {
+    copy llama
+    refused 2 'convert_hf_to_gguf.py FOLDER --outfile new/model.GGUF' llmc convert model new/model.GGUF
+    refused 2 'name a folder' llmc convert model new/model.safetensors
+    [[ ! -e new ]]
+    llmc convert model folder.gguf/
+}
+
+an_empty_folder_is_filled_where_it_is() {
+    copy llama
+    llmc convert model fresh
+    mkdir -m 2750 private
+    mkdir here
+    ln -s private link
+    llmc convert model link
+    equal "$(stat -c %a private)" 2750
+    diff -r fresh private
+    (cd here && llmc convert ../model . && [[ -f config.json ]])
+    ln -s nowhere broken
+    refused 1 'broken: already exists' llmc convert model broken
+}
+
+# start_big DESTINATION: a conversion of 4 GB of zeros, frozen once it has begun to write
+start_big() {
+    { little_endian 32 20240326 3 8 1000000 1 1 1024 1000000 && head -c 992 /dev/zero; } >big.bin
+    truncate -s $((1024 + 4 * 1024 * (1000000 + 8 + 12 * 1024 + 15))) big.bin
+    "$root/bin/llmc" convert big.bin "$1" &
+    until [[ $(find . -path '*.llmc-draft/model.safetensors') ]]; do kill -0 $!; done
+    kill -STOP $!
+}
+
+signals_and_second_copies_leave_all_or_nothing() {
+    copy llama
+    llmc convert model whole
+    mkdir out empty
+    local destination status
+    for destination in out/new empty; do
+        start_big $destination
+        refused 1 'another llmc is writing it' llmc convert model $destination || kill -KILL $!
+        kill -TERM $! && kill -CONT $!
+        wait $! || status=$?
+        equal "$status" 143
+        equal "$(ls -A ${destination%/new})" ''
+
+        start_big $destination
+        kill -KILL $!
+        wait $! || true
+        [[ ! -e $destination/config.json ]]
+        llmc convert model $destination
+        diff -r whole $destination
+        equal "$(find . -name '*.llmc-*')" ''
+    done
 }
 
 foreign_files_are_named() {
@@ -183,6 +237,8 @@ an_index_stays_in_its_folder() {
 }
 
 run_tests exports_still_match_the_references llm_c_files_round_trip the_tokenizer_travels \
+    other_formats_are_not_faked an_empty_folder_is_filled_where_it_is \
+    signals_and_second_copies_leave_all_or_nothing \
     a_tokenizer_gets_a_config_or_keeps_its_own llm_c_tokenizers_are_known_by_content \
     nothing_is_overwritten_or_left_behind foreign_files_are_named tensors_must_fit_the_config \
     special_ids_survive wrappers_in_names_are_dropped an_adapter_is_never_ignored an_index_stays_in_its_folder

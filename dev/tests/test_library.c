@@ -125,11 +125,77 @@ static bool a_resumed_loop_takes_the_same_steps(void) {
     CHECK(start(&loaded, folder) && loaded.info.has_weights);
     CHECK(learn(&loaded, 0) && agree(&loaded, &whole));
 
-    CHECK(remove("resumed/run/step_00000030/optimizer.safetensors") == 0);
+    const char *moments = "resumed/run/latest/optimizer.safetensors";
+    CHECK(remove(moments) == 0);
+    CHECK_FAILS(llmc_model_resume(second.model, folder, &second.at, &error), LLMC_ERROR_FILE,
+                "cannot go on from step 30");
+    CHECK(put_text(moments, "damaged"));
     CHECK_OK(llmc_model_resume(second.model, folder, &second.at, &error));
     CHECK(second.at.step == 10 && learn(&second, 30) && agree(&second, &whole));
     CHECK_OK(llmc_model_save(second.model, NULL, folder, &second.at, &error));
     finish(&whole), finish(&first), finish(&second), finish(&loaded);
+    return true;
+}
+
+static bool resuming_drops_a_step_under_way(void) {
+    llmc_error error;
+    learner whole, rolled_back;
+    CHECK(start(&whole, "demo") && learn(&whole, 4));
+    CHECK(start(&rolled_back, "demo") && learn(&rolled_back, 2));
+    CHECK_OK(llmc_model_save(rolled_back.model, NULL, "rolled", &rolled_back.at, &error));
+    llmc_batch batch = {sizeof batch, 1, 4, whole.ids, .targets = whole.ids + 1};
+    CHECK_OK(llmc_model_accumulate(rolled_back.model, &batch, 0, &error));
+    CHECK_OK(llmc_model_resume(rolled_back.model, "rolled", &rolled_back.at, &error));
+    CHECK(learn(&rolled_back, 4) && agree(&rolled_back, &whole));
+    finish(&whole), finish(&rolled_back);
+    return true;
+}
+
+// Each pair has tensors of the same shapes.
+static bool resuming_compares_the_whole_shape(void) {
+    llmc_error error;
+    const llmc_config llama = {sizeof llama, LLMC_FAMILY_LLAMA, 9, 4, 1, 8, .heads = 2};
+    llmc_config more_heads = llama, other_theta = llama, gpt2 = llama;
+    more_heads.heads = 4;
+    other_theta.rope_theta = gpt2.rope_theta = 500;
+    gpt2.family = LLMC_FAMILY_GPT2;
+    const struct {
+        const llmc_config *saved, *resumed;
+        const char *refusal;
+    } cases[] = {{&llama, &more_heads, "its heads was 2, and is now 4"},
+                 {&llama, &other_theta, "its rope_theta was 10000, and is now 500"},
+                 {&gpt2, &gpt2, NULL}}; // it has no RoPE, so its theta is not saved
+    llmc_device *device;
+    CHECK_OK(llmc_cpu_open(NULL, &device, &error));
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        llmc_model *saved, *resumed;
+        llmc_run_position at = {sizeof at, .step = 1};
+        CHECK_OK(llmc_model_create(device, cases[i].saved, NULL, &saved, &error));
+        CHECK_OK(llmc_model_create(device, cases[i].resumed, NULL, &resumed, &error));
+        CHECK_OK(llmc_model_randomize(saved, 1, &error));
+        CHECK_OK(llmc_remove("shapes", &error));
+        CHECK_OK(llmc_model_save(saved, NULL, "shapes", &at, &error));
+        CHECK_FAILS(llmc_model_resume(resumed, "shapes", &at, &error),
+                    cases[i].refusal ? LLMC_ERROR_DATA : LLMC_OK, cases[i].refusal);
+        llmc_model_destroy(saved), llmc_model_destroy(resumed);
+    }
+    llmc_device_close(device);
+    return true;
+}
+
+static bool saving_changes_no_file_of_the_callers(void) {
+    llmc_error error;
+    learner l;
+    CHECK(start(&l, "demo") && put_text("mine/step_00000000.tmp/notes", "mine"));
+    CHECK_FAILS(llmc_model_save(l.model, NULL, "mine", &l.at, &error), LLMC_ERROR_FILE,
+                "step_00000000.tmp that llmc did not write");
+    CHECK(llmc_is_file("mine/step_00000000.tmp/notes"));
+    CHECK_OK(llmc_model_save(l.model, NULL, "own", &l.at, &error));
+    CHECK_FAILS(llmc_model_save(l.model, NULL, "own/latest", &l.at, &error), LLMC_ERROR_FILE,
+                "is one checkpoint");
+    CHECK_FAILS(llmc_model_resume(l.model, "own/latest", &l.at, &error), LLMC_ERROR_FILE,
+                "is one checkpoint");
+    finish(&l);
     return true;
 }
 
@@ -192,6 +258,8 @@ static bool wrong_calls_give_a_status_and_a_message(void) {
 static int tests(void) {
     int failed = RUN(text_makes_a_round_trip_in_buffers_of_any_size);
     failed += RUN(a_resumed_loop_takes_the_same_steps);
+    failed += RUN(resuming_drops_a_step_under_way) + RUN(resuming_compares_the_whole_shape);
+    failed += RUN(saving_changes_no_file_of_the_callers);
     failed += RUN(two_models_run_on_two_threads);
     failed += RUN(wrong_calls_give_a_status_and_a_message);
     return failed;

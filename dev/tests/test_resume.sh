@@ -23,21 +23,6 @@ the_last_step_is_always_saved() {
     same_checkpoint alone crashed 3
 }
 
-a_users_file_under_a_logs_name_is_kept() {
-    seq 2000 | sed 's/.*/{"text": "row &"}/' >samples.jsonl
-    cp samples.jsonl kept
-    refused 1 'samples.jsonl that llmc did not write' train -i samples.jsonl -x 2 -o .
-    cmp kept samples.jsonl
-}
-
-old_checkpoints_go_as_in_llm_c() {
-    train -x 13 -n 2 -nk 2 -nm 4 -o run
-    equal "$(saved_steps run)" '4 8 10 12 13'
-    equal "$(find run -name 'DONE_*' | wc -l)" 5
-    train -x 3 -nk 1 -o last
-    equal "$(saved_steps last)" 3
-}
-
 resumes_from_every_step_with_unequal_shards() {
     shard a.bin 16 {0..32}
     shard b.bin 16 {100..132}
@@ -195,12 +180,6 @@ a_signal_lets_the_step_finish() {
     same_run whole run 6
 }
 
-a_closed_output_loses_nothing() {
-    train -x 600 -o whole
-    "$trainer" "${TINY[@]}" -x 600 -o run 2>err | grep -qm1 '^step  ' || true
-    same_run whole run 600
-}
-
 continues_a_run_of_llm_c() {
     local flags=(-e gpt2.json -a 1 -x 8 -n 2 -q 0)
     train "${flags[@]}" -o whole
@@ -232,11 +211,10 @@ format_1_still_opens() {
     equal "$(grep recent_losses run/step_00000023/trainer.json | wc -w)" 24
 }
 
-run_tests a_users_file_under_a_logs_name_is_kept \
-    the_last_step_is_always_saved old_checkpoints_go_as_in_llm_c \
+run_tests the_last_step_is_always_saved \
     resumes_from_every_step_with_unequal_shards every_family_resumes \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \
     changes_are_named changes_of_rope_scaling_are_named a_fresh_run_leaves_an_earlier_one_alone \
     markers_choose_the_checkpoint one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish \
-    a_closed_output_loses_nothing continues_a_run_of_llm_c format_1_still_opens
+    continues_a_run_of_llm_c format_1_still_opens

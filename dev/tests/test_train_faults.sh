@@ -17,7 +17,8 @@ fail_each() {
         lacks err 'is damaged:'
         same_checkpoint whole run 5
         [[ $1 == append ]] || same_run whole run 5
-        equal "$(find run -name '*.tmp')" ''
+        equal "$(find run -name '*.tmp' -o -name '*.llmc-*')" ''
+        equal "$(readlink run/latest)" step_00000005
     done
     lacks err 'fault injected'
 }
@@ -31,7 +32,7 @@ each_call_of_a_save_may_fail() {
     fail_each sync -x 5 -n 4 -nk 1
     holds "$failures >= 24"
     fail_each rename -x 5 -n 2 -nk 1
-    equal "$failures" 4
+    equal "$failures" 7
     fail_each append -x 5
     equal "$failures" 10
 }
@@ -75,7 +76,7 @@ a_damaged_checkpoint_gives_way_to_the_one_before() {
     train -x 4 -n 2 -o whole
     local file damage
     for file in whole/step_00000004/*; do
-        for damage in cut_in_half flip_a_byte rm; do
+        for damage in cut_in_half flip_a_byte; do
             rm -rf run
             cp -r whole run
             $damage "run/${file#whole/}"

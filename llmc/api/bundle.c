@@ -24,18 +24,20 @@ static llmc_status describe_demo(llmc_model_source *source, llmc_error *error) {
 
 llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_notice *notice,
                             llmc_error *error) {
-    int64_t newest = -1;
     bool has_config = llmc_is_model_folder(name);
-    if (llmc_is_folder(name) && !has_config) {
-        LLMC_TRY(llmc_run_newest(name, INT64_MAX, &newest, error));
-    }
-    if (newest >= 0) {
-        return llmc_run_open(name, INT64_MAX, true, checkpoint, notice, error);
+    if (llmc_is_run_folder(name)) {
+        LLMC_TRY(llmc_run_open(name, INT64_MAX, true, checkpoint, notice, error));
+        if (!has_config) return LLMC_OK;
+        llmc_error note;
+        llmc_set_message(&note, "%s has a config.json and a run's checkpoints: the model is %s",
+                         name, checkpoint->source.path);
+        notice(note.message);
+        return LLMC_OK;
     }
     if (strcmp(name, LLMC_DEMO_MODEL) == 0 && !has_config) {
         return describe_demo(&checkpoint->source, error);
     }
-    return llmc_source_open(&checkpoint->source, name, error);
+    return llmc_checkpoint_open_model(checkpoint, name, notice, error);
 }
 
 // ---- Its tokenizer

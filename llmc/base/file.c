@@ -167,6 +167,17 @@ llmc_status llmc_read_file(const char *path, size_t limit, char **bytes, size_t 
     return status;
 }
 
+llmc_status llmc_read_head(const char *path, char *text, size_t capacity, size_t *size,
+                           llmc_error *error) {
+    llmc_file file = {0};
+    LLMC_TRY(llmc_file_open(&file, path, error));
+    *size = file.size < capacity ? file.size : capacity - 1;
+    text[*size] = '\0';
+    llmc_status status = llmc_file_read(&file, 0, text, *size, error);
+    llmc_file_close(&file);
+    return status;
+}
+
 llmc_status llmc_write_file(const char *path, const void *bytes, size_t size, llmc_error *error) {
     llmc_file file = {0};
     LLMC_TRY(llmc_file_create(&file, path, error));

@@ -52,6 +52,9 @@ llmc_status llmc_file_lock(llmc_file *lock, const char *path, llmc_lock_outcome 
 // The caller frees `*bytes`, which ends in an uncounted NUL. A file over `limit` is not read.
 llmc_status llmc_read_file(const char *path, size_t limit, char **bytes, size_t *size,
                            llmc_error *error);
+// Reads what fits of a file's start into `text`, with a NUL after it, and gives its bytes.
+llmc_status llmc_read_head(const char *path, char *text, size_t capacity, size_t *size,
+                           llmc_error *error);
 // Creates, writes and syncs.
 llmc_status llmc_write_file(const char *path, const void *bytes, size_t size, llmc_error *error);
 // Renames a file or a folder, then syncs the folder that holds `to`.
@@ -74,9 +77,12 @@ typedef llmc_status llmc_file_visitor(void *user, const char *path, llmc_error *
 llmc_status llmc_walk_files(const char *folder, llmc_file_visitor *visit, void *user,
                             llmc_error *error);
 
+// Whether anything has this name, even a broken link.
+bool llmc_exists(const char *path);
 // These follow links.
 bool llmc_is_file(const char *path);
 bool llmc_is_folder(const char *path);
+bool llmc_has_file(const char *folder, const char *name);
 
 // `path` has LLMC_PATH_BYTES, and may be one of the other arguments.
 llmc_status llmc_path_format(char *path, llmc_error *error, const char *format, ...)

@@ -7,6 +7,11 @@
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
 
+bool llmc_exists(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0;
+}
+
 bool llmc_is_file(const char *path) {
     struct stat facts;
     return stat(path, &facts) == 0 && S_ISREG(facts.st_mode);
@@ -15,6 +20,11 @@ bool llmc_is_file(const char *path) {
 bool llmc_is_folder(const char *path) {
     struct stat facts;
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+bool llmc_has_file(const char *folder, const char *name) {
+    char path[LLMC_PATH_BYTES];
+    return llmc_path_join(path, folder, name, NULL) == LLMC_OK && llmc_is_file(path);
 }
 
 llmc_status llmc_path_format(char *path, llmc_error *error, const char *format, ...) {

@@ -15,6 +15,12 @@ static llmc_status hidden_path(char *path, const char *folder, const char *name,
     return llmc_path_join(path, folder, path, error);
 }
 
+bool llmc_is_staging_name(const char *entry, const char *name) {
+    char start[LLMC_PATH_BYTES];
+    return hidden_path(start, "", name, "", NULL) == LLMC_OK &&
+           strncmp(entry, start, strlen(start)) == 0;
+}
+
 static void enter(llmc_staging *staging) {
     while (atomic_exchange(&staging->is_busy, true)) llmc_sleep(0.001);
 }
@@ -62,7 +68,7 @@ static llmc_status finish_commit(llmc_staging *staging, llmc_error *error) {
 }
 
 static llmc_status publish(llmc_staging *staging, llmc_error *error) {
-    if (!staging->commit[0]) return move_into_place(staging->draft, staging->destination, error);
+    if (!staging->is_set) return move_into_place(staging->draft, staging->destination, error);
     LLMC_TRY(llmc_sync_folder(staging->draft, error));
     LLMC_TRY(llmc_rename(staging->draft, staging->commit, error));
     return finish_commit(staging, error);
@@ -103,7 +109,7 @@ static llmc_status take_draft(llmc_staging *staging, const char *folder, const c
 
 static llmc_status open_one(llmc_staging *staging, const char *destination, llmc_error *error) {
     char folder[LLMC_PATH_BYTES];
-    staging->commit[0] = '\0';
+    staging->is_set = false;
     LLMC_TRY(llmc_path_format(staging->destination, error, "%s", destination));
     LLMC_TRY(llmc_path_parent(folder, destination, error));
     return take_draft(staging, folder, llmc_path_name(destination), destination, error);
@@ -129,6 +135,7 @@ static llmc_status open_set(llmc_staging *staging, const char *folder, const cha
 llmc_status llmc_staging_open_set(llmc_staging *staging, const char *folder, const char *name,
                                   const char *last, llmc_error *error) {
     enter(staging);
+    staging->is_set = true;
     staging->last = last;
     return leave(staging, open_set(staging, folder, name, error));
 }

@@ -15,7 +15,8 @@
 typedef struct llmc_staging {
     char draft[LLMC_PATH_BYTES];       // where the caller writes
     char destination[LLMC_PATH_BYTES]; // of a set, its folder
-    char commit[LLMC_PATH_BYTES];      // empty unless it is a set
+    bool is_set;
+    char commit[LLMC_PATH_BYTES]; // of a set alone, as is the next
     const char *last;
     llmc_file lock;
     atomic_bool is_busy; // another thread may call llmc_staging_abandon
@@ -43,6 +44,8 @@ void llmc_staging_abandon(llmc_staging *staging);
 // For readers: whether the folder holds part of a new set, and perhaps part of the old one. That
 // lasts a moment, or after a kill until the set is opened again.
 bool llmc_set_is_half_published(const char *folder, const char *name);
+// Whether a folder's entry is one of the hidden names for `name`.
+bool llmc_is_staging_name(const char *entry, const char *name);
 
 // Writes a whole file in this way. Where `path` is a link, its target is replaced.
 llmc_status llmc_replace_file(const char *path, const void *bytes, size_t size, llmc_error *error);

@@ -16,6 +16,12 @@ size_t llmc_utf8_length(const char *text, size_t size) {
     return length;
 }
 
+bool llmc_utf8_is_control(const char *character, size_t length) {
+    const unsigned char *bytes = (const unsigned char *)character;
+    if (length == 2) return bytes[0] == 0xc2 && bytes[1] < 0xa0; // U+0080 to U+009F
+    return bytes[0] == 0x7f || (bytes[0] < ' ' && bytes[0] != '\t' && bytes[0] != '\n');
+}
+
 size_t llmc_utf8_write(char *to, uint32_t code) {
     size_t bytes = 1u + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
     for (size_t i = bytes - 1; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));

@@ -1,12 +1,14 @@
 #include "llmc/checkpoint/checkpoint.h"
 
-#include <math.h>
+#include <float.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/checkpoint/checksums.h"
+#include "llmc/checkpoint/shape.h"
 
 #define WEIGHTS_FILE "model.safetensors"
 #define OPTIMIZER_FILE "optimizer.safetensors"
@@ -46,9 +48,11 @@ static llmc_status read_finite(const llmc_checkpoint_contents *contents, llmc_te
                                int64_t tensor, int64_t first, int64_t count, float *values,
                                llmc_error *error) {
     LLMC_TRY(contents->read(contents->user, state, tensor, first, count, values, error));
-    int64_t finite = 0;
-    for (int64_t i = 0; i < count; i++) finite += isfinite(values[i]) != 0;
-    if (finite == count) return LLMC_OK;
+    // What llmc_model_fill takes.
+    float least = state == LLMC_STATE_SECOND_MOMENT ? 0 : -FLT_MAX;
+    int64_t in_range = 0;
+    for (int64_t i = 0; i < count; i++) in_range += (values[i] >= least) & (values[i] <= FLT_MAX);
+    if (in_range == count) return LLMC_OK;
     llmc_tensor_info info = {.size = sizeof info};
     LLMC_TRY(llmc_tensor_describe(contents->config, tensor, &info, error));
     return LLMC_FAIL(error, LLMC_ERROR_NUMERIC, "%s or its moments have overflowed", info.name);
@@ -90,6 +94,20 @@ static llmc_status write_optimizer(const char *path, const llmc_checkpoint_conte
     return llmc_safetensors_finish(&writer, status, error);
 }
 
+static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error);
+
+// Reads the state and the headers as a resume would, so that none of its limits is met only then.
+static llmc_status read_back(const char *folder, const llmc_config *config, llmc_error *error) {
+    llmc_checkpoint written = {0};
+    llmc_status status = open_files(&written, folder, error);
+    if (status == LLMC_OK) {
+        status = llmc_check_same_shape(config, &written.source.config, folder, error);
+    }
+    llmc_checkpoint_close(&written);
+    if (status == LLMC_OK) return LLMC_OK;
+    return LLMC_FAIL(error, status, "it could not be read back: %s", llmc_message(error));
+}
+
 llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_contents *contents,
                                   llmc_error *error) {
     llmc_export model = {.config = contents->config,
@@ -103,6 +121,7 @@ llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_cont
     LLMC_TRY(write_optimizer(path, contents, error));
     LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
     LLMC_TRY(llmc_trainer_state_write(&contents->state, path, error));
+    LLMC_TRY(read_back(folder, contents->config, error));
     LLMC_TRY(llmc_checksums_write(folder, TRAINER_FILE, error));
     return llmc_sync_folder(folder, error);
 }
@@ -123,18 +142,11 @@ static llmc_status find_moment(const llmc_checkpoint *checkpoint, int64_t index,
     return LLMC_OK;
 }
 
-static llmc_status open_source(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
-    LLMC_TRY(llmc_source_open(&checkpoint->source, folder, error));
-    if (checkpoint->source.has_weights) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds no weights", folder);
-}
-
 static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
     char path[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_checksums_verify(folder, TRAINER_FILE, NULL, error));
     LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
     LLMC_TRY(llmc_trainer_state_read(&checkpoint->state, path, error));
-    LLMC_TRY(open_source(checkpoint, folder, error));
+    LLMC_TRY(llmc_source_open(&checkpoint->source, folder, error));
     LLMC_TRY(llmc_path_join(path, folder, OPTIMIZER_FILE, error));
     LLMC_TRY(llmc_safetensors_open(&checkpoint->optimizer, path, error));
     const llmc_stored_tensor *stored;
@@ -146,17 +158,45 @@ static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, l
 
 llmc_status llmc_checkpoint_open(llmc_checkpoint *checkpoint, const char *folder,
                                  llmc_error *error) {
-    llmc_status status = open_files(checkpoint, folder, error);
+    llmc_status status =
+        llmc_checksums_visit(folder, TRAINER_FILE, llmc_checksum_verify, NULL, error);
+    checkpoint->is_verified = status == LLMC_OK;
+    if (status == LLMC_OK) status = open_files(checkpoint, folder, error);
     if (status != LLMC_OK) llmc_checkpoint_close(checkpoint);
     return status;
 }
 
-llmc_status llmc_checkpoint_open_weights(llmc_checkpoint *checkpoint, const char *folder,
-                                         llmc_error *error) {
-    llmc_status status = llmc_checksums_verify(folder, TRAINER_FILE, WEIGHTS_FILE, error);
-    if (status == LLMC_OK) status = open_source(checkpoint, folder, error);
-    if (status != LLMC_OK) llmc_checkpoint_close(checkpoint);
-    return status;
+static llmc_status verify_model_file(void *user, const char *path, uint64_t checksum,
+                                     llmc_error *error) {
+    llmc_notice **notice = user;
+    const char *name = llmc_path_name(path);
+    bool is_unused = strcmp(name, OPTIMIZER_FILE) == 0 || strcmp(name, TRAINER_FILE) == 0;
+    if (is_unused || !llmc_exists(path)) return LLMC_OK;
+    llmc_status status = llmc_checksum_verify(NULL, path, checksum, error);
+    if (status != LLMC_ERROR_DATA || llmc_ends_with(name, ".safetensors")) return status;
+    llmc_error note;
+    llmc_set_message(&note, "%s has changed since it was saved, and is used as it is now", path);
+    (*notice)(note.message);
+    return LLMC_OK;
+}
+
+llmc_status llmc_checkpoint_open_model(llmc_checkpoint *checkpoint, const char *name,
+                                       llmc_notice *notice, llmc_error *error) {
+    const llmc_model_source *source = &checkpoint->source;
+    checkpoint->is_verified = false;
+    llmc_status status = llmc_source_open(&checkpoint->source, name, error);
+    if (source->kind != LLMC_SOURCE_FOLDER || !llmc_has_file(source->path, LLMC_CHECKSUMS_FILE)) {
+        return status;
+    }
+    // Also after a failure, since damage is the likelier cause of that.
+    llmc_error cause;
+    llmc_status verified =
+        llmc_checksums_visit(source->path, TRAINER_FILE, verify_model_file, &notice, &cause);
+    if (verified == LLMC_OK) return status;
+    llmc_checkpoint_close(checkpoint);
+    const char *advice = ". If it was changed on purpose, delete " LLMC_CHECKSUMS_FILE;
+    return LLMC_FAIL(error, verified, "%s%s", cause.message,
+                     verified == LLMC_ERROR_DATA ? advice : "");
 }
 
 typedef struct moment_reader {
@@ -192,4 +232,37 @@ void llmc_checkpoint_close(llmc_checkpoint *checkpoint) {
     llmc_source_close(&checkpoint->source);
     llmc_trainer_state_free(&checkpoint->state);
     llmc_safetensors_close(&checkpoint->optimizer);
+}
+
+// ---- Whose files they are
+
+bool llmc_is_checkpoint(const char *folder) {
+    return llmc_has_file(folder, LLMC_CHECKSUMS_FILE) ||
+           (llmc_has_file(folder, TRAINER_FILE) && llmc_has_file(folder, OPTIMIZER_FILE));
+}
+
+typedef struct name_search {
+    const char *name;
+    bool is_listed;
+} name_search;
+
+static llmc_status match_name(void *user, const char *path, uint64_t checksum, llmc_error *error) {
+    (void)checksum, (void)error;
+    name_search *search = user;
+    search->is_listed |= strcmp(llmc_path_name(path), search->name) == 0;
+    return LLMC_OK;
+}
+
+static llmc_status refuse_unlisted(void *user, const char *folder, const char *name,
+                                   llmc_error *error) {
+    (void)user;
+    name_search search = {name, .is_listed = strcmp(name, LLMC_CHECKSUMS_FILE) == 0};
+    LLMC_TRY(llmc_checksums_visit(folder, TRAINER_FILE, match_name, &search, error));
+    if (search.is_listed) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: holds %s, which llmc did not write", folder,
+                     name);
+}
+
+llmc_status llmc_checkpoint_check_owner(const char *folder, llmc_error *error) {
+    return llmc_list_folder(folder, refuse_unlisted, NULL, error);
 }

@@ -39,13 +39,12 @@ llmc_status llmc_checksums_write(const char *folder, const char *last, llmc_erro
     return status;
 }
 
-static llmc_status verify_file(const char *folder, const char *name, uint64_t listed,
-                               llmc_error *error) {
-    char path[LLMC_PATH_BYTES];
+llmc_status llmc_checksum_verify(void *user, const char *path, uint64_t checksum,
+                                 llmc_error *error) {
+    (void)user;
     uint64_t found;
-    LLMC_TRY(llmc_path_join(path, folder, name, error));
     LLMC_TRY(llmc_xxh64_file(path, 0, &found, error));
-    if (found == listed) return LLMC_OK;
+    if (found == checksum) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: does not match its checksum", path);
 }
 
@@ -60,22 +59,22 @@ static const char *take_name(char *line) {
     return name;
 }
 
-llmc_status llmc_checksums_verify(const char *folder, const char *last, const char *only,
-                                  llmc_error *error) {
-    char path[LLMC_PATH_BYTES], *text;
+llmc_status llmc_checksums_visit(const char *folder, const char *last, llmc_checksum_visitor *visit,
+                                 void *user, llmc_error *error) {
+    char list[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES], *text;
     size_t size;
-    LLMC_TRY(llmc_path_join(path, folder, LLMC_CHECKSUMS_FILE, error));
-    LLMC_TRY(llmc_read_file(path, LONGEST_LIST, &text, &size, error));
+    LLMC_TRY(llmc_path_join(list, folder, LLMC_CHECKSUMS_FILE, error));
+    LLMC_TRY(llmc_read_file(list, LONGEST_LIST, &text, &size, error));
     llmc_status status = LLMC_OK;
     const char *name = NULL;
     for (char *line = text; status == LLMC_OK && line < text + size; line += strlen(line) + 1) {
         name = take_name(line);
         if (!name) break;
-        if (only && strcmp(name, only) != 0) continue;
-        status = verify_file(folder, name, strtoull(line, NULL, 16), error);
+        status = llmc_path_join(path, folder, name, error);
+        if (status == LLMC_OK) status = visit(user, path, strtoull(line, NULL, 16), error);
     }
     if (status == LLMC_OK && (!name || strcmp(name, last) != 0)) {
-        status = LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is cut short or garbled", path);
+        status = LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is cut short or garbled", list);
     }
     free(text);
     return status;

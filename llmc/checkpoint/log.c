@@ -4,11 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/checkpoint/events.h"
+#include "llmc/checkpoint/run_folder.h"
 #include "llmc/io/json.h"
 
 #define MAIN_START "s:"
@@ -17,6 +19,63 @@
 
 // Escaped, a byte may take six.
 enum { LONGEST_SAMPLE = LLMC_LONGEST_LOG_LINE / 8 };
+
+// ---- Whose files they are
+
+// How each log's lines start, for sscanf. A match gets as far as the %n.
+static const struct {
+    const char *name, *start;
+} TEXT_LOGS[] = {
+    {LLMC_MAIN_LOG, MAIN_START "%*[0-9] %*[a-z]:%n"},
+    {LLMC_METRICS_LOG, METRICS_START "%*[0-9], \"event\": \"%n"},
+    {LLMC_SAMPLES_LOG, METRICS_START "%*[0-9], \"text\": \"%n"},
+};
+
+static bool has_bytes(const char *folder, const char *name) {
+    char path[LLMC_PATH_BYTES];
+    struct stat facts;
+    return llmc_path_join(path, folder, name, NULL) == LLMC_OK && stat(path, &facts) == 0 &&
+           facts.st_size > 0;
+}
+
+bool llmc_log_exists(const char *folder) {
+    for (size_t i = 0; i < LLMC_COUNT(TEXT_LOGS); i++) {
+        if (has_bytes(folder, TEXT_LOGS[i].name)) return true;
+    }
+    return false;
+}
+
+// `start` is a row's of TEXT_LOGS. A full disk may have cut the first line, and a power failure may
+// have left it as zeros: then the text ends while it still matches, which sscanf gives as EOF.
+static bool starts_as_log(const char *text, const char *start) {
+    int matched = 0;
+    return sscanf(text, start, &matched) == EOF ? !strchr(text, '\n') : matched > 0;
+}
+
+static bool is_run_file(const char *path) {
+    llmc_json_document run = {0};
+    bool is_ours = llmc_json_load(&run, path, LLMC_JSON_MAX_BYTES, NULL) == LLMC_OK &&
+                   llmc_json_get(llmc_json_get(run.root, "settings"), "llmc");
+    llmc_json_free(&run);
+    return is_ours;
+}
+
+llmc_status llmc_log_check_owner(const char *folder, llmc_error *error) {
+    // A run makes main.log first. Without it or a checkpoint, a likeness to our rows is chance.
+    bool had_run = llmc_has_file(folder, LLMC_MAIN_LOG) || llmc_is_run_folder(folder);
+    char path[LLMC_PATH_BYTES], text[64];
+    for (size_t i = 0, size; i < LLMC_COUNT(TEXT_LOGS); i++) {
+        LLMC_TRY(llmc_path_join(path, folder, TEXT_LOGS[i].name, error));
+        if (!llmc_exists(path)) continue;
+        LLMC_TRY(llmc_read_head(path, text, sizeof text, &size, error));
+        if (size == 0 || (had_run && starts_as_log(text, TEXT_LOGS[i].start))) continue;
+        return LLMC_FAIL(error, LLMC_ERROR_FILE, LLMC_FOREIGN_FILE_MESSAGE, folder,
+                         TEXT_LOGS[i].name);
+    }
+    LLMC_TRY(llmc_path_join(path, folder, LLMC_RUN_FILE, error));
+    if (!has_bytes(folder, LLMC_RUN_FILE) || is_run_file(path)) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE, LLMC_FOREIGN_FILE_MESSAGE, folder, LLMC_RUN_FILE);
+}
 
 // ---- Going back
 
@@ -59,33 +118,6 @@ static llmc_status open_from(llmc_file *file, const char *folder, const char *na
     llmc_file_close(&old);
     if (status != LLMC_OK || ftruncate(file->descriptor, (off_t)kept) == 0) return status;
     return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: cannot cut it back to step %" PRId64, path, step);
-}
-
-static bool has_bytes(const char *folder, const char *name) {
-    char path[LLMC_PATH_BYTES];
-    llmc_file file = {0};
-    if (llmc_path_join(path, folder, name, NULL) != LLMC_OK) return false;
-    if (llmc_file_open(&file, path, NULL) != LLMC_OK) return false;
-    llmc_file_close(&file);
-    return file.size > 0;
-}
-
-bool llmc_log_exists(const char *folder) {
-    return has_bytes(folder, LLMC_MAIN_LOG) || has_bytes(folder, LLMC_METRICS_LOG);
-}
-
-llmc_status llmc_log_refuse_foreign(const char *folder, llmc_error *error) {
-    static const char *const NAMES[] = {LLMC_METRICS_LOG, LLMC_SAMPLES_LOG, LLMC_RUN_FILE};
-    char main_log[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_join(main_log, folder, LLMC_MAIN_LOG, error));
-    if (llmc_is_file(main_log)) return LLMC_OK; // a run makes this one first
-    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
-        if (!has_bytes(folder, NAMES[i])) continue;
-        return LLMC_FAIL(error, LLMC_ERROR_FILE,
-                         "%s: holds a %s that llmc did not write: choose another -o", folder,
-                         NAMES[i]);
-    }
-    return LLMC_OK;
 }
 
 llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error) {

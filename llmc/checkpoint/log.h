@@ -32,10 +32,10 @@ typedef struct llmc_log {
     llmc_file main, metrics, samples, events;
 } llmc_log;
 
-// Whether main.log or metrics.jsonl has something in it.
+// Whether any of the logs in text has something in it.
 bool llmc_log_exists(const char *folder);
-// Fails if a run in this folder would overwrite a file that no run wrote.
-llmc_status llmc_log_refuse_foreign(const char *folder, llmc_error *error);
+// Fails if the folder has a file under a log's name, or run.json's, that no run wrote.
+llmc_status llmc_log_check_owner(const char *folder, llmc_error *error);
 // Opens the logs to go on after `step` steps. Whatever was logged from then on is dropped.
 llmc_status llmc_log_open(llmc_log *log, const char *folder, int64_t step, llmc_error *error);
 // May be called while another thread writes.

@@ -17,6 +17,7 @@ static const llmc_tensor_state SAVED_STATES[] = {LLMC_STATE_WEIGHT, LLMC_STATE_F
 
 struct llmc_saver {
     llmc_saver_options options;
+    llmc_notice *notice;
     llmc_group *group;
     llmc_checkpoint_contents contents;
     float *snapshot; // [saved states, parameters]; NULL when saves stream from the device
@@ -44,9 +45,14 @@ static llmc_status read_model(const llmc_saver *saver, llmc_tensor_state state, 
     return llmc_model_read(saver->options.model, state, tensor, first, count, values, error);
 }
 
+static llmc_status end_reads(const llmc_saver *saver, llmc_error *error) {
+    read_request request = {.count = -1};
+    return llmc_group_broadcast(saver->group, 0, &request, sizeof request, error);
+}
+
 static llmc_status follow_reads(const llmc_saver *saver, llmc_error *error) {
     for (;;) {
-        read_request request = {.count = -1};
+        read_request request = {0};
         LLMC_TRY(llmc_group_broadcast(saver->group, 0, &request, sizeof request, error));
         if (request.count < 0) return LLMC_OK;
         LLMC_TRY(llmc_model_read(saver->options.model, (llmc_tensor_state)request.state,
@@ -91,7 +97,7 @@ static bool host_has_room(uint64_t bytes) {
     return known && bytes <= info.free_bytes / 2;
 }
 
-static void reserve_snapshot(llmc_saver *saver, llmc_notice *notice) {
+static void reserve_snapshot(llmc_saver *saver) {
     llmc_device *device = saver->options.device;
     uint64_t bytes = llmc_checkpoint_bytes(saver->contents.config);
     void *memory;
@@ -101,7 +107,8 @@ static void reserve_snapshot(llmc_saver *saver, llmc_notice *notice) {
         // Unpinned pages exist only once touched, which would slow the first save.
         if (device->info.kind == LLMC_DEVICE_CPU) memset(memory, 0, bytes);
     } else {
-        notice("the host has no room for a copy of the model, so training waits for each save");
+        saver->notice(
+            "the host has no room for a copy of the model, so training waits for each save");
     }
 }
 
@@ -112,10 +119,10 @@ static void *write_checkpoint(void *user) {
     const llmc_saver_options *options = &saver->options;
     llmc_error *error = &saver->error;
     int64_t step = saver->contents.state.step;
-    llmc_status status = llmc_log_sync(options->log, error);
+    llmc_status status = options->log ? llmc_log_sync(options->log, error) : LLMC_OK;
     if (status == LLMC_OK) status = llmc_run_add(options->folder, &saver->contents, error);
     if (status == LLMC_OK) {
-        status = llmc_run_prune(options->folder, &options->retention, step, error);
+        status = llmc_run_prune(options->folder, &options->retention, saver->notice, error);
     } else {
         llmc_set_message(error, "the checkpoint of step %" PRId64 " was not saved: %s", step,
                          error->message);
@@ -140,8 +147,12 @@ static llmc_status start_writing(llmc_saver *saver, const llmc_trainer_state *st
 llmc_status llmc_saver_start(llmc_saver *saver, const llmc_trainer_state *state,
                              llmc_error *error) {
     LLMC_TRY(llmc_saver_wait(saver, error));
-    if (llmc_group_rank(saver->group) == 0) LLMC_TRY(start_writing(saver, state, error));
-    LLMC_TRY(follow_reads(saver, error)); // on rank 0, this ends them
+    if (llmc_group_rank(saver->group) == 0) {
+        LLMC_TRY(start_writing(saver, state, error));
+        LLMC_TRY(end_reads(saver, error));
+    } else {
+        LLMC_TRY(follow_reads(saver, error));
+    }
     return llmc_saver_poll(saver, error);
 }
 
@@ -183,6 +194,7 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
     llmc_saver *made = calloc(1, sizeof *made + (size_t)(tensors + 1) * sizeof *made->starts);
     if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
     made->options = *options;
+    made->notice = notice;
     made->group = llmc_model_settings(options->model)->group;
     made->contents = (llmc_checkpoint_contents){.config = config,
                                                 .tokens = options->tokens,
@@ -195,9 +207,7 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
         free(made);
         return status;
     }
-    if (options->retention.every > 0 && llmc_group_rank(made->group) == 0) {
-        reserve_snapshot(made, notice);
-    }
+    if (options->retention.every > 0 && llmc_group_rank(made->group) == 0) reserve_snapshot(made);
     *saver = made;
     return LLMC_OK;
 }

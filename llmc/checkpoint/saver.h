@@ -12,11 +12,11 @@ typedef struct llmc_saver llmc_saver;
 typedef struct llmc_saver_options {
     const char *folder;
     llmc_retention retention;
-    llmc_device *device;
+    llmc_device *device; // needed only if checkpoints recur
     llmc_model *model;
     const llmc_special_tokens *tokens; // optional
     const llmc_companions *companions; // optional
-    llmc_log *log;                     // synced before each checkpoint, so that it is never behind
+    llmc_log *log;                     // optional; synced first, so that it is never behind
 } llmc_saver_options;
 
 // Reserves the host's copy now, when checkpoints recur. Where the host has no room for it, says so,

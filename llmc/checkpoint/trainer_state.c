@@ -9,8 +9,6 @@
 #include "llmc/base/error.h"
 #include "llmc/io/json.h"
 
-#define LARGEST_FILE (64 * LLMC_MIB)
-
 enum { FORMAT_VERSION = 1 };
 
 static const struct {
@@ -95,7 +93,7 @@ static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root,
 llmc_status llmc_trainer_state_read(llmc_trainer_state *state, const char *path,
                                     llmc_error *error) {
     llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, LARGEST_FILE, error);
+    llmc_status status = llmc_json_load(&document, path, LLMC_JSON_MAX_BYTES, error);
     if (status == LLMC_OK) status = read_fields(state, document.root, path, error);
     llmc_json_free(&document);
     return status;

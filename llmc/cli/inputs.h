@@ -20,21 +20,6 @@ void llmc_close_inputs(llmc_inputs *inputs);
 llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t *length,
                                llmc_error *error);
 
-// A model's shape as named numbers, for saying where two models differ.
-typedef struct llmc_setting {
-    const char *name;
-    double value;
-} llmc_setting;
-
-enum { LLMC_SHAPE_SETTINGS = 19 };
-
-// Every field of llmc_config but its size.
-typedef struct llmc_shape {
-    llmc_setting at[LLMC_SHAPE_SETTINGS];
-} llmc_shape;
-
-llmc_shape llmc_shape_of(const llmc_config *config);
-
 // For a GPT-2 that has no tokenizer, takes llm.c's file from the current folder, if it is there.
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error);
 // Text for a model with no tokenizer is read as bytes, and the model then has that tokenizer.

@@ -18,18 +18,11 @@
 
 // ---- Control codes
 
-// Of a valid UTF-8 character: C0, DEL or C1 (U+0080 to U+009F), but for a tab or a line's end.
-static bool is_control(const char *text, size_t length) {
-    const unsigned char *bytes = (const unsigned char *)text;
-    if (length == 2) return bytes[0] == 0xc2 && bytes[1] < 0xa0;
-    return bytes[0] == 0x7f || (bytes[0] < ' ' && bytes[0] != '\t' && bytes[0] != '\n');
-}
-
 void llmc_write_escaped(FILE *to, const char *text, size_t size) {
     const char *end = text + size, *unwritten = text;
     while (text < end) {
         size_t length = llmc_utf8_length(text, (size_t)(end - text));
-        if (length > 0 && !is_control(text, length)) {
+        if (length > 0 && !llmc_utf8_is_control(text, length)) {
             text += length;
             continue;
         }
@@ -100,7 +93,7 @@ static void print_text(const llmc_token_printer *printer, size_t size) {
         size_t length = llmc_utf8_length(text, (size_t)(end - text));
         if (length == 0) {
             put(printer, "\xef\xbf\xbd", 3);
-        } else if (!printer->hides_controls || !is_control(text, length)) {
+        } else if (!printer->hides_controls || !llmc_utf8_is_control(text, length)) {
             put(printer, text, length);
         }
         text += length ? length : 1;

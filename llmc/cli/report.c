@@ -29,6 +29,18 @@ static const llmc_syntax SYNTAX = {
     .most_operands = 1,
 };
 
+// Only an earlier report is replaced. Each has this policy in its head.
+static llmc_status check_owner(const char *path, llmc_error *error) {
+    if (!llmc_exists(path)) return LLMC_OK;
+    char head[512];
+    size_t size;
+    LLMC_TRY(llmc_read_head(path, head, sizeof head, &size, error));
+    if (size == 0 || strstr(head, LLMC_PAGE_POLICY)) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                     "%s: exists, and is not a report of llmc's: move it, or choose another --out",
+                     path);
+}
+
 static llmc_status deliver(const llmc_buffer *page, const char *out, const char *folder,
                            llmc_error *error) {
     char beside[LLMC_PATH_BYTES];
@@ -38,8 +50,10 @@ static llmc_status deliver(const llmc_buffer *page, const char *out, const char 
         return LLMC_OK;
     }
     LLMC_TRY(llmc_path_join(beside, folder, "report.html", error));
-    LLMC_TRY(llmc_replace_file(out ? out : beside, page->bytes, page->size, error));
-    llmc_print_escaped(stdout, "%s\n", out ? out : beside);
+    const char *path = out ? out : beside;
+    LLMC_TRY(check_owner(path, error));
+    LLMC_TRY(llmc_replace_file(path, page->bytes, page->size, error));
+    llmc_print_escaped(stdout, "%s\n", path);
     return LLMC_OK;
 }
 

@@ -1,28 +1,12 @@
 // The run folder of `llmc train`: taking it, resuming from it, and saving in it.
 #include <inttypes.h>
 
+#include "llmc/checkpoint/shape.h"
 #include "llmc/cli/train_job.h"
 
 #define RESTART_ADVICE "Undo the change, or add --restart-data to go on in a new data order"
 
 // ---- Resuming
-
-static llmc_status compare_shapes(const llmc_config *saved, const llmc_config *asked,
-                                  const char *folder, llmc_error *error) {
-    if (saved->family != asked->family) {
-        return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                         "%s: the model has changed: its family was %s, and is now %s", folder,
-                         llmc_family_name(saved->family), llmc_family_name(asked->family));
-    }
-    llmc_shape was = llmc_shape_of(saved), now = llmc_shape_of(asked);
-    for (int i = 0; i < LLMC_SHAPE_SETTINGS; i++) {
-        if (was.at[i].value == now.at[i].value) continue;
-        return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                         "%s: the model has changed: its %s was %.10g, and is now %.10g", folder,
-                         was.at[i].name, was.at[i].value, now.at[i].value);
-    }
-    return LLMC_OK;
-}
 
 // The checkpoint is the model, so -e may be left out, or name files that are gone.
 static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *error) {
@@ -35,14 +19,15 @@ static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *erro
     llmc_config asked = is_named ? named.source.config : *saved;
     llmc_checkpoint_close(&named);
     if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
-    return compare_shapes(saved, &asked, flags->folder, error);
+    return llmc_check_same_shape(saved, &asked, flags->folder, error);
 }
 
 llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
     const char *folder = job->flags.folder;
     int64_t newest;
     if (llmc_group_rank(job->group) == 0) {
-        LLMC_TRY(llmc_log_refuse_foreign(folder, error));
+        LLMC_TRY(llmc_log_check_owner(folder, error));
+        LLMC_TRY(llmc_run_check_owner(folder, llmc_print_notice, error));
         LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
     } else if (!llmc_is_folder(folder)) {
         return LLMC_OK;
@@ -123,10 +108,10 @@ static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
 
     LLMC_TRY(llmc_run_rewind(flags->folder, job->saved_step, llmc_print_notice, error));
     // A kill may have come between the last save and its pruning.
-    LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, job->state.step, error));
+    LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, llmc_print_notice, error));
     if (job->saved_step < job->schedule.steps) {
-        LLMC_TRY(
-            llmc_run_check_room(flags->folder, llmc_checkpoint_bytes(&job->budget.config), error));
+        LLMC_TRY(llmc_run_try_saving(flags->folder, llmc_checkpoint_bytes(&job->budget.config),
+                                     &job->state, error));
     }
     LLMC_TRY(llmc_log_open(&job->log, flags->folder, job->state.step, error));
     return llmc_job_write_settings(job, error);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "llmc/checkpoint/shape.h"
 #include "llmc/cli/train_job.h"
 
 // ---- Starting
@@ -12,7 +13,7 @@
 // since that could wait for ever on a collective. Checkpoints survive a kill.
 _Noreturn static void leave(void *user, const char *message) {
     const llmc_train_job *job = user;
-    dprintf(STDERR_FILENO, "llmc: rank %d: %s\n", (int)job->launch.group.rank, message);
+    llmc_print_escaped(stderr, "llmc: rank %d: %s\n", (int)job->launch.group.rank, message);
     _exit(LLMC_EXIT_FAILURE);
 }
 
@@ -143,9 +144,6 @@ void llmc_job_catch_signals(void) {
     sigaction(SIGTERM, &stop, NULL);
     bool under_nohup = sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN;
     if (!under_nohup) sigaction(SIGHUP, &stop, NULL);
-    // Ctrl-C ends a `tee` first, and the save must outlive it. A file-size limit is a full disk.
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
 }
 
 llmc_status llmc_job_finish(llmc_train_job *job, llmc_status status, llmc_error *error) {

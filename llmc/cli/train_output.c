@@ -4,8 +4,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
+#include "llmc/cli/process.h"
 #include "llmc/cli/train_job.h"
 
 #define RATE_DECAY 0.95
@@ -56,10 +56,8 @@ static void print_memory(const llmc_train_job *job) {
         printf("device memory in use: %" PRIu64 " MiB\n",
                (info.total_bytes - info.free_bytes) / LLMC_MIB);
     }
-    struct rusage usage;
-    if (getrusage(RUSAGE_SELF, &usage) == 0) {
-        printf("peak host memory: %.1f MiB\n", (double)usage.ru_maxrss / 1024);
-    }
+    uint64_t peak = llmc_peak_host_bytes();
+    if (peak > 0) printf("peak host memory: %.1f MiB\n", (double)peak / LLMC_MIB);
 }
 
 void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record) {
@@ -94,8 +92,7 @@ void llmc_job_begin_sample(llmc_train_job *job) {
 
 bool llmc_job_print_token(void *user, int32_t token) {
     llmc_train_job *job = user;
-    // Ranks sample in step with each other, so one whose output has failed goes on.
-    if (!llmc_print_token(&job->sample_printer, token) && !job->group) return false;
+    llmc_print_token(&job->sample_printer, token); // if that fails, samples.jsonl still gets it
     return !llmc_job_should_stop(job);
 }
 

@@ -14,9 +14,9 @@ void llmc_html_text(llmc_buffer *page, const char *text, size_t size) {
     for (const char *end = text + size; text < end;) {
         size_t length = llmc_utf8_length(text, (size_t)(end - text));
         unsigned char byte = (unsigned char)*text;
-        bool is_control =
-            (byte < ' ' && byte != '\n' && byte != '\t' && byte != '\r') || byte == 127;
-        if (length == 0 || is_control) {
+        if (byte == '\r') { // a browser takes it for a line's end
+            if (text + 1 == end || text[1] != '\n') llmc_buffer_append(page, "\n", 1);
+        } else if (length == 0 || llmc_utf8_is_control(text, length)) {
             llmc_buffer_printf(page, "\xef\xbf\xbd");
         } else if (strchr("<>&\"'", byte)) {
             llmc_buffer_printf(page, "&#%d;", byte);

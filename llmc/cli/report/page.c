@@ -194,11 +194,9 @@ static void write_samples(llmc_buffer *page, const llmc_history *history) {
 }
 
 void llmc_write_page(llmc_buffer *page, const llmc_history *history, const char *title) {
-    llmc_buffer_printf(page,
-                       "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
-                       "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
-                       "<meta http-equiv=\"Content-Security-Policy\" "
-                       "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n<title>");
+    llmc_buffer_printf(page, "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
+                             "<meta name=\"viewport\" content=\"width=device-width, "
+                             "initial-scale=1\">\n" LLMC_PAGE_POLICY "\n<title>");
     llmc_html_text(page, title, strlen(title));
     llmc_buffer_printf(page, "</title>\n<style>%s</style></head>\n<body><h1>", llmc_page_style);
     llmc_html_text(page, title, strlen(title));
