@@ -113,7 +113,7 @@ an_empty_folder_is_filled_where_it_is() {
 
 # start_big DESTINATION: a conversion of 4 GB of zeros, frozen once it has begun to write
 start_big() {
-    { little_endian 32 20240326 3 8 1000000 1 1 1024 1000000 && head -c 992 /dev/zero; } >big.bin
+    { little_endian 32 20240326 3 8 1000000 1 8 1024 1000000 && head -c 992 /dev/zero; } >big.bin
     truncate -s $((1024 + 4 * 1024 * (1000000 + 8 + 12 * 1024 + 15))) big.bin
     "$root/bin/llmc" convert big.bin "$1" &
     until [[ $(find . -path '*.llmc-draft/model.safetensors') ]]; do kill -0 $!; done

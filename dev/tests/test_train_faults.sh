@@ -12,7 +12,7 @@ fail_each() {
         if with_fault "$1" $((failures + 1)) train "${@:2}" -y 1 -o run >message; then break; fi
         grep -qE '^llmc: .*run.*(No space left|Input/output error)' err
         # The old checkpoint is whole, or a newer one is.
-        same_checkpoint start run 2 2>/dev/null || [[ -f run/DONE_00000004 ]]
+        same_checkpoint start run 2 2>/dev/null || compgen -G 'run/DONE_0000000[45]'
         train "${@:2}" -y 1 -o run
         lacks err 'is damaged:'
         same_checkpoint whole run 5
@@ -32,7 +32,7 @@ each_call_of_a_save_may_fail() {
     fail_each sync -x 5 -n 4 -nk 1
     holds "$failures >= 24"
     fail_each rename -x 5 -n 2 -nk 1
-    equal "$failures" 7
+    equal "$failures" 8
     fail_each append -x 5
     equal "$failures" 10
 }

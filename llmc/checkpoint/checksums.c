@@ -65,17 +65,16 @@ llmc_status llmc_checksums_visit(const char *folder, const char *last, llmc_chec
     size_t size;
     LLMC_TRY(llmc_path_join(list, folder, LLMC_CHECKSUMS_FILE, error));
     LLMC_TRY(llmc_read_file(list, LONGEST_LIST, &text, &size, error));
-    llmc_status status = LLMC_OK;
-    const char *name = NULL;
-    for (char *line = text; status == LLMC_OK && line < text + size; line += strlen(line) + 1) {
-        name = take_name(line);
-        if (!name) break;
+    llmc_status status = llmc_path_format(path, error, "  %s\n", last);
+    bool is_whole = strlen(text) == size && llmc_ends_with(text, path);
+    for (char *line = text; status == LLMC_OK && is_whole && *line; line += strlen(line) + 1) {
+        const char *name = take_name(line);
+        is_whole = name != NULL;
+        if (!is_whole) break;
         status = llmc_path_join(path, folder, name, error);
         if (status == LLMC_OK) status = visit(user, path, strtoull(line, NULL, 16), error);
     }
-    if (status == LLMC_OK && (!name || strcmp(name, last) != 0)) {
-        status = LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is cut short or garbled", list);
-    }
+    if (!is_whole) status = LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: is cut short or garbled", list);
     free(text);
     return status;
 }

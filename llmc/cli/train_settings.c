@@ -22,7 +22,7 @@ __attribute__((format(printf, 3, 4))) static void row(llmc_buffer *json, const c
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     if (!json) {
-        printf("%-18s%s\n", label, text);
+        llmc_print_escaped(stdout, "%-18s%s\n", label, text);
         return;
     }
     llmc_buffer_printf(json, "    \"%s\": ", label);
