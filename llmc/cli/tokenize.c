@@ -78,8 +78,8 @@ static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc
     job.progress_user = &(time_t){time(NULL)};
     llmc_status status = llmc_tokenize_files(&job, files->paths, files->count, error);
     LLMC_TRY(llmc_shard_writer_finish(&writer, status, error));
-    printf("%" PRId64 " tokens in %" PRId64 " shard%s: %s_*.bin\n", writer.tokens, writer.shards,
-           writer.shards == 1 ? "" : "s", s->out);
+    llmc_print_escaped(stdout, "%" PRId64 " tokens in %" PRId64 " shard%s: %s_*.bin\n",
+                       writer.tokens, writer.shards, writer.shards == 1 ? "" : "s", s->out);
     return LLMC_OK;
 }
 
