@@ -30,7 +30,8 @@ llmc_status llmc_exchange_batches(llmc_model *model, const int32_t *targets, llm
     int32_t *entry = entry_of(model, model->rank);
     entry[COUNTED] = (int32_t)model->pass.counted;
     memcpy(entry + HEADER + most_rows(model), targets, (size_t)entry[ROWS] * sizeof *targets);
-    return llmc_group_gather(model->group, model->batches, llmc_batch_entry_bytes(model), error);
+    return llmc_group_all_gather(model->group, model->batches, llmc_batch_entry_bytes(model),
+                                 error);
 }
 
 static llmc_status move_rows(llmc_model *model, llmc_collective_kind kind, int32_t host,

@@ -1,8 +1,8 @@
-// Ranks that meet in a shared folder, and gather through its files.
+// Rendezvous and host collectives through the files of a shared folder.
 //
-// Files of earlier runs may lie there, so nothing counts unless it holds a number that this process
-// drew. Each rank writes its number to llmc-hello.RANK. Rank 0 answers each with that number and
-// its own in llmc-welcome.RANK. All else is in a subfolder named by rank 0's number, as ROUND.RANK.
+// Files of earlier runs may lie there, so the handshake uses nonces. Each rank writes its nonce to
+// llmc-hello.RANK. Rank 0 answers each with that nonce and its own in llmc-welcome.RANK. An
+// all-gather then writes ROUND.RANK, in a subfolder that is named by rank 0's nonce.
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -26,13 +26,13 @@ typedef struct file_name {
     char path[LLMC_PATH_BYTES + 64];
 } file_name;
 
-static file_name note_of(const folder_transport *folder, const char *kind, int32_t rank) {
+static file_name handshake_file(const folder_transport *folder, const char *kind, int32_t rank) {
     file_name name;
     snprintf(name.path, sizeof name.path, "%s/llmc-%s.%d", folder->place, kind, (int)rank);
     return name;
 }
 
-static file_name piece_of(const folder_transport *folder, int64_t round, int32_t rank) {
+static file_name chunk_file(const folder_transport *folder, int64_t round, int32_t rank) {
     file_name name;
     snprintf(name.path, sizeof name.path, "%s/%" PRId64 ".%d", folder->subfolder, round, (int)rank);
     return name;
@@ -46,7 +46,7 @@ static bool read_exactly(const char *path, void *bytes, size_t size) {
     return found;
 }
 
-// A file's size tells a reader when it is whole. Closing it is what other machines need.
+// A file's size tells a reader when it is whole. NFS shows it to other machines once it is closed.
 static llmc_status publish(const char *path, const void *bytes, size_t size, llmc_error *error) {
     llmc_file file = {0};
     llmc_status status = llmc_file_create(&file, path, error);
@@ -68,42 +68,44 @@ static llmc_status wait_for(const folder_transport *folder, int32_t peer, double
     return LLMC_OK;
 }
 
-static llmc_status gather(llmc_transport *transport, char *all, size_t bytes, llmc_error *error) {
+static llmc_status all_gather(llmc_transport *transport, char *all, size_t bytes,
+                              llmc_error *error) {
     folder_transport *folder = (folder_transport *)transport;
     int32_t rank = transport->rank;
     int64_t round = ++folder->round;
-    LLMC_TRY(publish(piece_of(folder, round, rank).path, all + (size_t)rank * bytes, bytes, error));
+    LLMC_TRY(
+        publish(chunk_file(folder, round, rank).path, all + (size_t)rank * bytes, bytes, error));
     double since = llmc_seconds();
     for (int32_t peer = 0; peer < transport->ranks; peer++) {
-        file_name name = piece_of(folder, round, peer);
+        file_name name = chunk_file(folder, round, peer);
         while (peer != rank && !read_exactly(name.path, all + (size_t)peer * bytes, bytes)) {
             LLMC_TRY(wait_for(folder, peer, since, error));
         }
     }
     // Every rank has begun this round, so none still reads the last.
-    unlink(piece_of(folder, round - 1, rank).path);
+    unlink(chunk_file(folder, round - 1, rank).path);
     return LLMC_OK;
 }
 
 static llmc_status start(llmc_transport *transport, const llmc_collective *op, void *stream,
                          llmc_error *error) {
     (void)stream;
-    return llmc_run_by_gathering(transport, gather, op, error);
+    return llmc_run_by_all_gather(transport, all_gather, op, error);
 }
 
 // Rank 0 clears up once the others have left an empty file to say that they read no more.
 static void close_folder(llmc_transport *transport, bool together) {
     folder_transport *folder = (folder_transport *)transport;
     int64_t last = folder->round + 1;
-    unlink(note_of(folder, "hello", transport->rank).path);
-    unlink(note_of(folder, "welcome", transport->rank).path);
+    unlink(handshake_file(folder, "hello", transport->rank).path);
+    unlink(handshake_file(folder, "welcome", transport->rank).path);
     if (together && transport->rank > 0) {
-        publish(piece_of(folder, last, transport->rank).path, "", 0, NULL);
+        publish(chunk_file(folder, last, transport->rank).path, "", 0, NULL);
     }
     if (transport->rank == 0 && folder->subfolder[0]) {
         double since = llmc_seconds();
         for (int32_t peer = 1; together && peer < transport->ranks; peer++) {
-            while (together && !llmc_is_file(piece_of(folder, last, peer).path)) {
+            while (together && !llmc_is_file(chunk_file(folder, last, peer).path)) {
                 together = wait_for(folder, peer, since, NULL) == LLMC_OK;
             }
         }
@@ -112,29 +114,29 @@ static void close_folder(llmc_transport *transport, bool together) {
     free(folder);
 }
 
-static uint64_t draw_number(void) {
+static uint64_t draw_nonce(void) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     return llmc_random(llmc_random((uint64_t)now.tv_sec, (uint64_t)now.tv_nsec),
                        (uint64_t)getpid());
 }
 
-static llmc_status name_subfolder(folder_transport *folder, uint64_t number, llmc_error *error) {
-    return llmc_path_format(folder->subfolder, error, "%s/llmc-%016" PRIx64, folder->place, number);
+static llmc_status name_subfolder(folder_transport *folder, uint64_t nonce, llmc_error *error) {
+    return llmc_path_format(folder->subfolder, error, "%s/llmc-%016" PRIx64, folder->place, nonce);
 }
 
 // A rank has arrived once it has written round 0, which only a fresh welcome leads it to.
-static llmc_status host(folder_transport *folder, llmc_error *error) {
-    uint64_t welcome[2] = {0, draw_number()}, hello;
+static llmc_status serve_rendezvous(folder_transport *folder, llmc_error *error) {
+    uint64_t welcome[2] = {0, draw_nonce()}, hello;
     LLMC_TRY(name_subfolder(folder, welcome[1], error));
     LLMC_TRY(llmc_make_folder(folder->subfolder, error));
     double since = llmc_seconds();
     for (int32_t peer = 1; peer < folder->base.ranks; peer++) {
-        while (!llmc_is_file(piece_of(folder, 0, peer).path)) {
-            if (read_exactly(note_of(folder, "hello", peer).path, &hello, sizeof hello) &&
+        while (!llmc_is_file(chunk_file(folder, 0, peer).path)) {
+            if (read_exactly(handshake_file(folder, "hello", peer).path, &hello, sizeof hello) &&
                 hello != welcome[0]) {
                 welcome[0] = hello;
-                file_name name = note_of(folder, "welcome", peer);
+                file_name name = handshake_file(folder, "welcome", peer);
                 LLMC_TRY(publish(name.path, welcome, sizeof welcome, error));
             }
             LLMC_TRY(wait_for(folder, peer, since, error));
@@ -143,17 +145,17 @@ static llmc_status host(folder_transport *folder, llmc_error *error) {
     return LLMC_OK;
 }
 
-static llmc_status visit(folder_transport *folder, llmc_error *error) {
+static llmc_status join_rendezvous(folder_transport *folder, llmc_error *error) {
     int32_t rank = folder->base.rank;
-    uint64_t hello = draw_number() + (uint64_t)rank, welcome[2];
-    LLMC_TRY(publish(note_of(folder, "hello", rank).path, &hello, sizeof hello, error));
+    uint64_t hello = draw_nonce() + (uint64_t)rank, welcome[2];
+    LLMC_TRY(publish(handshake_file(folder, "hello", rank).path, &hello, sizeof hello, error));
     double since = llmc_seconds();
-    while (!read_exactly(note_of(folder, "welcome", rank).path, welcome, sizeof welcome) ||
+    while (!read_exactly(handshake_file(folder, "welcome", rank).path, welcome, sizeof welcome) ||
            welcome[0] != hello) {
         LLMC_TRY(wait_for(folder, 0, since, error));
     }
     LLMC_TRY(name_subfolder(folder, welcome[1], error));
-    return publish(piece_of(folder, 0, rank).path, "", 0, error);
+    return publish(chunk_file(folder, 0, rank).path, "", 0, error);
 }
 
 llmc_status llmc_folder_open(const llmc_group_options *options, llmc_transport **opened,
@@ -165,5 +167,5 @@ llmc_status llmc_folder_open(const llmc_group_options *options, llmc_transport *
     folder->timeout = options->timeout_seconds;
     *opened = &folder->base;
     LLMC_TRY(llmc_path_format(folder->place, error, "%s", options->place));
-    return options->rank ? visit(folder, error) : host(folder, error);
+    return options->rank == 0 ? serve_rendezvous(folder, error) : join_rendezvous(folder, error);
 }

@@ -7,14 +7,14 @@
 #include "llmc/backend.h"
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/parallel/watch.h"
+#include "llmc/parallel/watchdog.h"
 
 enum { STAGING_BYTES = 8 << 20, DEFAULT_TIMEOUT_SECONDS = 600 };
 
 struct llmc_group {
     llmc_device *device;
     llmc_transport *transport;
-    llmc_watch watch;
+    llmc_watchdog watchdog;
     void *staging;  // on the device, for the host's values
     double *values; // [ranks, LLMC_MAX_SUMS]
     bool broken;
@@ -27,27 +27,30 @@ int32_t llmc_group_ranks(const llmc_group *group) { return group ? group->transp
 
 // ---- The device's memory
 
-// Starts `op`, or with none, joins.
-static llmc_status call(llmc_group *group, const llmc_collective *op, void *stream,
-                        llmc_error *error) {
-    llmc_transport *transport = group->transport;
-    if (!group->broken && (op ? op->count > 0 : transport->join != NULL)) {
-        llmc_watch_edge(&group->watch);
-        group->broken = (op ? transport->start(transport, op, stream, &group->cause)
-                            : transport->join(transport, stream, &group->cause)) != LLMC_OK;
-        llmc_watch_edge(&group->watch);
-    }
+static llmc_status link_status(const llmc_group *group, llmc_error *error) {
     if (!group->broken) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s", group->cause.message);
 }
 
 llmc_status llmc_group_start(llmc_group *group, llmc_collective op, void *stream,
                              llmc_error *error) {
-    return call(group, &op, stream, error);
+    llmc_transport *transport = group->transport;
+    if (!group->broken && op.count > 0) {
+        llmc_watchdog_tick(&group->watchdog);
+        group->broken = transport->start(transport, &op, stream, &group->cause) != LLMC_OK;
+        llmc_watchdog_tick(&group->watchdog);
+    }
+    return link_status(group, error);
 }
 
 llmc_status llmc_group_join(llmc_group *group, void *stream, llmc_error *error) {
-    return call(group, NULL, stream, error);
+    llmc_transport *transport = group->transport;
+    if (!group->broken && transport->join) {
+        llmc_watchdog_tick(&group->watchdog);
+        group->broken = transport->join(transport, stream, &group->cause) != LLMC_OK;
+        llmc_watchdog_tick(&group->watchdog);
+    }
+    return link_status(group, error);
 }
 
 llmc_status llmc_group_run(llmc_group *group, llmc_collective op, void *stream, llmc_error *error) {
@@ -64,11 +67,11 @@ llmc_status llmc_group_fetch(llmc_group *group, int32_t root, void *to, const vo
     const llmc_backend *backend = group->device->backend;
     llmc_context context = context_of(group, stream);
     for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
-        int64_t piece = llmc_min(STAGING_BYTES, (int64_t)(bytes - done));
+        int64_t chunk = llmc_min(STAGING_BYTES, (int64_t)(bytes - done));
         void *data = root == llmc_group_rank(group) ? (char *)from + done : group->staging;
-        LLMC_TRY(llmc_group_run(group, (llmc_collective){LLMC_BROADCAST, data, piece, 1, root},
+        LLMC_TRY(llmc_group_run(group, (llmc_collective){LLMC_BROADCAST, data, chunk, 1, root},
                                 stream, error));
-        LLMC_TRY(to ? backend->download(&context, (char *)to + done, data, (size_t)piece, error)
+        LLMC_TRY(to ? backend->download(&context, (char *)to + done, data, (size_t)chunk, error)
                     : backend->synchronize(&context, error));
     }
     return LLMC_OK;
@@ -81,17 +84,17 @@ llmc_status llmc_group_broadcast(llmc_group *group, int32_t root, void *data, si
     if (!group) return LLMC_OK;
     llmc_context context = context_of(group, NULL);
     for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
-        size_t piece = (size_t)llmc_min(STAGING_BYTES, (int64_t)(bytes - done));
+        size_t chunk = (size_t)llmc_min(STAGING_BYTES, (int64_t)(bytes - done));
         char *at = (char *)data + done;
         if (root == llmc_group_rank(group)) {
-            LLMC_TRY(group->device->backend->upload(&context, group->staging, at, piece, error));
+            LLMC_TRY(group->device->backend->upload(&context, group->staging, at, chunk, error));
         }
-        LLMC_TRY(llmc_group_fetch(group, root, at, group->staging, piece, NULL, error));
+        LLMC_TRY(llmc_group_fetch(group, root, at, group->staging, chunk, NULL, error));
     }
     return LLMC_OK;
 }
 
-llmc_status llmc_group_gather(llmc_group *group, void *all, size_t bytes, llmc_error *error) {
+llmc_status llmc_group_all_gather(llmc_group *group, void *all, size_t bytes, llmc_error *error) {
     if (!group) return LLMC_OK;
     size_t ranks = (size_t)llmc_group_ranks(group), own = (size_t)llmc_group_rank(group) * bytes;
     if (ranks * bytes > STAGING_BYTES) {
@@ -114,7 +117,7 @@ static llmc_status gather_values(llmc_group *group, const double *values, int64_
                                  llmc_error *error) {
     size_t bytes = (size_t)count * sizeof *values;
     memcpy(group->values + llmc_group_rank(group) * count, values, bytes);
-    return llmc_group_gather(group, group->values, bytes, error);
+    return llmc_group_all_gather(group, group->values, bytes, error);
 }
 
 llmc_status llmc_group_sum(llmc_group *group, double *values, int count, llmc_error *error) {
@@ -151,7 +154,7 @@ static llmc_status complete(llmc_group_options *options, llmc_error *error) {
     LLMC_REQUIRE((unsigned)options->meeting <= LLMC_MEET_IN_FOLDER, error, "unknown meeting %d",
                  (int)options->meeting);
     LLMC_REQUIRE(options->meeting == LLMC_MEET_BY_MPI || (options->place && *options->place), error,
-                 "a meeting by TCP or in a folder needs a place");
+                 "a rendezvous by TCP or in a folder needs a place");
     LLMC_REQUIRE(options->timeout_seconds > 0 && isfinite(options->timeout_seconds), error,
                  "timeout_seconds is %g; it must be finite and above 0", options->timeout_seconds);
     return LLMC_OK;
@@ -179,7 +182,8 @@ static llmc_status open_host_transport(const llmc_group_options *options, llmc_t
     }
 }
 
-static llmc_status meet(llmc_group *group, const llmc_group_options *options, llmc_error *error) {
+static llmc_status rendezvous(llmc_group *group, const llmc_group_options *options,
+                              llmc_error *error) {
     LLMC_TRY(open_host_transport(options, &group->transport, error));
     LLMC_TRY(check_kinds(group, error));
     if (group->device->info.kind == LLMC_DEVICE_CPU) return LLMC_OK;
@@ -190,18 +194,50 @@ static llmc_status meet(llmc_group *group, const llmc_group_options *options, ll
     return status;
 }
 
+static llmc_status run_each_collective(llmc_group *group, void *data, int64_t bytes,
+                                       llmc_error *error) {
+    int64_t count = bytes / (int64_t)sizeof(float), shard = count / llmc_group_ranks(group);
+    const llmc_collective ops[] = {
+        {LLMC_ALL_REDUCE, data, count, .element_bytes = sizeof(float)},
+        {LLMC_REDUCE, data, count, .element_bytes = sizeof(float)},
+        {LLMC_BROADCAST, data, count, .element_bytes = sizeof(float)},
+        {LLMC_REDUCE_SCATTER, data, shard, .element_bytes = sizeof(float)},
+        {LLMC_ALL_GATHER, data, shard, .element_bytes = sizeof(float)}};
+    for (size_t i = 0; i < LLMC_COUNT(ops); i++)
+        LLMC_TRY(llmc_group_run(group, ops[i], NULL, error));
+    return LLMC_OK;
+}
+
+// NCCL chooses an algorithm by a collective's kind and size, and takes GPU memory for each at its
+// first use. Using them now leaves that memory out of what the model's plan counts as free.
+static llmc_status warm_up_nccl(llmc_group *group, llmc_error *error) {
+    enum { SMALLEST = 2 << 10, LARGEST = 64 << 20 };
+    const llmc_backend *backend = group->device->backend;
+    llmc_context context = context_of(group, NULL);
+    void *data = NULL;
+    llmc_status status = backend->allocate(group->device, LARGEST, &data, error);
+    if (status == LLMC_OK) status = backend->set_bytes(&context, data, 0, LARGEST, error);
+    status = llmc_group_agree(group, status, error);
+    for (int64_t bytes = SMALLEST; bytes <= LARGEST && status == LLMC_OK; bytes *= 8) {
+        status = run_each_collective(group, data, bytes, error);
+    }
+    if (status == LLMC_OK) status = backend->synchronize(&context, error);
+    if (data) backend->free(group->device, data);
+    return status;
+}
+
 static llmc_status build(llmc_group *group, const llmc_group_options *options, llmc_error *error) {
     llmc_device *device = group->device;
-    LLMC_TRY(llmc_watch_start(&group->watch, options, error));
+    LLMC_TRY(llmc_watchdog_start(&group->watchdog, options, error));
     group->values = calloc((size_t)options->ranks * LLMC_MAX_SUMS, sizeof *group->values);
     if (!group->values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
     LLMC_TRY(device->backend->allocate(device, STAGING_BYTES, &group->staging, error));
-    llmc_watch_edge(&group->watch);
-    llmc_status status = meet(group, options, error);
-    llmc_watch_edge(&group->watch);
+    llmc_watchdog_tick(&group->watchdog);
+    llmc_status status = rendezvous(group, options, error);
+    llmc_watchdog_tick(&group->watchdog);
     LLMC_TRY(status);
-    llmc_watch_follow(&group->watch, group->transport);
-    // NCCL makes its links, and takes memory for them, at the first collective.
+    llmc_watchdog_follow(&group->watchdog, group->transport);
+    if (device->info.kind == LLMC_DEVICE_CUDA) return warm_up_nccl(group, error);
     return llmc_group_agree(group, LLMC_OK, error);
 }
 
@@ -227,10 +263,10 @@ llmc_status llmc_group_open(llmc_device *device, const llmc_group_options *optio
 
 void llmc_group_close(llmc_group *group) {
     if (!group) return;
-    llmc_watch_follow(&group->watch, NULL);
-    llmc_watch_edge(&group->watch);
+    llmc_watchdog_follow(&group->watchdog, NULL);
+    llmc_watchdog_tick(&group->watchdog);
     if (group->transport) group->transport->close(group->transport, !group->broken);
-    llmc_watch_end(&group->watch);
+    llmc_watchdog_stop(&group->watchdog);
     if (group->staging) group->device->backend->free(group->device, group->staging);
     free(group->values);
     free(group);

@@ -12,7 +12,7 @@ enum { LLMC_MAX_RANKS = 1 << 16, LLMC_MAX_SUMS = 4 };
 llmc_status llmc_group_start(llmc_group *group, llmc_collective op, void *stream,
                              llmc_error *error);
 llmc_status llmc_group_join(llmc_group *group, void *stream, llmc_error *error);
-// Both in turn: a collective in stream order.
+// Starts and joins: a collective in stream order.
 llmc_status llmc_group_run(llmc_group *group, llmc_collective op, void *stream, llmc_error *error);
 // Copies the root's device memory to the host of each rank whose `to` is not NULL.
 llmc_status llmc_group_fetch(llmc_group *group, int32_t root, void *to, const void *from,
@@ -24,7 +24,7 @@ int32_t llmc_group_rank(const llmc_group *group);
 int32_t llmc_group_ranks(const llmc_group *group);
 
 // `all` has `bytes` for each rank, and this rank's are filled.
-llmc_status llmc_group_gather(llmc_group *group, void *all, size_t bytes, llmc_error *error);
+llmc_status llmc_group_all_gather(llmc_group *group, void *all, size_t bytes, llmc_error *error);
 llmc_status llmc_group_broadcast(llmc_group *group, int32_t root, void *data, size_t bytes,
                                  llmc_error *error);
 // Of up to LLMC_MAX_SUMS values. Every rank gets the same bits.

@@ -8,8 +8,8 @@ llmc_status llmc_mpi_open(const llmc_group_options *options, llmc_transport **op
                           llmc_error *error) {
     (void)options, (void)opened;
     return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                     "this build of llmc has no MPI: install it and build again, or let the ranks "
-                     "meet by TCP or in a folder");
+                     "this build of llmc has no MPI: install it and build again, or rendezvous by "
+                     "TCP (-ps) or in a folder (-pf). To run alone, give -pn 1");
 }
 
 #else
@@ -66,7 +66,7 @@ static int reduce(const mpi_transport *mpi, float *data, int count, int root) {
                        mpi->sum, root, mpi->world);
 }
 
-// MPI's own would overwrite the first piece on every rank.
+// MPI_Reduce_scatter in place would put each rank's result in the first chunk, not in its own.
 static int reduce_scatter(const mpi_transport *mpi, float *data, int count) {
     int code = MPI_SUCCESS;
     for (int root = 0; code == MPI_SUCCESS && root < mpi->base.ranks; root++) {
@@ -131,7 +131,8 @@ llmc_status llmc_mpi_open(const llmc_group_options *options, llmc_transport **op
     if (rank == options->rank && ranks == options->ranks) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE,
                      "MPI calls this process rank %d of %d, not %d of %d: launch it with this "
-                     "MPI's own mpirun, or let the ranks meet by TCP or in a folder",
+                     "MPI's own mpirun, or rendezvous by TCP (-ps) or in a folder (-pf). To run "
+                     "alone, give -pn 1",
                      rank, ranks, (int)options->rank, (int)options->ranks);
 }
 

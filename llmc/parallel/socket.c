@@ -36,6 +36,14 @@ llmc_status llmc_resolve(const char *place, struct addrinfo **addresses, llmc_er
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s: %s", place, gai_strerror(code));
 }
 
+bool llmc_is_loopback(const struct addrinfo *addresses) {
+    const void *address = addresses->ai_addr;
+    if (addresses->ai_family == AF_INET6) {
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+    }
+    return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
 static int await(int socket, short event, double deadline) {
     for (;;) {
         double left = deadline - llmc_seconds();

@@ -8,6 +8,8 @@
 
 // `place` is HOST, HOST:PORT or [IPV6]:PORT. The caller frees the list with freeaddrinfo.
 llmc_status llmc_resolve(const char *place, struct addrinfo **addresses, llmc_error *error);
+// Whether the first address, on which a listener would bind, is within this machine.
+bool llmc_is_loopback(const struct addrinfo *addresses);
 
 // These give a socket, or -1 and errno. The first two take the first address that works.
 int llmc_listen(const struct addrinfo *addresses);

@@ -1,4 +1,4 @@
-// Ranks that meet by TCP: each connects to rank 0, which passes everything on.
+// Rendezvous and host collectives by TCP: each rank connects to rank 0, which relays everything.
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -10,14 +10,14 @@
 #include "llmc/parallel/socket.h"
 #include "llmc/parallel/transport.h"
 
-#define GREETING "llmc:1"
-#define GREETING_SECONDS 5.0
+#define HANDSHAKE "llmc:1"
+#define HANDSHAKE_SECONDS 5.0
 #define RETRY_SECONDS 0.05
 
-typedef struct greeting {
+typedef struct handshake {
     char text[8];
     int32_t rank, ranks;
-} greeting;
+} handshake;
 
 typedef struct tcp_transport {
     llmc_transport base;
@@ -34,7 +34,8 @@ static llmc_status check(const tcp_transport *tcp, int32_t peer, int cause, llmc
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "rank %d has ended: %s", (int)peer, strerror(cause));
 }
 
-static llmc_status gather(llmc_transport *transport, char *all, size_t bytes, llmc_error *error) {
+static llmc_status all_gather(llmc_transport *transport, char *all, size_t bytes,
+                              llmc_error *error) {
     const tcp_transport *tcp = (tcp_transport *)transport;
     const int *sockets = tcp->sockets;
     size_t all_bytes = (size_t)transport->ranks * bytes;
@@ -57,7 +58,7 @@ static llmc_status gather(llmc_transport *transport, char *all, size_t bytes, ll
 static llmc_status start(llmc_transport *transport, const llmc_collective *op, void *stream,
                          llmc_error *error) {
     (void)stream;
-    return llmc_run_by_gathering(transport, gather, op, error);
+    return llmc_run_by_all_gather(transport, all_gather, op, error);
 }
 
 static void close_tcp(llmc_transport *transport, bool together) {
@@ -70,11 +71,11 @@ static void close_tcp(llmc_transport *transport, bool together) {
 }
 
 // Takes the socket. One that is not llmc's, such as a port scanner's, is dropped.
-static llmc_status admit(tcp_transport *tcp, int socket, double deadline, llmc_error *error) {
-    greeting from;
-    deadline = fmin(deadline, llmc_seconds() + GREETING_SECONDS);
+static llmc_status accept_rank(tcp_transport *tcp, int socket, double deadline, llmc_error *error) {
+    handshake from;
+    deadline = fmin(deadline, llmc_seconds() + HANDSHAKE_SECONDS);
     bool is_ours = llmc_receive(socket, &from, sizeof from, deadline) == 0 &&
-                   memcmp(from.text, GREETING, sizeof GREETING) == 0;
+                   memcmp(from.text, HANDSHAKE, sizeof HANDSHAKE) == 0;
     if (is_ours && from.ranks == tcp->base.ranks && from.rank > 0 && from.rank < from.ranks &&
         tcp->sockets[from.rank] < 0) {
         tcp->sockets[from.rank] = socket;
@@ -87,8 +88,8 @@ static llmc_status admit(tcp_transport *tcp, int socket, double deadline, llmc_e
     return LLMC_OK;
 }
 
-static llmc_status admit_all(tcp_transport *tcp, int listener, const char *place,
-                             llmc_error *error) {
+static llmc_status accept_ranks(tcp_transport *tcp, int listener, const char *place,
+                                llmc_error *error) {
     double deadline = llmc_seconds() + tcp->timeout;
     for (int32_t awaited = 1; awaited < tcp->base.ranks; awaited++) {
         while (tcp->sockets[awaited] < 0) {
@@ -98,26 +99,30 @@ static llmc_status admit_all(tcp_transport *tcp, int listener, const char *place
                                  "rank %d did not arrive at %s within %g s: %s", (int)awaited,
                                  place, tcp->timeout, strerror(errno));
             }
-            LLMC_TRY(admit(tcp, socket, deadline, error));
+            LLMC_TRY(accept_rank(tcp, socket, deadline, error));
         }
     }
     return LLMC_OK;
 }
 
-static llmc_status host(tcp_transport *tcp, const struct addrinfo *addresses, const char *place,
-                        llmc_error *error) {
+static llmc_status serve_rendezvous(tcp_transport *tcp, const struct addrinfo *addresses,
+                                    const char *place, llmc_error *error) {
     int listener = llmc_listen(addresses);
     if (listener < 0) {
-        return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cannot listen on %s: %s", place,
-                         strerror(errno));
+        return LLMC_FAIL(error, LLMC_ERROR_DEVICE,
+                         "cannot listen on %s: %s; give another HOST:PORT", place, strerror(errno));
     }
-    llmc_status status = admit_all(tcp, listener, place, error);
+    llmc_status status = accept_ranks(tcp, listener, place, error);
     close(listener);
+    if (status == LLMC_ERROR_DEVICE && error && llmc_is_loopback(addresses)) {
+        llmc_set_message(error, "%s. That is a loopback address, which no other machine reaches",
+                         error->message);
+    }
     return status;
 }
 
-static llmc_status visit(tcp_transport *tcp, const struct addrinfo *addresses, const char *place,
-                         llmc_error *error) {
+static llmc_status join_rendezvous(tcp_transport *tcp, const struct addrinfo *addresses,
+                                   const char *place, llmc_error *error) {
     double deadline = llmc_seconds() + tcp->timeout;
     while ((tcp->sockets[0] = llmc_connect(addresses, deadline)) < 0) {
         if (llmc_seconds() >= deadline) {
@@ -127,7 +132,7 @@ static llmc_status visit(tcp_transport *tcp, const struct addrinfo *addresses, c
         }
         llmc_sleep(RETRY_SECONDS);
     }
-    greeting own = {GREETING, tcp->base.rank, tcp->base.ranks};
+    handshake own = {HANDSHAKE, tcp->base.rank, tcp->base.ranks};
     return check(tcp, 0, llmc_send(tcp->sockets[0], &own, sizeof own, deadline), error);
 }
 
@@ -142,7 +147,9 @@ llmc_status llmc_tcp_open(const llmc_group_options *options, llmc_transport **op
 
     struct addrinfo *addresses;
     LLMC_TRY(llmc_resolve(options->place, &addresses, error));
-    llmc_status status = (options->rank ? visit : host)(tcp, addresses, options->place, error);
+    llmc_status status = options->rank == 0
+                             ? serve_rendezvous(tcp, addresses, options->place, error)
+                             : join_rendezvous(tcp, addresses, options->place, error);
     freeaddrinfo(addresses);
     return status;
 }

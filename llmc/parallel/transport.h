@@ -8,13 +8,13 @@
 extern "C" {
 #endif
 
-// All work in place. A piece is `count` elements, and rank r's is the r-th in `data`.
+// All work in place. A chunk is `count` elements, and rank r's is the r-th in `data`.
 typedef enum llmc_collective_kind {
-    LLMC_ALL_REDUCE,     // one piece: every rank gets the sum
-    LLMC_REDUCE,         // one piece: the root gets the sum
-    LLMC_BROADCAST,      // one piece: every rank gets the root's
-    LLMC_REDUCE_SCATTER, // a piece for each rank, which gets the sum of that piece
-    LLMC_ALL_GATHER,     // a piece for each rank, which every rank gets
+    LLMC_ALL_REDUCE,     // one chunk: every rank gets the sum
+    LLMC_REDUCE,         // one chunk: the root gets the sum
+    LLMC_BROADCAST,      // one chunk: every rank gets the root's
+    LLMC_REDUCE_SCATTER, // a chunk for each rank, which gets the sum of that chunk
+    LLMC_ALL_GATHER,     // a chunk for each rank, which every rank gets
 } llmc_collective_kind;
 
 typedef struct llmc_collective {
@@ -34,13 +34,14 @@ typedef struct llmc_backlog {
 typedef struct llmc_transport llmc_transport;
 struct llmc_transport {
     int32_t rank, ranks;
-    // Runs after what `stream` holds and after earlier collectives, beside what `stream` gets next.
+    // Asynchronous: waits for the work already in `stream` and for earlier collectives, and
+    // overlaps with the stream's later work.
     llmc_status (*start)(llmc_transport *, const llmc_collective *, void *stream, llmc_error *);
     // These two are NULL where `start` also finishes. The first makes `stream` wait for all that
     // was started. The second is called from another thread.
     llmc_status (*join)(llmc_transport *, void *stream, llmc_error *);
     llmc_backlog (*backlog)(llmc_transport *);
-    // With `together`, every rank is closing; otherwise none may be waited for.
+    // `together`: all ranks are closing, so it may wait for them. Otherwise it aborts.
     void (*close)(llmc_transport *, bool together);
 };
 
@@ -51,14 +52,15 @@ llmc_status llmc_tcp_open(const llmc_group_options *options, llmc_transport **op
                           llmc_error *error);
 llmc_status llmc_folder_open(const llmc_group_options *options, llmc_transport **opened,
                              llmc_error *error);
-// In llmc/cuda/. The ranks find each other through `host`, which is not needed afterwards.
+// In llmc/cuda/. `host` broadcasts NCCL's unique id, and is not needed afterwards.
 llmc_status llmc_nccl_open(llmc_device *device, llmc_transport *host, llmc_transport **opened,
                            llmc_error *error);
 
-// Any collective, for a host transport that can only fill in the other ranks' pieces of `all`.
-typedef llmc_status llmc_gatherer(llmc_transport *, char *all, size_t piece_bytes, llmc_error *);
-llmc_status llmc_run_by_gathering(llmc_transport *transport, llmc_gatherer *gather,
-                                  const llmc_collective *op, llmc_error *error);
+// Any collective, for a host transport that has only an all-gather.
+typedef llmc_status llmc_all_gather_function(llmc_transport *, char *all, size_t chunk_bytes,
+                                             llmc_error *);
+llmc_status llmc_run_by_all_gather(llmc_transport *transport, llmc_all_gather_function *all_gather,
+                                   const llmc_collective *op, llmc_error *error);
 
 typedef struct llmc_symbol {
     const char *name;

@@ -115,6 +115,36 @@ launchers_are_read_from_the_environment() {
     lacks batch_script.out ranks
 }
 
+a_pods_variables_yield_to_mpirun() {
+    has_mpi || skip "no MPI"
+    WORLD_SIZE=1 RANK=0 under_mpirun 2 run -x 1
+    says run.out 'each of 2 ranks'
+}
+
+a_command_typed_in_a_slurm_shell_runs_alone() {
+    command -v script >/dev/null || skip "no script(1), to make a terminal"
+    export SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0 SLURM_PTY_PORT=1
+    local command="$trainer ${RUN[*]} -x 1 -pf meeting --rank-timeout 0.2"
+    SLURM_TASK_PID=$$ script -qec "$command" /dev/null >out
+    lacks out ranks
+    refused 1 'rank 1 did not arrive' script -qec "SLURM_TASK_PID=\$\$ $command" /dev/null
+}
+
+jobs_on_neighbouring_master_ports_stay_apart() {
+    export WORLD_SIZE=2 RANK=0 LOCAL_RANK=0 MASTER_ADDR=127.0.0.1
+    MASTER_PORT=$(free_port)
+    export MASTER_PORT
+    refused 1 "at 127.0.0.1:$((MASTER_PORT + 1009)) " alone run --rank-timeout 0.1
+}
+
+a_name_that_other_machines_cannot_reach_is_refused_at_once() {
+    export WORLD_SIZE=2 RANK=0 LOCAL_RANK=0 MASTER_ADDR=localhost
+    MASTER_PORT=$(free_port)
+    export MASTER_PORT
+    LOCAL_WORLD_SIZE=1 refused 2 'is a loopback address on rank 0' alone run
+    LOCAL_WORLD_SIZE=2 refused 1 'rank 1 did not arrive' alone run --rank-timeout 0.1
+}
+
 a_rank_that_never_comes_is_named() {
     local flags=(-pn 2 --rank-timeout 0.3 -ps "127.0.0.1:$(free_port)" -pf meeting)
     refused 1 'rank 1 did not arrive at 127.0.0.1' alone run "${flags[@]}" -pi tcp -pr 0
@@ -300,6 +330,8 @@ else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
+        a_pods_variables_yield_to_mpirun a_command_typed_in_a_slurm_shell_runs_alone \
+        jobs_on_neighbouring_master_ports_stay_apart a_name_that_other_machines_cannot_reach_is_refused_at_once \
         a_rank_that_never_comes_is_named rank_0_listens_only_where_told ranks_that_differ_are_refused \
         ranks_that_would_drift_apart_are_refused \
         all_ranks_skip_a_step a_signal_to_one_rank_stops_and_saves_all bad_data_on_one_rank_ends_all \
