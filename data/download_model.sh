@@ -2,10 +2,9 @@
 # Downloads a model from the Hugging Face hub into the local hub cache, where `--model NAME` and
 # transformers find it. Run it again to continue a download that was cut off.
 #
-#   HF_TOKEN       an access token, for gated models such as Llama
-#   HF_ENDPOINT    a mirror of https://huggingface.co
 #   HF_HUB_CACHE   the cache; by default $HF_HOME/hub or ~/.cache/huggingface/hub
-set -euo pipefail
+# shellcheck source=data/hub.sh
+source "$(dirname "$(realpath "$0")")/hub.sh" || exit 1
 
 usage="usage: $0 NAME    (such as openai-community/gpt2)"
 word='[A-Za-z0-9_][A-Za-z0-9_.-]*'
@@ -18,58 +17,46 @@ elif (($# != 1)) || [[ ! $1 =~ ^($word/)?$word$ ]]; then
 fi
 
 name=$1
-hub=${HF_ENDPOINT:-https://huggingface.co}
-home=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
-cache=${HF_HUB_CACHE:-${HUGGINGFACE_HUB_CACHE:-$home/hub}}
-repository=${cache/#\~\//$HOME/}/models--${name/\//--}
+cache=${HF_HUB_CACHE:-${HUGGINGFACE_HUB_CACHE:-$hf_home/hub}}
+repository=${cache/#\~\//${HOME-}/}/models--${name/\//--}
 
-fail() {
-    echo "$name: $*" >&2
-    exit 1
+# values KEY PATTERN: those of the JSON on standard input that match
+values() { { grep -oE "\"$1\": *\"?$2[\",} ]" || true; } | sed -E 's/^[^:]*: *"?//; s/.$//'; }
+# files PATTERN: those of the model. No pattern lets a slash or a control code through.
+files() { values rfilename "$1" <<<"$description"; }
+# property FILE KEY PATTERN, from {"rfilename": FILE, "blobId": ..., "size": ..., "lfs": {"sha256": ...}}
+property() {
+    { grep -oE "\{[^{}]*\"rfilename\": *\"$1\"[^{}]*(\{[^{}]*)?\}" <<<"$description" || true; } |
+        values "$2" "$3" | sed -n 1p
 }
 
-# The token goes through a pipe, since other users can read a command line.
-get() {
-    printf '%s' "${HF_TOKEN:+header = \"Authorization: Bearer $HF_TOKEN\"}" |
-        curl --config - --fail --location --retry 3 --show-error "${@:2}" "${hub%/}/$1"
-}
+lock "$repository"
+transfer "$hub/api/models/$name/revision/main?blobs=true" "$scratch.json"
+description=$(tr -d '\r\n' <"$scratch.json")
+commit=$(values sha '[0-9a-f]{40}' <<<"$description" | sed -n 1p)
+[[ $commit ]] || fail "$hub did not answer with a description of $name"
 
-# The values of one key in the hub's description of the model.
-values() { { grep -oE "\"$1\": *\"$2\"" <<<"$description" || true; } | cut -d '"' -f 4; }
-
-command -v curl >/dev/null || fail "curl is needed and was not found"
-gated="a private or gated model needs HF_TOKEN, and its terms accepted on the hub"
-description=$(get "api/models/$name/revision/main" --silent) ||
-    fail "cannot be looked up; check the name and the network; $gated"
-commit=$(values sha '[0-9a-f]{40}' | sed -n 1p)
-[[ $commit ]] || fail "$hub did not answer with a model's description"
-
-weights=$(values rfilename 'model\.safetensors')
-[[ $weights ]] || weights=$(values rfilename 'model[A-Za-z0-9_.-]*\.safetensors(\.index\.json)?')
-[[ $weights ]] || fail "has no model.safetensors, and llmc reads no other weights"
+[[ -z $(files 'adapter_config\.json') ]] ||
+    fail "$name holds a PEFT adapter, which llmc does not apply: merge it with PEFT's merge_and_unload()"
+weights=$(files 'model\.safetensors')
+[[ $weights ]] || weights=$(files 'model[A-Za-z0-9_.-]*\.safetensors(\.index\.json)?')
+[[ $weights ]] || fail "$name has no model.safetensors, and llmc reads no other weights"
 json='config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab'
-small=$(values rfilename "(($json|chat_template)\.json|merges\.txt|tokenizer\.model|chat_template\.jinja)")
+small=$(files "(($json|chat_template)\.json|merges\.txt|tokenizer\.model|chat_template\.jinja)")
 
 snapshot=$repository/snapshots/$commit
 mkdir -p "$snapshot" "$repository/refs"
-progress=--silent
-[[ -t 2 ]] && progress=--progress-bar
 for file in $small $weights; do
-    [[ -f $snapshot/$file ]] && continue
-    echo "downloading $file" >&2
-    part=$snapshot/$file.part
-    status=0
-    get "$name/resolve/$commit/$file" "$progress" --continue-at - --output "$part" || status=$?
-    if ((status == 33)); then # the server cannot continue a file
-        status=0
-        get "$name/resolve/$commit/$file" "$progress" --output "$part" || status=$?
+    size=$(property "$file" size '[0-9]+')
+    hash=$(property "$file" sha256 '[0-9a-f]{64}')
+    hash=${hash:-$(property "$file" blobId '[0-9a-f]{40}')}
+    if ! matches "$snapshot/$file" "$size" "$hash"; then
+        fetch "$hub/$name/resolve/$commit/$file" "$snapshot/$file" "$size" "$hash"
     fi
-    ((status != 22)) || fail "$file was refused; $gated"
-    ((status == 0)) || fail "$file did not arrive whole; run this again to continue"
-    mv "$part" "$snapshot/$file"
 done
+rm -f "$repository"/snapshots/*/.*.part # of commits that are no longer the newest
 
 # The name resolves only from here on.
-printf '%s' "$commit" >"$repository/refs/main.part"
-mv "$repository/refs/main.part" "$repository/refs/main"
+printf '%s' "$commit" >"$repository/refs/.main.part"
+mv "$repository/refs/.main.part" "$repository/refs/main"
 echo "$snapshot"

@@ -60,7 +60,7 @@ test-tokenizer: bin/llmc $(BUILD)/tests/test_tokenizer
 	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer.py
 
 # Against a mock of the hub on this machine.
-test-downloads:
+test-downloads: bin/llmc
 	$(PYTHON) -m pytest -q dev/text/test_downloads.py
 
 bench-tokenizer: bin/llmc
