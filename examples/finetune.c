@@ -2,6 +2,7 @@
 // Run again with more steps, it goes on from its last checkpoint.
 //
 //     finetune MODEL TEXT_FILE RUN_FOLDER STEPS
+#include <ctype.h>
 #include <llmc/llmc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,6 +79,11 @@ static void print_sample(llmc_model *model, const llmc_bundle *bundle,
     char text[4096];
     size_t length;
     check(llmc_detokenize(tokenizer, made.ids, made.count, text, sizeof text, &length, &error));
+    // A model can write control codes, which a terminal would obey: C0 and DEL, and UTF-8's C1.
+    for (unsigned char *c = (unsigned char *)text; *c; c++) {
+        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0) c[0] = c[1] = ' ';
+        if (iscntrl(*c) && *c != '\n') *c = ' ';
+    }
     printf("sample: %s\n", text);
 }
 

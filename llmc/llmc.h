@@ -372,12 +372,14 @@ typedef struct llmc_run_position {
 
 // Adds a checkpoint to a run folder, in the trainer's format, and makes the folder if need be. The
 // step must be later than those already there. With a bundle, its tokenizer is saved too. A
-// failure leaves the earlier checkpoints whole.
+// failure leaves the earlier checkpoints whole. In a group, all ranks call this and the next, and
+// get the same status; rank 0 alone writes.
 LLMC_API llmc_status llmc_model_save(llmc_model *model, const llmc_bundle *bundle,
                                      const char *folder, const llmc_run_position *position,
                                      llmc_error *error);
-// Loads the weights and the moments of the folder's newest sound checkpoint, and sets damaged
-// later ones aside. With no folder or no checkpoint, it zeroes `position` and leaves the model.
+// Drops a step that is under way, loads the weights and the moments of the folder's newest sound
+// checkpoint, and sets damaged later ones aside. The configs must match. With no folder or no
+// checkpoint, it zeroes `position` and leaves the model.
 LLMC_API llmc_status llmc_model_resume(llmc_model *model, const char *folder,
                                        llmc_run_position *position, llmc_error *error);
 

@@ -129,7 +129,7 @@ run-fuzzer-%: $(BUILD)/fuzz_%
 # make test-neon: the CPU's kernels, built for 64-bit Arm and run in an emulator.
 # Needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 NEON_TEST := $(BUILD)/aarch64/test_cpu_kernels
-NEON_SOURCES := dev/tests/test_cpu_kernels.c $(wildcard llmc/cpu/*.c) llmc/base/error.c \
+NEON_SOURCES := dev/tests/test_cpu_kernels.c $(wildcard llmc/cpu/*.c) llmc/base/error.c llmc/base/utf8.c \
     llmc/api/device.c llmc/api/checks.c
 
 test-neon:

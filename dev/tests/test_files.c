@@ -23,6 +23,17 @@ static bool errors_name_the_path_and_the_cause(void) {
     return true;
 }
 
+static bool messages_hold_no_control_codes(void) {
+    llmc_file file;
+    CHECK_FAILS(llmc_file_open(&file, "caf\xc3\xa9\x1b\xc2\x9b\xff", &error), LLMC_ERROR_FILE,
+                "caf\xc3\xa9\\x1b\\xc2\\x9b\\xff: cannot open");
+    char name[600] = "";
+    memset(name, '\a', sizeof name - 1);
+    CHECK_FAILS(llmc_file_open(&file, name, &error), LLMC_ERROR_FILE, "\\x07");
+    CHECK(strlen(error.message) < sizeof error.message && llmc_ends_with(error.message, "\\x07"));
+    return true;
+}
+
 static bool removal_follows_no_link(void) {
     CHECK(put_text("kept/file", "") && put_text("doomed/deep/file", ""));
     CHECK(symlink("../kept", "doomed/link") == 0);
@@ -140,8 +151,8 @@ static bool a_tensor_may_pass_4_gib(void) {
 }
 
 static int tests(void) {
-    return RUN(errors_name_the_path_and_the_cause) + RUN(removal_follows_no_link) +
-           RUN(a_walk_is_ordered_and_ends) + RUN(parents_are_found) +
+    return RUN(errors_name_the_path_and_the_cause) + RUN(messages_hold_no_control_codes) +
+           RUN(removal_follows_no_link) + RUN(a_walk_is_ordered_and_ends) + RUN(parents_are_found) +
            RUN(tensors_round_trip_in_each_type) + RUN(bad_headers_are_refused) +
            RUN(a_tensor_may_pass_4_gib);
 }

@@ -69,6 +69,34 @@ static bool step_matches(const rank *own, int64_t step) {
            states_match(own, LLMC_STATE_FIRST_MOMENT, 1e-5f);
 }
 
+// One process resumes what the ranks saved, and so do they. One rank's failure reaches all.
+static bool checkpoints_match(const rank *own) {
+    llmc_error error;
+    char folder[32];
+    snprintf(folder, sizeof folder, "run%d%d", own->options.shard_optimizer,
+             own->options.vocabulary_parallel);
+    llmc_run_position at = {sizeof at, .step = own->index == 1 ? -1 : STEPS};
+    CHECK_FAILS(llmc_model_save(own->shared, NULL, folder, &at, &error), LLMC_ERROR_ARGUMENT,
+                "rank 1: a count");
+    at.step = STEPS;
+    CHECK_OK(llmc_model_save(own->shared, NULL, folder, &at, &error));
+    CHECK_FAILS(llmc_model_save(own->shared, NULL, folder, &at, &error), LLMC_ERROR_FILE,
+                "already holds step");
+    CHECK_OK(llmc_model_resume(own->whole, folder, &at, &error));
+    CHECK(states_match(own, LLMC_STATE_WEIGHT, 0));
+    CHECK(step_matches(own, STEPS + 1));
+
+    CHECK_FAILS(llmc_model_resume(own->shared, own->index == 2 ? "unseen" : folder, &at, &error),
+                LLMC_ERROR_FILE, "rank 2: unseen");
+    at.step = 0;
+    CHECK_OK(llmc_model_resume(own->shared, folder, &at, &error));
+    CHECK(at.step == STEPS);
+    CHECK_OK(llmc_model_resume(own->whole, folder, &at, &error));
+    return states_match(own, LLMC_STATE_WEIGHT, 0) &&
+           states_match(own, LLMC_STATE_FIRST_MOMENT, 0) &&
+           states_match(own, LLMC_STATE_SECOND_MOMENT, 0);
+}
+
 static bool train_rank(rank *own) {
     llmc_error error;
     llmc_group_options meeting = {sizeof meeting,      own->index, RANKS,
@@ -81,7 +109,7 @@ static bool train_rank(rank *own) {
     CHECK_OK(llmc_model_randomize(own->shared, 7, &error));
     CHECK(states_match(own, LLMC_STATE_WEIGHT, 0));
     for (int64_t step = 1; step <= STEPS; step++) CHECK(step_matches(own, step));
-    return true;
+    return checkpoints_match(own);
 }
 
 static void *run_rank(void *user) {

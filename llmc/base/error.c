@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "llmc/base/utf8.h"
+
 void llmc_set_message(llmc_error *error, const char *format, ...) {
     if (!error) return;
     llmc_error fresh = {{0}};
@@ -11,7 +13,8 @@ void llmc_set_message(llmc_error *error, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
     va_end(arguments);
-    *error = fresh;
+    *error = (llmc_error){{0}};
+    llmc_utf8_escape(error->message, sizeof error->message, fresh.message, strlen(fresh.message));
 }
 
 llmc_status llmc_check_size(const size_t *stated, size_t size, const char *name,

@@ -8,6 +8,7 @@
 extern "C" {
 #endif
 
+// Escapes control codes, as llmc_utf8_escape does, so that any caller can print the message.
 // Arguments may point into the message that is being replaced.
 void llmc_set_message(llmc_error *error, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

@@ -1,5 +1,8 @@
 #include "llmc/base/utf8.h"
 
+#include <stdio.h>
+#include <string.h>
+
 size_t llmc_utf8_length(const char *text, size_t size) {
     const unsigned char *bytes = (const unsigned char *)text;
     unsigned lead = bytes[0];
@@ -20,6 +23,24 @@ bool llmc_utf8_is_control(const char *character, size_t length) {
     const unsigned char *bytes = (const unsigned char *)character;
     if (length == 2) return bytes[0] == 0xc2 && bytes[1] < 0xa0; // U+0080 to U+009F
     return bytes[0] == 0x7f || (bytes[0] < ' ' && bytes[0] != '\t' && bytes[0] != '\n');
+}
+
+size_t llmc_utf8_escape(char *to, size_t capacity, const char *text, size_t size) {
+    enum { LONGEST = 4 }; // of a character, and of an escape
+    size_t taken = 0, used = 0;
+    while (taken < size && used + LONGEST < capacity) {
+        size_t length = llmc_utf8_length(text + taken, size - taken);
+        if (length == 0 || llmc_utf8_is_control(text + taken, length)) {
+            used += (size_t)snprintf(to + used, LONGEST + 1, "\\x%02x", (unsigned char)text[taken]);
+            taken++;
+        } else {
+            memcpy(to + used, text + taken, length);
+            used += length;
+            taken += length;
+        }
+    }
+    to[used] = '\0';
+    return taken;
 }
 
 size_t llmc_utf8_write(char *to, uint32_t code) {

@@ -19,18 +19,11 @@
 // ---- Control codes
 
 void llmc_write_escaped(FILE *to, const char *text, size_t size) {
-    const char *end = text + size, *unwritten = text;
-    while (text < end) {
-        size_t length = llmc_utf8_length(text, (size_t)(end - text));
-        if (length > 0 && !llmc_utf8_is_control(text, length)) {
-            text += length;
-            continue;
-        }
-        fwrite(unwritten, 1, (size_t)(text - unwritten), to);
-        fprintf(to, "\\x%02x", (unsigned char)*text);
-        unwritten = ++text;
+    char piece[LLMC_PATH_BYTES];
+    for (size_t done = 0; done < size;) {
+        done += llmc_utf8_escape(piece, sizeof piece, text + done, size - done);
+        fputs(piece, to);
     }
-    fwrite(unwritten, 1, (size_t)(end - unwritten), to);
 }
 
 void llmc_print_escaped(FILE *to, const char *format, ...) {
