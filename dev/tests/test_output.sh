@@ -45,6 +45,23 @@ samples_hold_no_codes() {
     refused 1 '' has_no_codes exact # a pipe or a file gets the model's own text
 }
 
+# on_terminal ARGUMENT...: what llmc shows there, less the CR that a terminal puts before each LF
+on_terminal() {
+    SHELL=$BASH script -qec "$(printf '%q ' "$root/bin/llmc" "$@")" /dev/null | sed 's/\r$//' >shown
+}
+
+a_terminal_gets_text_without_codes() {
+    command -v script >/dev/null || skip 'no script(1) to make a terminal'
+    printf 'caf\xc3\xa9\e\a\r\xc2\x9b\tau lait' >coded.txt
+    llmc tokenize --out coded coded.txt
+    on_terminal tokenize --decode coded_000000.bin
+    says shown $'café\tau lait'
+    train -x 1 -l 0 -o run
+    on_terminal generate -e run --max-tokens 40 --prompt "$(cat coded.txt)"
+    says shown $'café\tau lait'
+    has_no_codes shown
+}
+
 a_closed_output_harms_nothing() {
     local flags=("${TINY[@]}" -x 4 -s 2 -g 16) run
     train "${flags[@]}" -o whole
@@ -80,4 +97,4 @@ peak_memory_is_not_the_launchers() {
 }
 
 run_tests names_are_escaped text_from_files_is_escaped samples_hold_no_codes \
-    a_closed_output_harms_nothing peak_memory_is_not_the_launchers
+    a_terminal_gets_text_without_codes a_closed_output_harms_nothing peak_memory_is_not_the_launchers

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
@@ -112,8 +113,10 @@ static llmc_status encode(const settings *s, const llmc_tokenizer *tokenizer,
     return status;
 }
 
-static llmc_status print_text(const llmc_tokenizer *tokenizer, const llmc_corpus *corpus,
-                              llmc_decoder *decoder, llmc_error *error) {
+// A pipe or a file gets the exact bytes, and a terminal no control codes.
+static llmc_status print_text(llmc_token_printer *printer, const llmc_corpus *corpus,
+                              llmc_error *error) {
+    llmc_decoder *decoder = &printer->decoder;
     uint32_t words[LLMC_SCAN_WORDS];
     for (int64_t first = 0; first < corpus->tokens; first += LLMC_SCAN_WORDS) {
         int64_t count = llmc_min(LLMC_SCAN_WORDS, corpus->tokens - first);
@@ -121,7 +124,12 @@ static llmc_status print_text(const llmc_tokenizer *tokenizer, const llmc_corpus
         for (int64_t i = 0; i < count; i++) {
             if (words[i] & LLMC_WORD_STARTS_DOCUMENT) decoder->started = false;
             int32_t id = (int32_t)(words[i] & LLMC_WORD_ID);
-            fwrite(decoder->text, 1, llmc_tokenizer_decode(tokenizer, decoder, id), stdout);
+            if (printer->hides_controls) {
+                llmc_print_token(printer, id);
+            } else {
+                size_t size = llmc_tokenizer_decode(printer->tokenizer, decoder, id);
+                fwrite(decoder->text, 1, size, stdout);
+            }
         }
         LLMC_TRY(check_output(error));
     }
@@ -132,15 +140,19 @@ static llmc_status decode(const llmc_tokenizer *tokenizer, const llmc_arguments 
                           llmc_error *error) {
     llmc_corpus_options options = {.vocabulary = llmc_tokenizer_describe(tokenizer)->vocabulary,
                                    .tokenizer = tokenizer};
-    llmc_decoder decoder = {0};
+    llmc_token_printer printer = {tokenizer, .hides_controls = isatty(STDOUT_FILENO)};
     for (int i = 0; i < arguments->operand_count; i++) {
         llmc_corpus *corpus;
         LLMC_TRY(llmc_corpus_open(arguments->operands[i], &options, &corpus, error));
-        llmc_status status = print_text(tokenizer, corpus, &decoder, error);
+        llmc_status status = print_text(&printer, corpus, error);
         llmc_corpus_close(corpus);
         LLMC_TRY(status);
     }
-    fwrite(decoder.text, 1, llmc_decoder_finish(&decoder), stdout);
+    if (printer.hides_controls) {
+        llmc_finish_tokens(&printer);
+    } else {
+        fwrite(printer.decoder.text, 1, llmc_decoder_finish(&printer.decoder), stdout);
+    }
     return LLMC_OK;
 }
 
