@@ -3,7 +3,7 @@
 // Activations and weights have the operation's `dtype` (fp32 or bf16), gradients of weights are
 // fp32, and matrices are dense and row-major. With `accumulate`, gradients of weights are added
 // to; otherwise they are overwritten. The operations of ops.h arrive checked, with every default
-// filled in (see llmc/api/).
+// filled in, from llmc/api/ or from the model.
 #ifndef LLMC_BACKEND_H
 #define LLMC_BACKEND_H
 
@@ -201,6 +201,11 @@ extern const llmc_sizing llmc_cpu_sizing, llmc_cuda_sizing;
 
 static inline const llmc_sizing *llmc_sizing_for(const llmc_device_info *info) {
     return info->kind == LLMC_DEVICE_CUDA ? &llmc_cuda_sizing : &llmc_cpu_sizing;
+}
+
+// llmc_linear_logits.workspace_limit, with its default in place of 0.
+static inline size_t llmc_head_workspace_limit(size_t given, llmc_head_mode mode, bool gradients) {
+    return given ? given : (size_t)(mode == LLMC_HEAD_FUSED && gradients ? 1024 : 128) << 20;
 }
 
 // A moment in a stream's work. Zeroed, it is new; it may be set again and again.

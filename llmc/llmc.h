@@ -228,6 +228,29 @@ typedef struct llmc_score {
 LLMC_API llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch,
                                          llmc_score *score, float *token_losses, llmc_error *error);
 
+// A model's activations, in the order in which they are made.
+typedef enum llmc_probe {
+    LLMC_PROBE_BLOCK_INPUT,    // of layer 0, the embedding; `layers` gives the last block's output
+    LLMC_PROBE_ATTENTION_NORM, // the norm's output
+    LLMC_PROBE_QKV,            // after the q/k norm and RoPE
+    LLMC_PROBE_ATTENTION,      // before the output projection
+    LLMC_PROBE_MLP_INPUT,      // the residual stream after attention
+    LLMC_PROBE_MLP_NORM,
+    LLMC_PROBE_MLP_UP, // before the activation
+    LLMC_PROBE_MLP_ACTIVATED,
+    LLMC_PROBE_FINAL_NORM, // this and the next take no layer
+    LLMC_PROBE_LOGITS,
+} llmc_probe;
+
+// The values for each token, in a model with this completed config.
+LLMC_API int64_t llmc_probe_width(const llmc_config *config, llmc_probe probe);
+// Copies `rows` tokens' activations, [rows, llmc_probe_width], from the last batch that was run.
+// A model keeps them all with recompute 0; at other levels, the blocks' inputs and the last two;
+// with inference_only, the last two alone. Logits are made on demand, in memory of their own.
+LLMC_API llmc_status llmc_model_read_activations(llmc_model *model, llmc_probe probe, int64_t layer,
+                                                 int64_t first_row, int64_t rows, float *values,
+                                                 llmc_error *error);
+
 // A step is llmc_model_forward and llmc_model_backward for each micro-batch, then llmc_model_update
 // or llmc_model_discard_step. Neither pass waits for the device.
 

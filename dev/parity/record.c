@@ -5,7 +5,6 @@
 #include "dev/parity/trace.h"
 #include "llmc/base/error.h"
 #include "llmc/base/random.h"
-#include "llmc/model/inspect.h"
 
 enum { DECODED_TOKENS = 4, PROBED_ROWS = 64, SEED = 2 };
 
@@ -49,7 +48,8 @@ static llmc_status add_probe(const recorder *r, llmc_probe probe, int64_t layer,
     LLMC_TRY(trace_add(r->trace, kind, name, rows * width, &entry, error));
     for (int64_t row = 0; row < rows; row += PROBED_ROWS) {
         int64_t height = llmc_min(PROBED_ROWS, rows - row);
-        LLMC_TRY(llmc_model_probe(r->model, probe, layer, row, height, r->values, error));
+        LLMC_TRY(
+            llmc_model_read_activations(r->model, probe, layer, row, height, r->values, error));
         trace_fold(r->trace, entry, r->values, row * width, height * width);
     }
     return LLMC_OK;

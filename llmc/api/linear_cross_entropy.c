@@ -48,10 +48,8 @@ static llmc_status complete_options(llmc_linear_logits *op, int64_t rows, llmc_e
                  "logits->counted_rows_bound is %" PRId64 ": it must not be negative",
                  op->counted_rows_bound);
     if (op->counted_rows_bound == 0 || op->counted_rows_bound > rows) op->counted_rows_bound = rows;
-    if (op->workspace_limit == 0) {
-        bool gradients = op->dx || op->dweight || op->dbias;
-        op->workspace_limit = (op->mode == LLMC_HEAD_FUSED && gradients ? 1024 : 128) * LLMC_MIB;
-    }
+    bool gradients = op->dx || op->dweight || op->dbias;
+    op->workspace_limit = llmc_head_workspace_limit(op->workspace_limit, op->mode, gradients);
     return LLMC_OK;
 }
 

@@ -20,15 +20,14 @@ static bool goes_before(const llmc_arena_buffer *a, const llmc_arena_buffer *b) 
     return a_phases != b_phases ? a_phases > b_phases : a->bytes > b->bytes;
 }
 
-static void raise_until_clear(llmc_arena_buffer *buffer, const llmc_arena_buffer *placed,
-                              int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        if ((buffer->phases & placed[i].phases) && buffer->offset < end_of(&placed[i]) &&
-            placed[i].offset < end_of(buffer)) {
-            buffer->offset = end_of(&placed[i]);
-            i = -1;
-        }
+// A placed buffer that shares both a phase and some bytes with this one, or NULL.
+static const llmc_arena_buffer *find_clash(const llmc_arena_buffer *buffer,
+                                           const llmc_arena_buffer *placed, int64_t count) {
+    for (const llmc_arena_buffer *other = placed; other < placed + count; other++) {
+        bool overlaps = buffer->offset < end_of(other) && other->offset < end_of(buffer);
+        if (overlaps && (buffer->phases & other->phases)) return other;
     }
+    return NULL;
 }
 
 uint64_t llmc_arena_place(llmc_arena_buffer *buffers, int64_t count) {
@@ -47,7 +46,10 @@ uint64_t llmc_arena_place(llmc_arena_buffer *buffers, int64_t count) {
             if (goes_before(&buffers[j], &buffers[i])) swap(&buffers[i], &buffers[j]);
         }
         buffers[i].offset = floor;
-        raise_until_clear(&buffers[i], buffers + lasting, i - lasting);
+        const llmc_arena_buffer *clash;
+        while ((clash = find_clash(&buffers[i], buffers + lasting, i - lasting))) {
+            buffers[i].offset = end_of(clash);
+        }
         if (end_of(&buffers[i]) > total) total = end_of(&buffers[i]);
     }
     return total;

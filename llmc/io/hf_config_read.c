@@ -6,6 +6,7 @@
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/json.h"
+#include "llmc/model/families.h"
 
 // Keeps the first complaint, so that fields are read one after another and checked once.
 typedef struct reader {
@@ -73,7 +74,7 @@ static void require_flag(reader *r, const char *key, bool wanted) {
 static void read_family(reader *r, llmc_config *config) {
     const llmc_json *type = field(r, r->root, "model_type", true);
     if (!type) return;
-    for (int family = LLMC_FAMILY_GPT2; family <= LLMC_FAMILY_QWEN3; family++) {
+    for (int family = 0; family < LLMC_FAMILIES; family++) {
         config->family = (llmc_family)family;
         if (llmc_json_equals(type, llmc_family_name(config->family))) return;
     }
@@ -81,11 +82,10 @@ static void read_family(reader *r, llmc_config *config) {
 }
 
 static void check_architecture(reader *r, llmc_family family) {
-    static const char *const headless[] = {"GPT2Model", "LlamaModel", "Qwen2Model", "Qwen3Model"};
     const llmc_json *name = llmc_json_first(llmc_json_get(r->root, "architectures"));
     bool is_early_llama = family == LLMC_FAMILY_LLAMA && llmc_json_equals(name, "LLaMAForCausalLM");
     if (name && !is_early_llama && !llmc_json_equals(name, llmc_hf_architecture(family)) &&
-        !llmc_json_equals(name, headless[family])) {
+        !llmc_json_equals(name, llmc_families[family].hf_base_class)) {
         refuse(r, name, "of \"architectures\" is not this family's causal language model");
     }
     const llmc_json *value = llmc_json_get(r->root, "quantization_config");

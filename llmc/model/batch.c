@@ -1,5 +1,16 @@
 // Checks a batch on the host, so that no kernel meets an index out of range, and uploads it.
-#include "llmc/model/model.h"
+#include "llmc/model/internal.h"
+
+size_t llmc_rank_batch_bytes(const llmc_model *model) {
+    const llmc_rank_batch *batch = NULL;
+    return sizeof *batch +
+           (size_t)(model->options.batch * model->options.length) * sizeof *batch->at;
+}
+
+llmc_rank_batch *llmc_batch_of_rank(const llmc_model *model, int32_t rank) {
+    size_t index = model->vocab_parallel.bounds ? (size_t)rank : 0;
+    return (void *)((char *)model->host_batches + index * llmc_rank_batch_bytes(model));
+}
 
 static llmc_status check_id(const llmc_model *model, const char *kind, const int32_t *ids,
                             int64_t at, llmc_error *error) {
@@ -8,29 +19,36 @@ static llmc_status check_id(const llmc_model *model, const char *kind, const int
                      kind, (long long)at, (int)ids[at], (long long)model->config.vocabulary);
 }
 
-llmc_status llmc_model_upload_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
-                                     llmc_error *error) {
-    for (int64_t i = 0; i < count; i++) LLMC_TRY(check_id(model, "token", tokens, i, error));
-    if (model->bounds) llmc_keep_tokens(model, tokens, count);
-    return model->backend->upload(&model->layers, model->tokens, tokens,
+llmc_status llmc_take_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
+                             llmc_error *error) {
+    llmc_rank_batch *kept = llmc_batch_of_rank(model, model->rank);
+    kept->rows = count;
+    for (int64_t i = 0; i < count; i++) {
+        LLMC_TRY(check_id(model, "token", tokens, i, error));
+        kept->at[i].token = tokens[i];
+    }
+    return model->backend->upload(&model->context, model->tokens, tokens,
                                   (size_t)count * sizeof *tokens, error);
 }
 
-static llmc_status count_targets(const llmc_model *model, const int32_t *targets, llmc_pass *pass,
-                                 llmc_error *error) {
-    for (int64_t i = 0; i < pass->rows; i++) {
-        if (targets[i] == LLMC_IGNORE_INDEX) continue;
-        LLMC_TRY(check_id(model, "target", targets, i, error));
-        pass->counted++;
+static llmc_status keep_targets(const llmc_model *model, const llmc_batch *batch,
+                                llmc_rank_batch *kept, llmc_error *error) {
+    kept->counted = 0;
+    for (int64_t i = 0; i < kept->rows; i++) {
+        kept->at[i].target = batch->targets[i];
+        if (batch->targets[i] == LLMC_IGNORE_INDEX) continue;
+        LLMC_TRY(check_id(model, "target", batch->targets, i, error));
+        kept->counted++;
     }
     return LLMC_OK;
 }
 
-llmc_status llmc_model_upload_labels(llmc_model *model, const int32_t *targets, int64_t count,
-                                     llmc_error *error) {
-    for (int64_t i = 0; i < count; i++) model->host_labels[i] = targets[i];
-    return model->backend->upload(&model->layers, model->labels, model->host_labels,
-                                  (size_t)count * sizeof *model->host_labels, error);
+llmc_status llmc_upload_targets(llmc_model *model, const llmc_rank_batch *batch,
+                                llmc_error *error) {
+    int64_t *labels = model->host_staging;
+    for (int64_t i = 0; i < batch->rows; i++) labels[i] = batch->at[i].target;
+    return model->backend->upload(&model->context, model->labels, labels,
+                                  (size_t)batch->rows * sizeof *labels, error);
 }
 
 static llmc_status upload_documents(llmc_model *model, const int32_t *starts, llmc_pass *pass,
@@ -43,11 +61,11 @@ static llmc_status upload_documents(llmc_model *model, const int32_t *starts, ll
                      (long long)i, (int)starts[i]);
         pass->has_documents |= starts[i] != 0;
     }
-    return model->backend->upload(&model->layers, model->document_starts, starts,
+    return model->backend->upload(&model->context, model->document_starts, starts,
                                   (size_t)pass->rows * sizeof *starts, error);
 }
 
-llmc_status llmc_model_take_batch(llmc_model *model, const llmc_batch *batch, llmc_error *error) {
+llmc_status llmc_take_batch(llmc_model *model, const llmc_batch *batch, llmc_error *error) {
     LLMC_TRY(llmc_check_between_passes(model, error));
     llmc_batch own;
     LLMC_TRY(LLMC_IMPORT(&own, batch, error));
@@ -59,13 +77,28 @@ llmc_status llmc_model_take_batch(llmc_model *model, const llmc_batch *batch, ll
                  (long long)own.sequences, (long long)own.length, (long long)options->batch,
                  (long long)options->length);
 
-    llmc_pass pass = {own.sequences, own.length, .rows = own.sequences * own.length,
+    llmc_pass pass = {.sequences = own.sequences,
+                      .length = own.length,
+                      .rows = own.sequences * own.length,
                       .ends_step = own.ends_step && model->group};
-    LLMC_TRY(llmc_model_upload_tokens(model, own.tokens, pass.rows, error));
-    LLMC_TRY(count_targets(model, own.targets, &pass, error));
+    llmc_rank_batch *kept = llmc_batch_of_rank(model, model->rank);
+    LLMC_TRY(llmc_take_tokens(model, own.tokens, pass.rows, error));
+    LLMC_TRY(keep_targets(model, &own, kept, error));
+    pass.counted = kept->counted;
     if (own.document_starts) LLMC_TRY(upload_documents(model, own.document_starts, &pass, error));
     model->pass = pass;
     model->cached_tokens = 0;
-    if (model->bounds) return llmc_exchange_batches(model, own.targets, error);
-    return llmc_model_upload_labels(model, own.targets, pass.rows, error);
+    if (!model->vocab_parallel.bounds) return llmc_upload_targets(model, kept, error);
+    return llmc_group_gather(model->group, model->host_batches, llmc_rank_batch_bytes(model),
+                             error);
+}
+
+llmc_status llmc_exchange_rows(llmc_model *model, llmc_collective_kind kind, int32_t root,
+                               const void *rows, llmc_dtype dtype, llmc_error *error) {
+    llmc_collective op = {.kind = kind,
+                          .data = (void *)rows,
+                          .count = llmc_batch_of_rank(model, root)->rows * model->config.width,
+                          .element_bytes = llmc_dtype_bytes(dtype),
+                          .root = root};
+    return llmc_group_run(model->group, op, model->context.stream, error);
 }

@@ -1,14 +1,10 @@
-// Defaults and limits of a model's shape.
-#include <math.h>
-
-#include "llmc/backend.h"
-#include "llmc/base/common.h"
-#include "llmc/base/error.h"
-#include "llmc/llmc.h"
+// Defaults and limits of a model's shape and of its options.
+#include "llmc/model/internal.h"
 
 // Far above any real model, and low enough that no count of bytes can overflow.
 enum { MAX_LAYERS = 1 << 12, MAX_WIDTH = 1 << 19, MAX_HEADS = 1 << 10, MAX_CLASSES = 1 << 24 };
 enum { MAX_POSITIONS = 1 << 24 };
+#define MAX_ACTIVATIONS 0x1p52
 
 static llmc_status check_range(const char *name, int64_t value, int64_t most, llmc_error *error) {
     LLMC_REQUIRE(value >= 1 && value <= most, error,
@@ -63,21 +59,90 @@ llmc_status llmc_config_complete(llmc_config *config, llmc_error *error) {
     LLMC_REQUIRE(config, error, "config is NULL");
     llmc_config own;
     LLMC_TRY(LLMC_IMPORT(&own, config, error));
-    LLMC_REQUIRE(own.family >= LLMC_FAMILY_GPT2 && own.family <= LLMC_FAMILY_QWEN3, error,
-                 "unknown model family %d", (int)own.family);
+    LLMC_REQUIRE((unsigned)own.family < LLMC_FAMILIES, error, "unknown model family %d",
+                 (int)own.family);
     LLMC_TRY(complete_sizes(&own, error));
     if (own.norm_epsilon == 0) own.norm_epsilon = 1e-5;
     LLMC_REQUIRE(is_positive(own.norm_epsilon), error,
                  "the norm's epsilon is %g; it must be above 0", own.norm_epsilon);
 
-    if (own.family == LLMC_FAMILY_GPT2) {
-        LLMC_REQUIRE(!own.qk_norm, error, "GPT-2 has no q/k norm");
-        own.qkv_bias = own.attention_output_bias = true;
-    } else {
-        LLMC_TRY(complete_rope(&own, error));
-    }
-    own.qkv_bias |= own.family == LLMC_FAMILY_QWEN2;
-    own.qk_norm |= own.family == LLMC_FAMILY_QWEN3;
+    const llmc_family_traits *family = llmc_family_of(&own);
+    own.qkv_bias |= family->qkv_bias;
+    own.attention_output_bias |= family->attention_output_bias;
+    own.qk_norm |= family->qk_norm;
+    LLMC_REQUIRE(family->rope || !own.qk_norm, error, "the %s family has no q/k norm",
+                 family->name);
+    if (family->rope) LLMC_TRY(complete_rope(&own, error));
     *config = own;
+    return LLMC_OK;
+}
+
+static llmc_status check_fp8(const llmc_config *config, const llmc_device_info *target,
+                             llmc_error *error) {
+    int capability = target->compute_capability; // 0 when only the kind of device is known
+    if (capability > 0 && capability < 89) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "FP8 needs compute capability 8.9 or more, and %s has %d.%d", target->name,
+                         capability / 10, capability % 10);
+    }
+    if ((config->width | config->mlp_width | llmc_q_width(config) | llmc_qkv_width(config)) % 16) {
+        return LLMC_FAIL(
+            error, LLMC_ERROR_UNSUPPORTED,
+            "FP8 needs the model's, the attention's and the MLP's widths to be multiples of 16");
+    }
+    return LLMC_OK;
+}
+
+static llmc_status check_loss_options(const llmc_model_options *options, llmc_error *error) {
+    LLMC_REQUIRE((unsigned)options->head <= LLMC_HEAD_FULL, error,
+                 "the head's mode is %d: use LLMC_HEAD_FUSED, _LEAN or _FULL", (int)options->head);
+    LLMC_REQUIRE(options->label_smoothing >= 0 && options->label_smoothing <= 1, error,
+                 "label_smoothing is %g: it must be from 0 to 1", options->label_smoothing);
+    LLMC_REQUIRE(options->z_loss == 0 || is_positive(options->z_loss), error,
+                 "z_loss is %g: it must be finite and at least 0", options->z_loss);
+    LLMC_REQUIRE(options->softcap == 0 || is_positive(1 / options->softcap), error,
+                 "softcap is %g: it must be 0, or a positive number that can be divided by",
+                 options->softcap);
+    return LLMC_OK;
+}
+
+llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config *config,
+                                  const llmc_device_info *target, llmc_error *error) {
+    bool gpu = target->kind == LLMC_DEVICE_CUDA;
+    if (!options->precision) options->precision = gpu ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32;
+    if (options->group || !options->ranks) options->ranks = llmc_group_ranks(options->group);
+    if (!options->batch) options->batch = 1;
+    if (!options->length) options->length = config->max_length;
+
+    LLMC_REQUIRE(options->precision >= LLMC_PRECISION_FP32 &&
+                     options->precision <= LLMC_PRECISION_FP8,
+                 error, "unknown precision %d", (int)options->precision);
+    if (!gpu && options->precision != LLMC_PRECISION_FP32) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "the CPU computes models in fp32 only");
+    }
+    if (options->precision == LLMC_PRECISION_FP8) LLMC_TRY(check_fp8(config, target, error));
+    LLMC_REQUIRE(options->length > 0 && options->length <= config->max_length, error,
+                 "the sequence length is %lld, but this model takes 1 to %lld tokens",
+                 (long long)options->length, (long long)config->max_length);
+    LLMC_REQUIRE(options->decode_length >= 0 && options->decode_length <= config->max_length, error,
+                 "decode_length is %lld, but this model takes at most %lld tokens",
+                 (long long)options->decode_length, (long long)config->max_length);
+    LLMC_REQUIRE(options->batch > 0 && options->batch <= INT32_MAX / options->length, error,
+                 "a batch of %lld x %lld tokens is outside 1 to 2^31 - 1",
+                 (long long)options->batch, (long long)options->length);
+    LLMC_REQUIRE(options->recompute >= 0 && options->recompute <= LLMC_RECOMPUTE_BLOCKS, error,
+                 "the recompute level is %d; it must be 0, 1, 2 or 3", (int)options->recompute);
+    LLMC_REQUIRE(options->ranks > 0 && options->ranks <= LLMC_MAX_RANKS, error,
+                 "there are %d ranks; a group has 1 to %d", (int)options->ranks, LLMC_MAX_RANKS);
+    LLMC_REQUIRE(!options->vocabulary_parallel || config->vocabulary >= options->ranks, error,
+                 "a vocabulary of %lld cannot be split over %d ranks",
+                 (long long)config->vocabulary, (int)options->ranks);
+    LLMC_TRY(check_loss_options(options, error));
+
+    double rows = (double)llmc_max(options->batch * options->length, options->decode_length);
+    int64_t row = 4 * config->width + 2 * llmc_qkv_width(config) + 2 * llmc_up_width(config);
+    if (rows * (double)(row * config->layers + config->vocabulary) > MAX_ACTIVATIONS) {
+        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "this model and batch need petabytes of memory");
+    }
     return LLMC_OK;
 }

@@ -1,58 +1,150 @@
-// A model's life: one allocation at the start, and one release at the end.
-#include "llmc/model/model.h"
-
+// A model's life: a plan, one allocation at the start, and one release at the end.
 #include <stdlib.h>
 
-static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
-                            const llmc_model_plan *plan, llmc_error *error) {
-    uint64_t total = plan->memory.total;
-    if (total > info->free_bytes) {
-        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "the model needs %llu MiB, and %s has %llu free",
-                         (unsigned long long)llmc_ceil_div((int64_t)total, LLMC_MIB), info->name,
-                         (unsigned long long)(info->free_bytes / LLMC_MIB));
+#include "llmc/model/internal.h"
+
+static llmc_status split_vocabulary(llmc_model *model, llmc_error *error) {
+    int64_t *bounds = malloc(((size_t)model->ranks + 1) * sizeof *bounds);
+    if (!bounds) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    for (int32_t rank = 0; rank <= model->ranks; rank++) {
+        bounds[rank] = model->config.vocabulary * rank / model->ranks;
     }
-    model->host_labels =
-        malloc((size_t)(model->options.batch * model->options.length) * sizeof(int64_t));
-    if (model->bounds) model->batches = calloc((size_t)model->ranks, llmc_batch_entry_bytes(model));
-    if (!model->host_labels || (model->bounds && !model->batches)) {
-        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a batch");
-    }
-    LLMC_TRY(model->backend->allocate(model->layers.device, total, &model->arena, error));
-    llmc_arena_bind(plan->buffers, plan->count, model->arena);
-    llmc_model_share_buffers(model);
+    model->vocab_parallel.bounds = bounds;
+    model->vocab_parallel.shards = (llmc_vocabulary_shards){.size = sizeof(llmc_vocabulary_shards),
+                                                            .rank = model->rank,
+                                                            .ranks = model->ranks,
+                                                            .bounds = bounds};
     return LLMC_OK;
 }
 
-static llmc_status zero_parameters(llmc_model *model, llmc_error *error) {
-    void *flat[] = {model->weights, model->gradients, model->master, model->first_moment,
-                    model->second_moment};
-    for (size_t i = 0; i < LLMC_COUNT(flat); i++) {
-        int64_t elements = i < 2 ? model->layout.elements : model->state_elements;
-        size_t bytes = (size_t)elements * llmc_dtype_bytes(i ? LLMC_F32 : model->dtype);
-        if (flat[i]) LLMC_TRY(model->backend->set_bytes(&model->layers, flat[i], 0, bytes, error));
+// All that needs no device.
+static llmc_status plan_model(llmc_model *model, const llmc_device_info *target,
+                              const llmc_config *config, const llmc_model_options *options,
+                              llmc_model_plan *plan, llmc_error *error) {
+    *plan = (llmc_model_plan){.memory.size = sizeof plan->memory};
+    LLMC_REQUIRE(config, error, "config is NULL");
+    LLMC_TRY(LLMC_IMPORT(&model->config, config, error));
+    LLMC_TRY(LLMC_IMPORT(&model->options, options, error));
+    LLMC_TRY(llmc_config_complete(&model->config, error));
+    LLMC_TRY(llmc_complete_options(&model->options, &model->config, target, error));
+    model->dtype = model->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
+    model->rank = llmc_group_rank(model->options.group);
+    model->ranks = model->options.ranks;
+    model->group = model->ranks > 1 ? model->options.group : NULL;
+    if (model->options.vocabulary_parallel && model->ranks > 1) {
+        LLMC_TRY(split_vocabulary(model, error));
     }
-    return LLMC_OK;
+    LLMC_TRY(llmc_make_parameters(model, error));
+    return llmc_make_plan(model, target, plan, error);
+}
+
+static void free_host_memory(llmc_model *model) {
+    free(model->parameters);
+    free(model->updated);
+    free(model->by_role);
+    free(model->buckets);
+    free(model->blocks);
+    free(model->host_batches);
+    free(model->host_staging);
+    free(model->vocab_parallel.bounds);
+}
+
+llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc_config *config,
+                             const llmc_model_options *options, llmc_memory_plan *plan,
+                             llmc_error *error) {
+    LLMC_REQUIRE(target && plan, error, "target or plan is NULL");
+    LLMC_TRY(LLMC_CHECK_SIZE(target, error));
+    LLMC_TRY(LLMC_CHECK_SIZE(plan, error));
+    llmc_model model = {0};
+    llmc_model_plan own;
+    llmc_status status = plan_model(&model, target, config, options, &own, error);
+    if (status == LLMC_OK) *plan = own.memory;
+    free(own.buffers);
+    free_host_memory(&model);
+    return status;
+}
+
+static llmc_status zero_fill(llmc_model *model, void *buffer, uint64_t bytes, llmc_error *error) {
+    return buffer ? model->backend->set_bytes(&model->context, buffer, 0, bytes, error) : LLMC_OK;
+}
+
+static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
+                            const llmc_model_plan *plan, llmc_error *error) {
+    LLMC_REQUIRE(model->ranks == 1 || model->group, error,
+                 "a model on many ranks needs their group");
+    const llmc_memory_plan *memory = &plan->memory;
+    if (memory->total > info->free_bytes) {
+        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "the model needs %llu MiB, and %s has %llu free",
+                         (unsigned long long)llmc_ceil_div((int64_t)memory->total, LLMC_MIB),
+                         info->name, (unsigned long long)(info->free_bytes / LLMC_MIB));
+    }
+    size_t tokens = (size_t)(model->options.batch * model->options.length);
+    size_t batches = model->vocab_parallel.bounds ? (size_t)model->ranks : 1;
+    model->host_staging = malloc(tokens * sizeof(int64_t));
+    model->host_batches = calloc(batches, llmc_rank_batch_bytes(model));
+    if (!model->host_staging || !model->host_batches) {
+        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a batch");
+    }
+    LLMC_TRY(model->backend->allocate(model->context.device, memory->total, &model->arena, error));
+    llmc_bind_plan(model, plan);
+    llmc_bind_parameters(model);
+
+    model->context.stream = model->head_context.stream = model->options.stream;
+    LLMC_TRY(zero_fill(model, model->weights, memory->weights, error));
+    LLMC_TRY(zero_fill(model, model->gradients, memory->gradients, error));
+    LLMC_TRY(zero_fill(model, model->master, memory->master_weights, error));
+    LLMC_TRY(zero_fill(model, model->first_moment, memory->moments / 2, error));
+    LLMC_TRY(zero_fill(model, model->second_moment, memory->moments / 2, error));
+    return zero_fill(model, model->totals, sizeof(llmc_totals), error);
+}
+
+// Radians for each position. Llama 3 slows the pairs that turn only a few times in the original
+// context, and blends between those and the fast ones.
+static double rope_frequency(const llmc_config *config, int64_t pair) {
+    double frequency = pow(config->rope_theta, -2.0 * (double)pair / (double)config->head_size);
+    if (config->rope_factor == 0) return frequency;
+    double turns = (double)config->rope_original_length * frequency / (2 * M_PI);
+    double low = config->rope_low_frequency_factor, high = config->rope_high_frequency_factor;
+    double fast = fmin(1, fmax(0, (turns - low) / (high - low)));
+    return frequency * (fast + (1 - fast) / config->rope_factor);
+}
+
+// The cosines and sines of RoPE (Su et al., 2021), for every position.
+static llmc_status upload_rope_table(llmc_model *model, llmc_error *error) {
+    int64_t positions = llmc_rope_positions(model), pairs = model->config.head_size / 2;
+    if (positions == 0) return LLMC_OK;
+    size_t bytes = (size_t)(positions * pairs) * 2 * sizeof(float);
+    float *table = malloc(bytes);
+    if (!table) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for RoPE's table");
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        float frequency = (float)rope_frequency(&model->config, pair);
+        for (int64_t position = 0; position < positions; position++) {
+            // Rounded to fp32, as it was when the published checkpoints were trained.
+            float angle = (float)position * frequency;
+            table[(position * pairs + pair) * 2] = cosf(angle);
+            table[(position * pairs + pair) * 2 + 1] = sinf(angle);
+        }
+    }
+    llmc_status status =
+        model->backend->upload(&model->context, model->rope_table, table, bytes, error);
+    free(table);
+    return status;
 }
 
 static llmc_status build(llmc_model *model, llmc_device *device, const llmc_config *config,
                          const llmc_model_options *options, llmc_error *error) {
     model->backend = device->backend;
-    model->layers = model->head = (llmc_context){.size = sizeof(llmc_context), .device = device};
-    llmc_device_info info = {.size = sizeof info};
-    LLMC_TRY(llmc_device_describe(device, &info, error));
+    model->context = (llmc_context){.size = sizeof(llmc_context), .device = device};
+    model->head_context = model->context;
+    llmc_device_info info = device->info;
+    LLMC_TRY(model->backend->free_bytes(device, &info.free_bytes, error));
 
     llmc_model_plan plan;
-    llmc_status status = llmc_model_make_plan(model, &info, config, options, &plan, error);
-    if (status == LLMC_OK && model->ranks > 1 && !model->group) {
-        status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "a model on many ranks needs their group");
-    }
+    llmc_status status = plan_model(model, &info, config, options, &plan, error);
     if (status == LLMC_OK) status = allocate(model, &info, &plan, error);
     free(plan.buffers);
     LLMC_TRY(status);
-
-    model->layers.stream = model->head.stream = model->options.stream;
-    LLMC_TRY(zero_parameters(model, error));
-    return llmc_model_upload_rotations(model, error);
+    return upload_rope_table(model, error);
 }
 
 llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
@@ -71,10 +163,8 @@ llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
 
 void llmc_model_destroy(llmc_model *model) {
     if (!model) return;
-    if (model->arena) model->backend->free(model->layers.device, model->arena);
-    free(model->host_labels);
-    free(model->batches);
-    llmc_model_free_plan(model);
+    if (model->arena) model->backend->free(model->context.device, model->arena);
+    free_host_memory(model);
     free(model);
 }
 
@@ -84,5 +174,6 @@ const llmc_model_options *llmc_model_settings(const llmc_model *model) { return 
 
 llmc_status llmc_model_wait(llmc_model *model, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
-    return llmc_synchronize(&model->layers, error);
+    LLMC_TRY(model->backend->synchronize(&model->context, error));
+    return model->backend->check(model->context.device, error);
 }

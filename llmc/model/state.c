@@ -1,13 +1,12 @@
 // Setting and reading weights, gradients and moments.
 #include "llmc/base/random.h"
-#include "llmc/model/model.h"
-
-#define INITIAL_DEVIATION 0.02
+#include "llmc/model/internal.h"
 
 enum { STAGED_ELEMENTS = 16384 };
 
 static void widen_in_place(float *values, llmc_dtype dtype, int64_t count) {
-    for (int64_t i = count - 1; dtype != LLMC_F32 && i >= 0; i--) {
+    if (dtype == LLMC_F32) return;
+    for (int64_t i = count - 1; i >= 0; i--) {
         uint16_t bits;
         memcpy(&bits, (char *)values + i * 2, sizeof bits);
         values[i] = llmc_from_bf16(bits);
@@ -17,7 +16,7 @@ static void widen_in_place(float *values, llmc_dtype dtype, int64_t count) {
 llmc_status llmc_model_download(llmc_model *model, const void *from, llmc_dtype dtype,
                                 int64_t count, float *values, llmc_error *error) {
     size_t bytes = (size_t)count * llmc_dtype_bytes(dtype);
-    LLMC_TRY(model->backend->download(&model->layers, values, from, bytes, error));
+    LLMC_TRY(model->backend->download(&model->context, values, from, bytes, error));
     widen_in_place(values, dtype, count);
     return LLMC_OK;
 }
@@ -25,33 +24,34 @@ llmc_status llmc_model_download(llmc_model *model, const void *from, llmc_dtype 
 static llmc_status upload(llmc_model *model, void *to, llmc_dtype dtype, int64_t count,
                           const float *values, llmc_error *error) {
     if (dtype == LLMC_F32) {
-        return model->backend->upload(&model->layers, to, values, (size_t)count * 4, error);
+        return model->backend->upload(&model->context, to, values, (size_t)count * 4, error);
     }
     uint16_t staged[STAGED_ELEMENTS];
     for (int64_t first = 0; first < count; first += STAGED_ELEMENTS) {
         int64_t piece = llmc_min(STAGED_ELEMENTS, count - first);
         for (int64_t i = 0; i < piece; i++) staged[i] = llmc_to_bf16(values[first + i]);
-        LLMC_TRY(model->backend->upload(&model->layers, llmc_element(to, dtype, first), staged,
+        LLMC_TRY(model->backend->upload(&model->context, llmc_element(to, dtype, first), staged,
                                         (size_t)piece * sizeof *staged, error));
     }
     return LLMC_OK;
 }
 
-// Some elements of a tensor, in one of the model's flat buffers.
+// Elements [first, stop) of one of a tensor's states.
 typedef struct request {
-    llmc_tensor_info info;
+    const llmc_parameter *parameter;
+    llmc_tensor_state state;
+    bool master; // of the weights, the fp32 copy and not the one that the layers compute with
     int64_t first, stop;
-    void *buffer;
 } request;
 
-// What a rank has of them: `count` from the tensor's element `first` on.
+// What a rank has of them: `count` from the tensor's element `first` on. `data` is NULL for
+// another rank's.
 typedef struct span {
     void *data;
     llmc_dtype dtype;
     int64_t first, count;
 } span;
 
-// The buffer is the state's most precise copy.
 static llmc_status make_request(llmc_model *model, llmc_tensor_state state, int64_t tensor,
                                 int64_t first, int64_t count, request *made, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
@@ -61,39 +61,55 @@ static llmc_status make_request(llmc_model *model, llmc_tensor_state state, int6
     LLMC_REQUIRE(first >= 0 && count >= 0 && count <= elements - first, error,
                  "%s has %lld elements; %lld from %lld on are out of range", info.name,
                  (long long)elements, (long long)count, (long long)first);
-    void *flat[] = {model->master ? model->master : model->weights, model->gradients,
-                    model->first_moment, model->second_moment};
-    LLMC_REQUIRE((size_t)state < LLMC_COUNT(flat), error, "unknown tensor state %d", (int)state);
-    LLMC_REQUIRE(flat[state], error, "a model for inference only has no gradients or moments");
-    *made = (request){info, first, first + count, flat[state]};
+    LLMC_REQUIRE((unsigned)state <= LLMC_STATE_SECOND_MOMENT, error, "unknown tensor state %d",
+                 (int)state);
+    LLMC_REQUIRE(state == LLMC_STATE_WEIGHT || !model->options.inference_only, error,
+                 "a model for inference only has no gradients or moments");
+    *made = (request){.parameter = llmc_parameters_of(model, info.layer)[info.role],
+                      .state = state,
+                      .master = state == LLMC_STATE_WEIGHT && model->master,
+                      .first = first,
+                      .stop = first + count};
     return LLMC_OK;
 }
 
+static bool is_for_compute_weights(const request *asked) {
+    return asked->state == LLMC_STATE_WEIGHT && !asked->master;
+}
+
 static span span_of(const llmc_model *model, const request *asked, int32_t rank) {
-    bool is_weights = asked->buffer == model->weights;
-    llmc_share share =
-        (is_weights ? llmc_held_share : llmc_updated_share)(model, rank, &asked->info);
-    share = llmc_share_within(share, asked->first, asked->stop);
-    llmc_dtype dtype = is_weights ? model->dtype : LLMC_F32;
-    bool is_state = !is_weights && asked->buffer != model->gradients;
-    return (span){llmc_element(asked->buffer, dtype, is_state ? share.state_offset : share.offset),
-                  dtype, share.first, share.stop - share.first};
+    const llmc_parameter *parameter = asked->parameter;
+    span all = {.data = parameter->weight, .dtype = model->dtype};
+    llmc_rows rows = llmc_held_rows(model, parameter, rank);
+    if (!is_for_compute_weights(asked)) {
+        const llmc_optimizer_tensor *own = &model->updated[parameter - model->parameters];
+        float *states[] = {own->master, own->gradient, own->first_moment, own->second_moment};
+        all = (span){.data = states[asked->state], .dtype = LLMC_F32};
+        rows = llmc_updated_rows(model, parameter, rank);
+    }
+    int64_t start = rows.first * parameter->info.columns;
+    int64_t first = llmc_max(asked->first, start);
+    int64_t stop = llmc_min(asked->stop, start + rows.count * parameter->info.columns);
+    if (first >= stop) return (span){.dtype = all.dtype};
+    void *data = rank == model->rank ? llmc_element(all.data, all.dtype, first - start) : NULL;
+    return (span){data, all.dtype, first, stop - first};
 }
 
-static bool is_divided(const llmc_model *model, const request *asked) {
-    return llmc_is_split(model, asked->info.role) ||
-           (model->group && model->options.shard_optimizer && asked->buffer != model->weights);
+static bool is_on_every_rank(const request *asked) {
+    llmc_placement placement = asked->parameter->placement;
+    return placement == LLMC_REPLICATED ||
+           (placement != LLMC_VOCAB_PARALLEL && is_for_compute_weights(asked));
 }
 
-static llmc_status collect(llmc_model *model, const request *asked, float *values,
-                           llmc_error *error) {
+static llmc_status gather_from_ranks(llmc_model *model, const request *asked, float *values,
+                                     llmc_error *error) {
     for (int32_t rank = 0; rank < model->ranks; rank++) {
         span from = span_of(model, asked, rank);
         if (from.count == 0) continue;
         float *to = values ? values + (from.first - asked->first) : NULL;
         LLMC_TRY(llmc_group_fetch(model->group, rank, to, from.data,
                                   (size_t)from.count * llmc_dtype_bytes(from.dtype),
-                                  model->layers.stream, error));
+                                  model->context.stream, error));
         if (to) widen_in_place(to, from.dtype, from.count);
     }
     return LLMC_OK;
@@ -104,9 +120,9 @@ llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t 
     request asked;
     LLMC_TRY(make_request(model, state, tensor, first, count, &asked, error));
     LLMC_REQUIRE(values || model->group, error, "values is NULL");
-    if (is_divided(model, &asked)) return collect(model, &asked, values, error);
+    if (!is_on_every_rank(&asked)) return gather_from_ranks(model, &asked, values, error);
     span from = span_of(model, &asked, model->rank);
-    if (!values) return LLMC_OK;
+    if (!values || count == 0) return LLMC_OK;
     return llmc_model_download(model, from.data, from.dtype, count, values, error);
 }
 
@@ -125,38 +141,27 @@ llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t
     LLMC_TRY(write_span(model, precise, first, values, error));
     if (state == LLMC_STATE_GRADIENT) model->summarized = false;
     if (state == LLMC_STATE_WEIGHT) model->cached_tokens = 0;
-    if (asked.buffer != model->master) return LLMC_OK;
+    if (!asked.master) return LLMC_OK;
 
-    asked.buffer = model->weights;
+    // The bf16 weights are rounded from the master on the device, where this rank has all of it.
+    asked.master = false;
     span rounded = span_of(model, &asked, model->rank);
     if (rounded.count > precise.count) return write_span(model, rounded, first, values, error);
-    llmc_convert op = {rounded.count, LLMC_F32, model->dtype, precise.data, rounded.data};
-    return model->backend->convert(&model->layers, &op, error);
-}
-
-static llmc_fill initializer_of(const llmc_config *config, const llmc_tensor_info *info) {
-    llmc_fill fill = {.count = info->rows * info->columns};
-    switch (info->role) {
-    case LLMC_TENSOR_ATTENTION_OUT_WEIGHT:
-    case LLMC_TENSOR_MLP_DOWN_WEIGHT: // two of these for each block add to the residual stream
-        fill.deviation = (float)(INITIAL_DEVIATION / sqrt(2.0 * (double)config->layers));
-        break;
-    case LLMC_TENSOR_FINAL_NORM_WEIGHT:
-    case LLMC_TENSOR_ATTENTION_NORM_WEIGHT:
-    case LLMC_TENSOR_MLP_NORM_WEIGHT:
-    case LLMC_TENSOR_Q_NORM_WEIGHT:
-    case LLMC_TENSOR_K_NORM_WEIGHT: fill.mean = 1; break;
-    default: fill.deviation = info->is_matrix ? (float)INITIAL_DEVIATION : 0;
-    }
-    return fill;
+    llmc_convert op = {.count = rounded.count,
+                       .from_dtype = LLMC_F32,
+                       .to_dtype = model->dtype,
+                       .from = precise.data,
+                       .to = rounded.data};
+    return model->backend->convert(&model->context, &op, error);
 }
 
 // The device draws from a tensor's start; the host draws the same numbers from anywhere.
 static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_error *error) {
+    if (to.count == 0) return LLMC_OK;
     fill.dtype = to.dtype;
     fill.count = to.count;
     fill.out = to.data;
-    if (to.first == 0) return model->backend->fill(&model->layers, &fill, error);
+    if (to.first == 0) return model->backend->fill(&model->context, &fill, error);
     float staged[STAGED_ELEMENTS];
     for (int64_t done = 0; done < to.count; done += STAGED_ELEMENTS) {
         int64_t piece = llmc_min(STAGED_ELEMENTS, to.count - done);
@@ -173,17 +178,17 @@ static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_er
 llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
     model->cached_tokens = 0;
-    void *copies[] = {model->weights, model->master};
-    for (int64_t tensor = 0; tensor < llmc_tensor_count(&model->config); tensor++) {
-        request all = {.info.size = sizeof all.info};
-        LLMC_TRY(llmc_tensor_describe(&model->config, tensor, &all.info, error));
-        llmc_fill fill = initializer_of(&model->config, &all.info);
-        fill.key = llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), (uint64_t)tensor);
-        all.stop = fill.count;
-        for (size_t i = 0; i < LLMC_COUNT(copies) && copies[i]; i++) {
-            all.buffer = copies[i];
-            LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
-        }
+    for (int64_t i = 0; i < model->parameter_count; i++) {
+        const llmc_tensor_info *info = &model->parameters[i].info;
+        llmc_role role = llmc_role_of(&model->config, info->role);
+        uint64_t tensor = (uint64_t)llmc_tensor_find(&model->config, info->role, info->layer);
+        llmc_fill fill = {.mean = role.mean,
+                          .deviation = role.deviation,
+                          .key = llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), tensor)};
+        request all = {.parameter = &model->parameters[i], .stop = info->rows * info->columns};
+        LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
+        all.master = model->master != NULL;
+        if (all.master) LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
     }
     return LLMC_OK;
 }

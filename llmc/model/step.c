@@ -1,29 +1,8 @@
-// A training step, and scoring, which is its first half.
-#include "llmc/base/random.h"
-#include "llmc/model/model.h"
+// A training step: forward and backward for each micro-batch, then the gradient's norm and the
+// update.
+#include "llmc/model/internal.h"
 
-enum { FEWEST_FP8_ROWS = 64 };
-
-static double *total_at(const llmc_model *model, int total) {
-    return (double *)model->totals + total;
-}
-
-llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch, llmc_score *score,
-                                float *token_losses, llmc_error *error) {
-    LLMC_TRY(LLMC_CHECK_SIZE(score, error));
-    LLMC_TRY(llmc_model_take_batch(model, batch, error));
-    LLMC_TRY(llmc_transformer_forward(model, error));
-    LLMC_TRY(llmc_head_score(model, error));
-
-    llmc_score own = {.size = sizeof own, .counted_tokens = model->pass.counted};
-    llmc_sum sum = {model->pass.rows, model->losses, .out = total_at(model, LLMC_TOTAL_EVALUATED)};
-    LLMC_TRY(model->backend->sum(&model->layers, &sum, error));
-    LLMC_TRY(
-        model->backend->download(&model->layers, &own.loss_sum, sum.out, sizeof(double), error));
-    if (score) *score = own;
-    if (!token_losses) return LLMC_OK;
-    return llmc_model_download(model, model->losses, LLMC_F32, sum.count, token_losses, error);
-}
+enum { MIN_FP8_ROWS = 64 }; // a smaller micro-batch runs in bf16
 
 static llmc_status count_over_ranks(llmc_model *model, int64_t *targets, llmc_error *error) {
     double counted = (double)model->pass.counted;
@@ -34,7 +13,7 @@ static llmc_status count_over_ranks(llmc_model *model, int64_t *targets, llmc_er
 
 llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64_t step_tokens,
                                llmc_error *error) {
-    LLMC_TRY(llmc_model_take_batch(model, batch, error));
+    LLMC_TRY(llmc_take_batch(model, batch, error));
     LLMC_REQUIRE(model->gradients, error, "this model was made for inference only");
     LLMC_REQUIRE(step_tokens == 0 || step_tokens >= model->pass.counted, error,
                  "step_tokens is %lld, but this batch alone counts %lld", (long long)step_tokens,
@@ -43,12 +22,16 @@ llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64
                  "this step's gradients are summed over the ranks already: end it first");
     if (model->group && step_tokens == 0) LLMC_TRY(count_over_ranks(model, &step_tokens, error));
     model->pass.fp8 =
-        model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= FEWEST_FP8_ROWS;
-    LLMC_TRY(llmc_transformer_forward(model, error));
-    LLMC_TRY(llmc_head_train(model, step_tokens, error));
-    llmc_sum loss = {1, model->losses, .accumulate = model->micro_batches > 0,
-                     .out = total_at(model, LLMC_TOTAL_LOSS)};
-    LLMC_TRY(model->backend->sum(&model->layers, &loss, error));
+        model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= MIN_FP8_ROWS;
+
+    LLMC_TRY(llmc_transformer_forward(model, error));     // (B, T) -> (B, T, C)
+    LLMC_TRY(llmc_head_train(model, step_tokens, error)); // (B, T, C) -> the loss, and its gradient
+    llmc_totals *totals = model->totals;
+    llmc_sum loss = {.count = 1,
+                     .values = model->losses,
+                     .accumulate = model->micro_batches > 0,
+                     .out = &totals->loss};
+    LLMC_TRY(model->backend->sum(&model->context, &loss, error));
     model->awaits_backward = true;
     return LLMC_OK;
 }
@@ -69,13 +52,17 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
     return llmc_model_backward(model, error);
 }
 
-static llmc_status total_alone(llmc_model *model, double totals[LLMC_STEP_TOTALS],
-                               llmc_error *error) {
-    llmc_sum squares = {model->layout.elements, model->gradients, .squares = true,
-                        .out = total_at(model, LLMC_TOTAL_SQUARED_GRADIENT)};
-    LLMC_TRY(model->backend->sum(&model->layers, &squares, error));
-    return model->backend->download(&model->layers, totals, model->totals,
-                                    LLMC_TOTAL_SQUARED_PIECES * sizeof *totals, error);
+static llmc_status summarize_one_process(llmc_model *model, llmc_error *error) {
+    llmc_totals *totals = model->totals, host;
+    llmc_sum squares = {.count = model->weight_elements,
+                        .values = model->gradients,
+                        .squares = true,
+                        .out = &totals->squares};
+    LLMC_TRY(model->backend->sum(&model->context, &squares, error));
+    LLMC_TRY(model->backend->download(&model->context, &host, totals, sizeof host, error));
+    model->summary.loss = host.loss;
+    model->summary.gradient_norm = sqrt(host.squares);
+    return LLMC_OK;
 }
 
 llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summary,
@@ -85,73 +72,19 @@ llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summ
     LLMC_REQUIRE(model->micro_batches > 0, error,
                  "no step is under way: call llmc_model_accumulate first");
     if (!model->summarized) {
-        double totals[LLMC_STEP_TOTALS];
-        LLMC_TRY((model->group ? llmc_total_over_ranks : total_alone)(model, totals, error));
-        model->summary = (llmc_step_summary){sizeof model->summary, totals[LLMC_TOTAL_LOSS],
-                                             sqrt(totals[LLMC_TOTAL_SQUARED_GRADIENT])};
+        LLMC_TRY(model->group ? llmc_summarize_ranks(model, error)
+                              : summarize_one_process(model, error));
+        model->summary.size = sizeof model->summary;
         model->summarized = true;
     }
     if (summary) *summary = model->summary;
     return LLMC_OK;
 }
 
-static llmc_status complete_update(llmc_update *update, llmc_error *error) {
-    if (!update->has_betas) {
-        update->beta1 = 0.9f;
-        update->beta2 = 0.95f;
-    }
-    if (update->epsilon == 0) update->epsilon = 1e-8f;
-    LLMC_REQUIRE(update->step >= 1, error, "update->step is %lld; steps count from 1",
-                 (long long)update->step);
-    LLMC_REQUIRE(update->beta1 >= 0 && update->beta1 < 1 && update->beta2 >= 0 && update->beta2 < 1,
-                 error, "the betas are %g and %g; each must be in [0, 1)", update->beta1,
-                 update->beta2);
-    const struct {
-        const char *name;
-        float value;
-    } amounts[] = {{"learning_rate", update->learning_rate},
-                   {"weight_decay", update->weight_decay},
-                   {"epsilon", update->epsilon},
-                   {"gradient_clip", update->gradient_clip}};
-    for (size_t i = 0; i < LLMC_COUNT(amounts); i++) {
-        LLMC_REQUIRE(amounts[i].value >= 0 && isfinite(amounts[i].value), error,
-                     "update->%s is %g; it must be finite and at least 0", amounts[i].name,
-                     amounts[i].value);
-    }
-    return LLMC_OK;
-}
-
-static llmc_status adamw(llmc_model *model, const llmc_update *update, const llmc_segment *segment,
-                         llmc_error *error) {
-    int64_t first = llmc_piece_first(segment, model->rank), state = segment->state_first;
-    double norm = model->summary.gradient_norm, clip = update->gradient_clip;
-    llmc_adamw op = {
-        .dtype = model->dtype,
-        .count = segment->piece,
-        .weights = llmc_element(model->weights, model->dtype, first),
-        .master = model->master ? (float *)model->master + state : NULL,
-        .gradients = (float *)model->gradients + first,
-        .first_moment = (float *)model->first_moment + state,
-        .second_moment = (float *)model->second_moment + state,
-        .learning_rate = update->learning_rate,
-        .beta1 = update->beta1,
-        .beta2 = update->beta2,
-        .correction1 = (float)(1 - pow(update->beta1, (double)update->step)),
-        .correction2 = (float)(1 - pow(update->beta2, (double)update->step)),
-        .epsilon = update->epsilon,
-        .weight_decay = segment->decays ? update->weight_decay : 0,
-        .gradient_scale = clip > 0 && norm > clip ? (float)(clip / norm) : 1,
-        .rounding_key =
-            llmc_random(llmc_random(update->seed, LLMC_KEY_ROUNDING), (uint64_t)update->step),
-        .first_index = first,
-    };
-    return model->backend->adamw(&model->layers, &op, error);
-}
-
 llmc_status llmc_model_update(llmc_model *model, const llmc_update *update, llmc_error *error) {
     llmc_update own;
     LLMC_TRY(LLMC_IMPORT(&own, update, error));
-    LLMC_TRY(complete_update(&own, error));
+    LLMC_TRY(llmc_complete_update(&own, error));
     LLMC_TRY(llmc_model_summarize_step(model, NULL, error));
     llmc_model_discard_step(model);
 
@@ -164,12 +97,9 @@ llmc_status llmc_model_update(llmc_model *model, const llmc_update *update, llmc
                          norm);
     }
     model->cached_tokens = 0;
-    for (int64_t i = 0; i < model->segment_count; i++) {
-        if (model->segments[i].piece == 0) continue;
-        LLMC_TRY(adamw(model, &own, &model->segments[i], error));
-        LLMC_TRY(llmc_start_spreading(model, &model->segments[i], error));
-    }
-    return model->group ? llmc_group_join(model->group, model->layers.stream, error) : LLMC_OK;
+    LLMC_TRY(llmc_optimizer_step(&model->context, &own, norm, model->dtype, model->updated,
+                                 model->parameter_count, error));
+    return model->group ? llmc_all_gather_weights(model, error) : LLMC_OK;
 }
 
 void llmc_model_discard_step(llmc_model *model) {

@@ -1,0 +1,290 @@
+// What the model's files share. Each section calls only those above it.
+//
+// Shapes, as in llm.c: B sequences of T tokens, C channels, V classes. NH query heads and NKV
+// key/value heads (fewer with GQA) have HS elements each. The MLP is F wide.
+#ifndef LLMC_MODEL_INTERNAL_H
+#define LLMC_MODEL_INTERNAL_H
+
+#include "llmc/base/arena.h"
+#include "llmc/base/dtype.h"
+#include "llmc/base/error.h"
+#include "llmc/model/families.h"
+#include "llmc/optim/optimizer.h"
+#include "llmc/parallel/group.h"
+
+// ---- The parameter table
+
+// Which ranks update a tensor. All ranks hold all weights, but for the last kind.
+typedef enum llmc_placement {
+    LLMC_REPLICATED,     // each updates all of it
+    LLMC_OWNED,          // ZeRO-1, a block's matrix: its owner updates it whole
+    LLMC_ROW_SHARDED,    // ZeRO-1, an embedding or the LM head: each updates as many rows
+    LLMC_VOCAB_PARALLEL, // each holds and updates its own rows alone
+} llmc_placement;
+
+typedef struct llmc_parameter {
+    llmc_tensor_info info; // name, role, layer and shape
+    const struct llmc_parameter *bias;
+    llmc_placement placement;
+    int32_t owner;        // the rank, if it is LLMC_OWNED
+    int64_t stored_rows;  // on each rank, with padding
+    int64_t offset;       // among the weights and the gradients
+    int64_t state_offset; // among the master weights and the moments
+    // Both are NULL for a tensor that the model lacks.
+    void *weight;
+    float *gradient;
+} llmc_parameter;
+
+// Neighbours in the table whose gradients are reduced by one collective.
+typedef struct llmc_bucket {
+    const llmc_parameter *first;
+    int64_t elements;
+    int64_t stage; // when the backward pass has made them: a layer, or one of these
+} llmc_bucket;
+enum { LLMC_STAGE_HEAD = -1, LLMC_STAGE_VECTORS = -2, LLMC_STAGE_EMBEDDINGS = -3 };
+
+// ---- Activations
+
+typedef struct llmc_norm_buffers {
+    void *input;      // (B, T, C): the residual stream
+    void *out;        // (B, T, C)
+    void *statistics; // (B, T, 2), fp32: the mean and 1 / deviation
+} llmc_norm_buffers;
+
+// One block's activations. Those that are recomputed are one buffer for all blocks.
+typedef struct llmc_block {
+    llmc_norm_buffers attention_norm;
+    void *qkv;         // (B, T, NH + 2 NKV, HS)
+    void *unnormed_qk; // (B, T, NH + NKV, HS), with a q/k norm
+    void *attention;   // (B, T, NH, HS)
+    void *log_sum_exp; // (B, NH, T), fp32
+    llmc_norm_buffers mlp_norm;
+    void *up;        // (B, T, F), or 2F with a gate
+    void *activated; // (B, T, F)
+} llmc_block;
+
+// Activation checkpointing: each level also recomputes what the ones before it do.
+enum {
+    LLMC_RECOMPUTE_NOTHING,
+    LLMC_RECOMPUTE_ACTIVATION,
+    LLMC_RECOMPUTE_NORMS,
+    LLMC_RECOMPUTE_BLOCKS,
+};
+
+// The micro-batch, or the tokens being decoded, that the activations belong to.
+typedef struct llmc_pass {
+    int64_t sequences, length, rows; // B, T and B * T
+    int64_t counted;                 // targets that are not ignored
+    int64_t first_position;          // tokens in the KV cache before these
+    bool has_documents, decoding, fp8;
+    bool ends_step; // of many ranks, so the backward pass reduces the gradients
+} llmc_pass;
+
+// Sums that are kept on the device.
+typedef struct llmc_totals {
+    double loss;
+    double squares, shard_squares; // of gradients that every rank has, and that only this one has
+    double evaluated_loss;
+} llmc_totals;
+
+// With a vocabulary-parallel head, every rank works on every rank's micro-batch in turn.
+typedef struct llmc_vocab_parallel {
+    int64_t *bounds; // [ranks + 1]: each rank's first class; NULL if the head is not split
+    llmc_vocabulary_shards shards; // the same, as the loss takes it
+    void *peer_rows;               // (B, T, C): another rank's hidden states, or their gradient
+    void *peer_losses;             // (B, T), fp32
+    void *partial_dx; // (B, T, C), fp32: this rank's term of the hidden states' gradient
+} llmc_vocab_parallel;
+
+struct llmc_model {
+    llmc_config config;
+    llmc_model_options options;
+    llmc_dtype dtype;
+    const llmc_backend *backend;
+    llmc_context context, head_context; // one device and stream, but a workspace each
+    void *arena;
+    llmc_group *group; // NULL in one process
+    int32_t rank, ranks;
+
+    llmc_parameter *parameters;     // as they lie in memory: the matrices, then the vectors
+    llmc_optimizer_tensor *updated; // of each, what this rank updates
+    int64_t parameter_count;
+    const llmc_parameter **by_role; // [1 + layers, LLMC_TENSOR_ROLES]
+    llmc_bucket *buckets;
+    int64_t bucket_count;
+    // The table points into these. All but `weights` are fp32; `master` is NULL in fp32.
+    void *weights, *gradients, *master, *first_moment, *second_moment;
+    int64_t weight_elements, state_elements;
+
+    llmc_pass pass;
+    void *tokens, *labels, *document_starts; // (B, T): int32, int64, int32
+    void *host_batches;                      // see llmc_rank_batch
+    void *host_staging;                      // 8 bytes for each token
+    void *rope_table;                        // see llmc_rope
+    llmc_block *blocks;
+    llmc_norm_buffers final_norm;
+    void *losses; // (B, T), fp32
+    void *totals; // llmc_totals
+    llmc_vocab_parallel vocab_parallel;
+
+    // The backward pass needs the gradients of three activations at a time.
+    void *dresidual;  // (B, T, C)
+    void *dhidden;    // of a norm's output, or of the attention's
+    void *dprojected; // of qkv, or of up
+
+    void *kv_cache; // (layers, decode_length, 2 NKV, HS): a token's keys, then its values
+    void *logits;   // (V), fp32
+    int64_t cached_tokens;
+
+    int64_t micro_batches; // done in the step under way
+    bool awaits_backward;  // llmc_model_forward has run, and the activations must stay
+    bool summarized;       // `summary` covers all the micro-batches
+    bool reduced;          // the gradients are sums over the ranks
+    llmc_step_summary summary;
+};
+
+static inline int64_t llmc_q_width(const llmc_config *config) {
+    return config->heads * config->head_size;
+}
+static inline int64_t llmc_kv_width(const llmc_config *config) {
+    return config->kv_heads * config->head_size;
+}
+static inline int64_t llmc_qkv_width(const llmc_config *config) {
+    return llmc_q_width(config) + 2 * llmc_kv_width(config);
+}
+static inline int64_t llmc_up_width(const llmc_config *config) {
+    bool gated = llmc_family_of(config)->activation == LLMC_ACTIVATION_SWIGLU;
+    return (gated ? 2 : 1) * config->mlp_width;
+}
+
+// A block's parameters by role; for layer -1, those outside the blocks. No entry is NULL.
+static inline const llmc_parameter **llmc_parameters_of(const llmc_model *model, int64_t layer) {
+    return model->by_role + (1 + layer) * LLMC_TENSOR_ROLES;
+}
+
+static inline const llmc_parameter *llmc_head_parameter(const llmc_model *model) {
+    bool untied = model->config.untied_head;
+    return llmc_parameters_of(model, -1)[untied ? LLMC_TENSOR_HEAD : LLMC_TENSOR_TOKEN_EMBEDDING];
+}
+
+static inline llmc_positions llmc_positions_of(const llmc_model *model) {
+    return (llmc_positions){
+        .length = model->pass.length,
+        .first = model->pass.first_position,
+        .document_starts = model->pass.has_documents ? model->document_starts : NULL,
+    };
+}
+
+static inline llmc_status llmc_check_between_passes(const llmc_model *model, llmc_error *error) {
+    LLMC_REQUIRE(model, error, "model is NULL");
+    LLMC_REQUIRE(!model->awaits_backward, error,
+                 "llmc_model_backward or llmc_model_discard_step must follow llmc_model_forward");
+    return LLMC_OK;
+}
+
+// ---- config.c: fills in the defaults, and refuses what `target` cannot run
+
+llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config *config,
+                                  const llmc_device_info *target, llmc_error *error);
+
+// ---- tensors.c: what a config makes of each role
+
+typedef struct llmc_role {
+    const char *name;
+    bool present, in_block, is_matrix;
+    int64_t rows, columns;
+    float mean, deviation; // of the initial weights
+    llmc_tensor_role bias; // 0: none
+} llmc_role;
+llmc_role llmc_role_of(const llmc_config *config, llmc_tensor_role role);
+
+// ---- parameters.c
+
+// Makes the table and its buckets; then, once the model has its arena, sets the pointers.
+llmc_status llmc_make_parameters(llmc_model *model, llmc_error *error);
+void llmc_bind_parameters(llmc_model *model);
+
+// The rows of a tensor that a rank has the weights of, and those among them that it updates.
+typedef struct llmc_rows {
+    int64_t first, count;
+} llmc_rows;
+llmc_rows llmc_held_rows(const llmc_model *model, const llmc_parameter *parameter, int32_t rank);
+llmc_rows llmc_updated_rows(const llmc_model *model, const llmc_parameter *parameter, int32_t rank);
+
+// ---- state.c: device values of any type as host floats
+
+llmc_status llmc_model_download(llmc_model *model, const void *from, llmc_dtype dtype,
+                                int64_t count, float *values, llmc_error *error);
+
+// ---- data_parallel.c
+
+// If the pass ends a step of many ranks, these reduce a stage's gradients beside the stream's later
+// work, and wait for all stages.
+llmc_status llmc_start_reducing(llmc_model *model, int64_t stage, llmc_error *error);
+llmc_status llmc_finish_reducing(llmc_model *model, llmc_error *error);
+// The step's loss and gradient norm, the same on every rank.
+llmc_status llmc_summarize_ranks(llmc_model *model, llmc_error *error);
+// After an update with ZeRO, gives all ranks the weights that each has changed.
+llmc_status llmc_all_gather_weights(llmc_model *model, llmc_error *error);
+void llmc_count_traffic(const llmc_model *model, llmc_memory_plan *plan);
+
+// ---- batch.c
+
+// Checks a batch, uploads it and makes it the pass. The second takes tokens to decode.
+llmc_status llmc_take_batch(llmc_model *model, const llmc_batch *batch, llmc_error *error);
+llmc_status llmc_take_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
+                             llmc_error *error);
+
+// A rank's micro-batch, on the host. Only a vocabulary-parallel model has the other ranks'.
+typedef struct llmc_rank_batch {
+    int64_t rows, counted;
+    struct {
+        int32_t token, target;
+    } at[];
+} llmc_rank_batch;
+size_t llmc_rank_batch_bytes(const llmc_model *model);
+llmc_rank_batch *llmc_batch_of_rank(const llmc_model *model, int32_t rank);
+llmc_status llmc_upload_targets(llmc_model *model, const llmc_rank_batch *batch, llmc_error *error);
+// A collective on a (B, T, C) tensor of the root's micro-batch.
+llmc_status llmc_exchange_rows(llmc_model *model, llmc_collective_kind kind, int32_t root,
+                               const void *rows, llmc_dtype dtype, llmc_error *error);
+
+// ---- embedding.c: from the pass's tokens to `out`, (B, T, C), and back from its gradient
+
+enum { LLMC_BLANK_ROWS = 256 }; // of zeros, after a rank's rows of a vocabulary-parallel embedding
+llmc_status llmc_embed_forward(llmc_model *model, void *out, llmc_error *error);
+llmc_status llmc_embed_backward(llmc_model *model, const void *dout, llmc_error *error);
+
+// ---- lm_head.c: from the final norm's output
+
+// Leaves the loss in losses[0], and its gradient in dresidual and in the head's parameter.
+llmc_status llmc_head_train(llmc_model *model, int64_t step_tokens, llmc_error *error);
+// Leaves each token's loss in `losses`.
+llmc_status llmc_head_score(llmc_model *model, llmc_error *error);
+// Logits of some of the pass's rows, by way of `staging`: fp32 (rows, V) on the device.
+llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows, void *staging,
+                             float *logits, llmc_error *error);
+llmc_status llmc_head_workspace(const llmc_model *model, const llmc_device_info *target,
+                                size_t *bytes, llmc_error *error);
+
+// ---- transformer.c: from the pass's tokens to the final norm's output, and back from dresidual
+
+llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error);
+llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error);
+size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_info *target);
+
+// ---- memory_plan.c
+
+// Lists the model's buffers with their offsets. The caller frees `buffers`, also after a failure.
+typedef struct llmc_model_plan {
+    llmc_arena_buffer *buffers;
+    int64_t count;
+    llmc_memory_plan memory;
+} llmc_model_plan;
+llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, llmc_model_plan *plan,
+                           llmc_error *error);
+// Gives every buffer its address in the model's arena.
+void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan);
+int64_t llmc_rope_positions(const llmc_model *model);
+
+#endif

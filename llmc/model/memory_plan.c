@@ -1,0 +1,177 @@
+// The memory plan: every buffer of a model, with its size and the phases in which it is in use.
+#include <stdlib.h>
+
+#include "llmc/model/internal.h"
+
+// DECODING spans the forward passes of llmc_model_decode and the time between them.
+enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8 };
+enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 32 };
+enum { NEVER_RECOMPUTED = LLMC_RECOMPUTE_BLOCKS + 1 };
+
+typedef struct block_buffer {
+    size_t field;
+    int64_t row_bytes;
+    int recomputed_from; // from this level on, all blocks share one
+} block_buffer;
+
+static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_BUFFERS]) {
+    const llmc_config *config = &model->config;
+    int64_t bytes = (int64_t)llmc_dtype_bytes(model->dtype), residual = config->width * bytes;
+    int64_t q = llmc_q_width(config) * bytes, k = llmc_kv_width(config) * bytes, f32 = 4;
+    const block_buffer all[BLOCK_BUFFERS] = {
+        {offsetof(llmc_block, attention_norm.input), residual, NEVER_RECOMPUTED},
+        {offsetof(llmc_block, attention_norm.out), residual, LLMC_RECOMPUTE_NORMS},
+        {offsetof(llmc_block, attention_norm.statistics), 2 * f32, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, qkv), q + 2 * k, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, unnormed_qk), config->qk_norm ? q + k : 0, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, attention), q, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, log_sum_exp), config->heads * f32, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, mlp_norm.input), residual, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, mlp_norm.out), residual, LLMC_RECOMPUTE_NORMS},
+        {offsetof(llmc_block, mlp_norm.statistics), 2 * f32, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, up), llmc_up_width(config) * bytes, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, activated), config->mlp_width * bytes, LLMC_RECOMPUTE_ACTIVATION},
+    };
+    memcpy(buffers, all, sizeof all);
+}
+
+static void **field_of(const llmc_model *model, int64_t layer, const block_buffer *buffer) {
+    return (void **)((char *)&model->blocks[layer] + buffer->field);
+}
+
+static bool is_shared(const llmc_model *model, const block_buffer *buffer) {
+    return model->options.inference_only || model->options.recompute >= buffer->recomputed_from;
+}
+
+int64_t llmc_rope_positions(const llmc_model *model) {
+    if (!llmc_family_of(&model->config)->rope) return 0;
+    return llmc_max(model->options.length, model->options.decode_length);
+}
+
+static uint64_t add(llmc_model_plan *plan, void **pointer, int64_t bytes, unsigned phases) {
+    if (bytes > 0) {
+        plan->buffers[plan->count++] = (llmc_arena_buffer){(uint64_t)bytes, phases, pointer, 0};
+    }
+    return (uint64_t)bytes;
+}
+
+static uint64_t keep(llmc_model_plan *plan, void **pointer, int64_t bytes) {
+    return add(plan, pointer, bytes, LLMC_EVERY_PHASE);
+}
+
+static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
+    llmc_memory_plan *memory = &plan->memory;
+    int64_t elements = model->weight_elements, state_bytes = 4 * model->state_elements;
+    memory->weights =
+        keep(plan, &model->weights, elements * (int64_t)llmc_dtype_bytes(model->dtype));
+    if (model->options.inference_only) return;
+    if (model->dtype != LLMC_F32 && !model->options.no_master_weights) {
+        memory->master_weights = keep(plan, &model->master, state_bytes);
+    }
+    memory->gradients = keep(plan, &model->gradients, 4 * elements);
+    memory->moments = keep(plan, &model->first_moment, state_bytes);
+    memory->moments += keep(plan, &model->second_moment, state_bytes);
+}
+
+static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
+    int64_t rows = model->pass.rows;
+    uint64_t *kept = &plan->memory.activations;
+    block_buffer buffers[BLOCK_BUFFERS];
+    describe_block(model, buffers);
+    for (const block_buffer *buffer = buffers; buffer < buffers + BLOCK_BUFFERS; buffer++) {
+        int64_t bytes = rows * buffer->row_bytes;
+        if (is_shared(model, buffer)) {
+            add(plan, field_of(model, 0, buffer), bytes, FORWARD | BACKWARD | DECODING);
+            continue;
+        }
+        for (int64_t layer = 0; layer < model->config.layers; layer++) {
+            *kept += keep(plan, field_of(model, layer, buffer), bytes);
+        }
+    }
+    int64_t residual = rows * model->config.width * (int64_t)llmc_dtype_bytes(model->dtype);
+    *kept += keep(plan, &model->final_norm.input, residual);
+    *kept += keep(plan, &model->final_norm.out, residual);
+    *kept += keep(plan, &model->final_norm.statistics, rows * 2 * 4);
+    *kept += keep(plan, &model->tokens, rows * 4);
+    *kept += keep(plan, &model->labels, rows * 8);
+    *kept += keep(plan, &model->document_starts, rows * 4);
+    *kept += keep(plan, &model->losses, rows * 4);
+    *kept += keep(plan, &model->totals, sizeof(llmc_totals));
+    *kept +=
+        keep(plan, &model->rope_table, llmc_rope_positions(model) * model->config.head_size * 4);
+}
+
+static void plan_vocab_parallel(llmc_model *model, llmc_model_plan *plan) {
+    llmc_vocab_parallel *split = &model->vocab_parallel;
+    int64_t elements = model->pass.rows * model->config.width;
+    add(plan, &split->peer_rows, elements * (int64_t)llmc_dtype_bytes(model->dtype),
+        model->config.untied_head ? HEAD : FORWARD | HEAD | BACKWARD);
+    add(plan, &split->peer_losses, model->pass.rows * 4, HEAD);
+    if (!model->options.inference_only) add(plan, &split->partial_dx, elements * 4, HEAD);
+}
+
+static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *target,
+                                llmc_model_plan *plan, llmc_error *error) {
+    const llmc_config *config = &model->config;
+    int64_t bytes = (int64_t)llmc_dtype_bytes(model->dtype), column = model->pass.rows * bytes;
+
+    LLMC_TRY(llmc_head_workspace(model, target, &model->head_context.workspace_bytes, error));
+    plan->memory.head_workspace = add(plan, &model->head_context.workspace,
+                                      (int64_t)model->head_context.workspace_bytes, HEAD);
+    model->context.workspace_bytes = llmc_transformer_workspace(model, target);
+    add(plan, &model->context.workspace, (int64_t)model->context.workspace_bytes,
+        FORWARD | BACKWARD | DECODING);
+
+    if (!model->options.inference_only) {
+        int64_t hidden = llmc_max(config->width, llmc_q_width(config));
+        int64_t projected = llmc_max(llmc_qkv_width(config), llmc_up_width(config));
+        add(plan, &model->dresidual, config->width * column, HEAD | BACKWARD);
+        add(plan, &model->dhidden, hidden * column, BACKWARD);
+        add(plan, &model->dprojected, projected * column, BACKWARD);
+    }
+    if (model->vocab_parallel.bounds) plan_vocab_parallel(model, plan);
+    if (model->options.decode_length > 0) {
+        int64_t token_bytes = config->layers * 2 * llmc_kv_width(config) * bytes;
+        add(plan, &model->kv_cache, model->options.decode_length * token_bytes, DECODING);
+        add(plan, &model->logits, config->vocabulary * 4, DECODING);
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, llmc_model_plan *plan,
+                           llmc_error *error) {
+    size_t blocks = (size_t)model->config.layers;
+    model->blocks = calloc(blocks, sizeof *model->blocks);
+    plan->buffers = calloc(blocks * BLOCK_BUFFERS + OTHER_BUFFERS, sizeof *plan->buffers);
+    if (!model->blocks || !plan->buffers) {
+        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for the memory plan");
+    }
+
+    int64_t batch = model->options.batch, length = model->options.length;
+    // Sizes are those of the largest pass.
+    model->pass = (llmc_pass){
+        .sequences = batch, .length = length, .rows = batch * length, .counted = batch * length};
+    plan_parameters(model, plan);
+    plan_activations(model, plan);
+    LLMC_TRY(plan_scratch(model, target, plan, error));
+    model->pass = (llmc_pass){0};
+
+    llmc_memory_plan *memory = &plan->memory;
+    memory->total = llmc_arena_place(plan->buffers, plan->count);
+    memory->scratch = memory->total - memory->weights - memory->master_weights - memory->gradients -
+                      memory->moments - memory->activations;
+    llmc_count_traffic(model, memory);
+    return LLMC_OK;
+}
+
+void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan) {
+    llmc_arena_bind(plan->buffers, plan->count, model->arena);
+    block_buffer buffers[BLOCK_BUFFERS];
+    describe_block(model, buffers);
+    for (const block_buffer *buffer = buffers; buffer < buffers + BLOCK_BUFFERS; buffer++) {
+        if (!is_shared(model, buffer)) continue;
+        for (int64_t layer = 1; layer < model->config.layers; layer++) {
+            *field_of(model, layer, buffer) = *field_of(model, 0, buffer);
+        }
+    }
+}

@@ -1,0 +1,415 @@
+// The transformer, forward and then backward. Each block computes
+//
+//     x = x + attention(norm(x))
+//     x = x + mlp(norm(x))
+//
+// and each addition is fused into the norm that follows it. Shapes are named in internal.h.
+#include "llmc/model/internal.h"
+
+// ---------------------------------------------------------------------------------------------
+// The layers: each describes an operation of backend.h, for both directions
+
+// The tensors around a linear layer. The MLP's activation has no kernel of its own: it is fused
+// into the matmul before it or the one after it.
+typedef struct linear {
+    void *in, *out;
+    llmc_activation before; // in = before(preactivation)
+    void *preactivation;
+    llmc_activation after; // activated = after(out)
+    void *activated;
+    const void *dout;
+    void *din;
+} linear;
+
+// In FP8, the activation is fused into the cast of the next matmul's input.
+static llmc_fp8_linear fp8_linear_of(const llmc_model *model, const llmc_parameter *weight,
+                                     linear tensors) {
+    bool keeps_cast = tensors.before && model->options.recompute == LLMC_RECOMPUTE_NOTHING;
+    return (llmc_fp8_linear){
+        .rows = model->pass.rows,
+        .inputs = weight->info.columns,
+        .outputs = weight->info.rows,
+        .in = tensors.before ? tensors.preactivation : tensors.in,
+        .before = tensors.before,
+        .kept = keeps_cast ? tensors.in : NULL,
+        .weight = weight->weight,
+        .bias = weight->bias->weight,
+        .out = tensors.out,
+        .after = tensors.after,
+        .dout = tensors.dout,
+        .din = tensors.din,
+        .dweight = weight->gradient,
+        .dbias = weight->bias->gradient,
+        .accumulate = model->micro_batches > 0,
+    };
+}
+
+static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weight, linear tensors,
+                                  llmc_error *error) {
+    if (model->pass.fp8) {
+        llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
+        return model->backend->fp8_forward(&model->context, &op, error);
+    }
+    llmc_linear_forward op = {
+        .dtype = model->dtype,
+        .rows = model->pass.rows,
+        .inputs = weight->info.columns,
+        .outputs = weight->info.rows,
+        .in = tensors.in,
+        .weight = weight->weight,
+        .bias = weight->bias->weight,
+        .out = tensors.out,
+        .activation = tensors.after,
+        .activated = tensors.activated,
+    };
+    return model->backend->linear_forward(&model->context, &op, error);
+}
+
+static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weight, linear tensors,
+                                   llmc_error *error) {
+    if (model->pass.fp8) {
+        llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
+        return model->backend->fp8_backward(&model->context, &op, error);
+    }
+    int32_t level = model->options.recompute; // a recomputed block has made `in` again already
+    bool lacks_in = level == LLMC_RECOMPUTE_ACTIVATION || level == LLMC_RECOMPUTE_NORMS;
+    llmc_linear_backward op = {
+        .dtype = model->dtype,
+        .rows = model->pass.rows,
+        .inputs = weight->info.columns,
+        .outputs = weight->info.rows,
+        .dout = tensors.dout,
+        .in = tensors.in,
+        .weight = weight->weight,
+        .activation = tensors.before,
+        .preactivation = tensors.preactivation,
+        .recompute_in = tensors.before && lacks_in,
+        .din = tensors.din,
+        .dweight = weight->gradient,
+        .dbias = weight->bias->gradient,
+        .accumulate = model->micro_batches > 0,
+    };
+    return model->backend->linear_backward(&model->context, &op, error);
+}
+
+static llmc_norm norm_of(const llmc_model *model, const llmc_parameter *weight,
+                         const llmc_norm_buffers *buffers) {
+    return (llmc_norm){
+        .dtype = model->dtype,
+        .layer_norm = llmc_family_of(&model->config)->layer_norm,
+        .rows = model->pass.rows,
+        .width = model->config.width,
+        .epsilon = (float)model->config.norm_epsilon,
+        .x = buffers->input,
+        .weight = weight->weight,
+        .bias = weight->bias->weight,
+        .out = buffers->out,
+        .statistics = buffers->statistics,
+        .dweight = weight->gradient,
+        .dbias = weight->bias->gradient,
+        .accumulate = model->micro_batches > 0,
+    };
+}
+
+// buffers->out = norm(buffers->input)
+static llmc_status norm_forward(llmc_model *model, const llmc_parameter *weight,
+                                const llmc_norm_buffers *buffers, llmc_error *error) {
+    llmc_norm op = norm_of(model, weight, buffers);
+    return model->backend->norm_forward(&model->context, &op, error);
+}
+
+// The same, after buffers->input = residual + branch.
+static llmc_status add_and_norm(llmc_model *model, const llmc_parameter *weight,
+                                const void *residual, const void *branch,
+                                const llmc_norm_buffers *buffers, llmc_error *error) {
+    llmc_norm op = norm_of(model, weight, buffers);
+    op.x = residual;
+    op.branch = branch;
+    op.sum = buffers->input;
+    return model->backend->norm_forward(&model->context, &op, error);
+}
+
+// Adds to dresidual the gradient that comes through the norm from `dout`.
+static llmc_status norm_backward(llmc_model *model, const llmc_parameter *weight,
+                                 const llmc_norm_buffers *buffers, const void *dout,
+                                 llmc_error *error) {
+    llmc_norm op = norm_of(model, weight, buffers);
+    op.dout = dout;
+    op.dresidual = op.dx = model->dresidual;
+    return model->backend->norm_backward(&model->context, &op, error);
+}
+
+// In place, on qkv or on its gradient.
+static llmc_rope rope_of(const llmc_model *model, int64_t layer, void *qkv) {
+    const llmc_config *config = &model->config;
+    const llmc_parameter *q_norm = llmc_parameters_of(model, layer)[LLMC_TENSOR_Q_NORM_WEIGHT];
+    const llmc_parameter *k_norm = llmc_parameters_of(model, layer)[LLMC_TENSOR_K_NORM_WEIGHT];
+    return (llmc_rope){
+        .dtype = model->dtype,
+        .rows = model->pass.rows,
+        .heads = config->heads,
+        .kv_heads = config->kv_heads,
+        .head_size = config->head_size,
+        .positions = llmc_positions_of(model),
+        .rotations = model->rope_table,
+        .q_weight = q_norm->weight,
+        .k_weight = k_norm->weight,
+        .epsilon = (float)config->norm_epsilon,
+        .qkv = qkv,
+        .unnormed = model->blocks[layer].unnormed_qk,
+        .dq_weight = q_norm->gradient,
+        .dk_weight = k_norm->gradient,
+        .accumulate = model->micro_batches > 0,
+    };
+}
+
+// The heads that start at `column` of a buffer with `row_width` elements for each token.
+static llmc_heads heads_in(const llmc_model *model, void *buffer, int64_t column,
+                           int64_t row_width) {
+    return (llmc_heads){
+        .data = buffer ? llmc_element(buffer, model->dtype, column) : NULL,
+        .batch_stride = (model->pass.first_position + model->pass.length) * row_width,
+        .token_stride = row_width,
+        .head_stride = model->config.head_size,
+    };
+}
+
+static llmc_attention attention_of(const llmc_model *model, const llmc_block *block) {
+    const llmc_config *config = &model->config;
+    int64_t Q = llmc_q_width(config), KV = llmc_kv_width(config), QKV = llmc_qkv_width(config);
+    return (llmc_attention){
+        .size = sizeof(llmc_attention),
+        .dtype = model->dtype,
+        .batch = model->pass.sequences,
+        .query_length = model->pass.length,
+        .key_length = model->pass.first_position + model->pass.length,
+        .heads = config->heads,
+        .kv_heads = config->kv_heads,
+        .head_size = config->head_size,
+        .scale = (float)(1 / sqrt((double)config->head_size)),
+        .document_starts = llmc_positions_of(model).document_starts,
+        .q = heads_in(model, block->qkv, 0, QKV),
+        .k = heads_in(model, block->qkv, Q, QKV),
+        .v = heads_in(model, block->qkv, Q + KV, QKV),
+        .out = heads_in(model, block->attention, 0, Q),
+        .log_sum_exp = block->log_sum_exp,
+    };
+}
+
+// Appends the pass's keys and values to the layer's KV cache, and points the attention at it.
+static llmc_status use_kv_cache(llmc_model *model, int64_t layer, llmc_attention *attention,
+                                llmc_error *error) {
+    int64_t KV = llmc_kv_width(&model->config), capacity = model->options.decode_length;
+    size_t bytes = llmc_dtype_bytes(model->dtype);
+    void *cache = llmc_element(model->kv_cache, model->dtype, layer * capacity * 2 * KV);
+    llmc_copy_rows append = {
+        .rows = model->pass.rows,
+        .row_bytes = (size_t)(2 * KV) * bytes,
+        .from_pitch = (size_t)attention->k.token_stride * bytes,
+        .to_pitch = (size_t)(2 * KV) * bytes,
+        .from = attention->k.data,
+        .to = llmc_element(cache, model->dtype, model->pass.first_position * 2 * KV),
+    };
+    attention->k = heads_in(model, cache, 0, 2 * KV);
+    attention->v = heads_in(model, cache, KV, 2 * KV);
+    return model->backend->copy_rows(&model->context, &append, error);
+}
+
+size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_info *target) {
+    const llmc_sizing *sizing = llmc_sizing_for(target);
+    llmc_layer_shape shape = {.dtype = model->dtype,
+                              .rows = model->pass.rows,
+                              .width = model->config.width,
+                              .head_size = model->config.head_size};
+    llmc_attention attention = attention_of(model, &model->blocks[0]);
+    attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
+    int64_t bytes = llmc_max((int64_t)sizing->layers(target, &shape),
+                             (int64_t)sizing->attention(target, &attention));
+    if (model->options.precision != LLMC_PRECISION_FP8) return (size_t)bytes;
+    for (int role = 0; role < LLMC_TENSOR_ROLES; role++) {
+        const llmc_parameter *weight = llmc_parameters_of(model, 0)[role];
+        if (!weight->info.is_matrix) continue;
+        llmc_fp8_linear op = fp8_linear_of(model, weight, (linear){0});
+        bytes = llmc_max(bytes, (int64_t)sizing->fp8_linear(&op));
+    }
+    return (size_t)bytes;
+}
+
+// ---------------------------------------------------------------------------------------------
+// Forward
+
+// From the output of the block's first norm to its MLP's, which goes to `mlp_out`. That is NULL
+// when the block is recomputed, since the backward pass does not need it.
+static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out,
+                                 llmc_error *error) {
+    const llmc_family_traits *family = llmc_family_of(&model->config);
+    const llmc_parameter **w = llmc_parameters_of(model, layer);
+    const llmc_block *block = &model->blocks[layer];
+
+    // (B, T, C) -> (B, T, NH + 2 NKV, HS)
+    linear qkv = {.in = block->attention_norm.out, .out = block->qkv};
+    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_QKV_WEIGHT], qkv, error));
+
+    // RoPE turns q and k in place, after their norm if they have one
+    llmc_rope rope = rope_of(model, layer, block->qkv);
+    if (family->rope) LLMC_TRY(model->backend->rope_forward(&model->context, &rope, error));
+
+    // (B, T, NH + 2 NKV, HS) -> (B, T, NH, HS). The causal masked softmax is inside this kernel,
+    // and the (B, NH, T, T) scores are never stored.
+    llmc_attention attention = attention_of(model, block);
+    if (model->pass.decoding) LLMC_TRY(use_kv_cache(model, layer, &attention, error));
+    LLMC_TRY(model->backend->attention_forward(&model->context, &attention, error));
+
+    // (B, T, NH, HS) -> (B, T, C). Only the next norm reads a branch, so it borrows that norm's
+    // output buffer.
+    void *branch = block->mlp_norm.out;
+    linear projection = {.in = block->attention, .out = branch};
+    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection, error));
+
+    // (B, T, C) + (B, T, C) -> (B, T, C)
+    LLMC_TRY(add_and_norm(model, w[LLMC_TENSOR_MLP_NORM_WEIGHT], block->attention_norm.input,
+                          branch, &block->mlp_norm, error));
+
+    // (B, T, C) -> (B, T, F), or 2F with a gate; then GELU or SwiGLU -> (B, T, F)
+    linear up = {.in = block->mlp_norm.out,
+                 .out = block->up,
+                 .after = family->activation,
+                 .activated = block->activated};
+    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_MLP_UP_WEIGHT], up, error));
+    if (!mlp_out) return LLMC_OK;
+
+    // (B, T, F) -> (B, T, C)
+    linear down = {.in = block->activated,
+                   .out = mlp_out,
+                   .before = family->activation,
+                   .preactivation = block->up};
+    return linear_forward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down, error);
+}
+
+static const llmc_parameter *attention_norm_weight(const llmc_model *model, int64_t layer) {
+    return llmc_parameters_of(model, layer)[LLMC_TENSOR_ATTENTION_NORM_WEIGHT];
+}
+
+static const llmc_parameter *final_norm_weight(const llmc_model *model) {
+    return llmc_parameters_of(model, -1)[LLMC_TENSOR_FINAL_NORM_WEIGHT];
+}
+
+llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
+    // (B, T) -> (B, T, C)
+    const llmc_norm_buffers *first = &model->blocks[0].attention_norm;
+    LLMC_TRY(llmc_embed_forward(model, first->input, error));
+    LLMC_TRY(norm_forward(model, attention_norm_weight(model, 0), first, error));
+
+    for (int64_t layer = 0; layer < model->config.layers; layer++) {
+        // A block is followed by the next one's first norm, or by the final norm.
+        bool is_last = layer == model->config.layers - 1;
+        const llmc_norm_buffers *next =
+            is_last ? &model->final_norm : &model->blocks[layer + 1].attention_norm;
+        const llmc_parameter *next_weight =
+            is_last ? final_norm_weight(model) : attention_norm_weight(model, layer + 1);
+
+        void *branch = next->out;
+        LLMC_TRY(block_forward(model, layer, branch, error));
+        // (B, T, C) + (B, T, C) -> (B, T, C)
+        const void *residual = model->blocks[layer].mlp_norm.input;
+        LLMC_TRY(add_and_norm(model, next_weight, residual, branch, next, error));
+    }
+    return LLMC_OK;
+}
+
+// ---------------------------------------------------------------------------------------------
+// Backward. `dresidual` carries the residual stream's gradient down through the blocks, and each
+// layer also makes its own weight's gradient.
+
+static llmc_status mlp_backward(llmc_model *model, int64_t layer, llmc_error *error) {
+    llmc_activation activation = llmc_family_of(&model->config)->activation;
+    const llmc_parameter **w = llmc_parameters_of(model, layer);
+    const llmc_block *block = &model->blocks[layer];
+    void *dup = model->dprojected, *dnormed = model->dhidden;
+
+    // (B, T, C) -> (B, T, F); then through the activation -> (B, T, F), or 2F with a gate
+    linear down = {.in = block->activated,
+                   .before = activation,
+                   .preactivation = block->up,
+                   .dout = model->dresidual,
+                   .din = dup};
+    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down, error));
+
+    // (B, T, F), or 2F -> (B, T, C)
+    if (model->options.recompute == LLMC_RECOMPUTE_NORMS) {
+        LLMC_TRY(norm_forward(model, w[LLMC_TENSOR_MLP_NORM_WEIGHT], &block->mlp_norm, error));
+    }
+    linear up = {.in = block->mlp_norm.out,
+                 .out = block->up,
+                 .after = activation,
+                 .dout = dup,
+                 .din = dnormed};
+    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_MLP_UP_WEIGHT], up, error));
+
+    // (B, T, C), added to dresidual
+    return norm_backward(model, w[LLMC_TENSOR_MLP_NORM_WEIGHT], &block->mlp_norm, dnormed, error);
+}
+
+static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_error *error) {
+    const llmc_config *config = &model->config;
+    int64_t Q = llmc_q_width(config), KV = llmc_kv_width(config), QKV = llmc_qkv_width(config);
+    const llmc_parameter **w = llmc_parameters_of(model, layer);
+    const llmc_block *block = &model->blocks[layer];
+    void *dattention = model->dhidden, *dqkv = model->dprojected, *dnormed = model->dhidden;
+
+    // (B, T, C) -> (B, T, NH, HS)
+    linear projection = {.in = block->attention, .dout = model->dresidual, .din = dattention};
+    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection, error));
+
+    // (B, T, NH, HS) -> (B, T, NH + 2 NKV, HS). The softmax is made again from log_sum_exp.
+    llmc_attention attention = attention_of(model, block);
+    attention.dout = heads_in(model, dattention, 0, Q);
+    attention.dq = heads_in(model, dqkv, 0, QKV);
+    attention.dk = heads_in(model, dqkv, Q, QKV);
+    attention.dv = heads_in(model, dqkv, Q + KV, QKV);
+    LLMC_TRY(model->backend->attention_backward(&model->context, &attention, error));
+
+    // RoPE turns dq and dk back, in place
+    llmc_rope rope = rope_of(model, layer, dqkv);
+    if (llmc_family_of(config)->rope) {
+        LLMC_TRY(model->backend->rope_backward(&model->context, &rope, error));
+    }
+
+    // (B, T, NH + 2 NKV, HS) -> (B, T, C)
+    const llmc_parameter *norm_weight = w[LLMC_TENSOR_ATTENTION_NORM_WEIGHT];
+    if (model->options.recompute == LLMC_RECOMPUTE_NORMS) {
+        LLMC_TRY(norm_forward(model, norm_weight, &block->attention_norm, error));
+    }
+    linear qkv = {.in = block->attention_norm.out, .dout = dqkv, .din = dnormed};
+    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_QKV_WEIGHT], qkv, error));
+
+    // (B, T, C), added to dresidual
+    return norm_backward(model, norm_weight, &block->attention_norm, dnormed, error);
+}
+
+// On many ranks, each gradient is reduced as soon as it is made, beside the rest of the pass.
+llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
+    LLMC_TRY(llmc_start_reducing(model, LLMC_STAGE_HEAD, error));
+
+    // (B, T, C), in place: the LM head left its input's gradient in dresidual
+    llmc_norm final_norm = norm_of(model, final_norm_weight(model), &model->final_norm);
+    final_norm.dout = final_norm.dx = model->dresidual;
+    LLMC_TRY(model->backend->norm_backward(&model->context, &final_norm, error));
+
+    for (int64_t layer = model->config.layers - 1; layer >= 0; layer--) {
+        if (model->options.recompute == LLMC_RECOMPUTE_BLOCKS) { // only its input was kept
+            const llmc_norm_buffers *norm = &model->blocks[layer].attention_norm;
+            LLMC_TRY(norm_forward(model, attention_norm_weight(model, layer), norm, error));
+            LLMC_TRY(block_forward(model, layer, NULL, error));
+        }
+        LLMC_TRY(mlp_backward(model, layer, error));
+        LLMC_TRY(attention_backward(model, layer, error));
+        LLMC_TRY(llmc_start_reducing(model, layer, error));
+    }
+    LLMC_TRY(llmc_start_reducing(model, LLMC_STAGE_VECTORS, error));
+
+    // (B, T, C) -> the tokens' and the positions' rows
+    LLMC_TRY(llmc_embed_backward(model, model->dresidual, error));
+    LLMC_TRY(llmc_start_reducing(model, LLMC_STAGE_EMBEDDINGS, error));
+    return llmc_finish_reducing(model, error);
+}
