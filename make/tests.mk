@@ -57,7 +57,7 @@ test-reference: test_gpt2 bin/llmc
 
 # Against the tokenizers library; downloads two real tokenizers.
 test-tokenizer: bin/llmc $(BUILD)/tests/test_tokenizer
-	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer.py
+	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer*.py
 
 # Against a mock of the hub on this machine.
 test-downloads: bin/llmc
