@@ -208,6 +208,9 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
     }
     LLMC_TRY(llmc_model_wait(model, error)); // so that the step's time includes its update
     step.seconds = llmc_seconds() - started;
+    if (step.skipped == LLMC_SKIPPED_NON_FINITE && isfinite(step.loss)) {
+        LLMC_TRY(llmc_job_check_embeddings(job, error));
+    }
 
     // With the model's tensors, this state is all that a checkpoint needs to go on bit for bit.
     state->step = step.step;

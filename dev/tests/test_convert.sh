@@ -223,6 +223,19 @@ an_adapter_is_never_ignored() {
     is_refused 'belongs to a LoRA adapter'
 }
 
+untrained_embeddings_are_named() {
+    sed -i 's/"num_hidden_layers": 1/"num_hidden_layers": 8, "rms_norm_eps": 1e-20/' llama.json # as if deep
+    train -x 1 -l 1e-9 -o run
+    llmc convert run model
+    local file=model/model.safetensors row=$((16 * 4)) tensor
+    tensor=$(grep -aoE 'embed_tokens[^}]*"data_offsets": ?\[[0-9]+' $file | grep -oE '[0-9]+$')
+    dd if=/dev/zero of=$file bs=1 count=$row conv=notrunc \
+        seek=$((8 + $(od -An -tu4 -N4 $file) + tensor + 64 * row)) # "@"
+    train -e model -x 1
+    yes @@@@@@@@@@@@@@@@x | head -n 500 >at.txt || true
+    refused 1 'token 64 @, whose embedding row is untrained' train -e model -i at.txt -x 3 -b 16 -l 1e-9
+}
+
 an_index_stays_in_its_folder() {
     copy llama
     index a.safetensors
@@ -241,4 +254,5 @@ run_tests exports_still_match_the_references llm_c_files_round_trip the_tokenize
     signals_and_second_copies_leave_all_or_nothing \
     a_tokenizer_gets_a_config_or_keeps_its_own llm_c_tokenizers_are_known_by_content \
     nothing_is_overwritten_or_left_behind foreign_files_are_named tensors_must_fit_the_config \
-    special_ids_survive wrappers_in_names_are_dropped an_adapter_is_never_ignored an_index_stays_in_its_folder
+    special_ids_survive wrappers_in_names_are_dropped an_adapter_is_never_ignored \
+    untrained_embeddings_are_named an_index_stays_in_its_folder

@@ -20,7 +20,9 @@ def token(content, **flags):
 
 def decoder(*tokens):
     """With gaps between its ids, and out of their order."""
-    return {"added_tokens_decoder": dict(reversed([(900 + 70 * i, t) for i, t in enumerate(tokens)]))}
+    return {
+        "added_tokens_decoder": dict(reversed([(900 + 70 * i, t) for i, t in enumerate(tokens)]))
+    }
 
 
 END = token("<|endoftext|>")

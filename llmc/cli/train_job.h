@@ -117,6 +117,11 @@ llmc_status llmc_job_read_ahead(llmc_train_job *job, llmc_error *error);
 // The first sequence of the step after it.
 int64_t llmc_job_next_position(const llmc_train_job *job);
 
+// ---- train_embeddings.c
+
+// After a gradient overflowed: fails if the step's data has a token whose embedding is untrained.
+llmc_status llmc_job_check_embeddings(llmc_train_job *job, llmc_error *error);
+
 // ---- train_settings.c
 
 // Of dense bf16 matmuls; 0 if it is not known.

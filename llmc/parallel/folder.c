@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "llmc/base/clock.h"
@@ -125,9 +126,24 @@ static llmc_status name_subfolder(folder_transport *folder, uint64_t nonce, llmc
     return llmc_path_format(folder->subfolder, error, "%s/llmc-%016" PRIx64, folder->place, nonce);
 }
 
+// A run that was killed leaves its subfolder, llmc-NONCE.
+static llmc_status remove_if_stale(void *user, const char *place, const char *name,
+                                   llmc_error *error) {
+    (void)user;
+    if (strlen(name) != 21 || strncmp(name, "llmc-", 5) != 0 ||
+        strspn(name + 5, "0123456789abcdef") != 16) {
+        return LLMC_OK;
+    }
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, place, name, error));
+    llmc_remove(path, NULL); // it does no harm if it stays, as another user's must
+    return LLMC_OK;
+}
+
 // A rank has arrived once it has written round 0, which only a fresh welcome leads it to.
 static llmc_status serve_rendezvous(folder_transport *folder, llmc_error *error) {
     uint64_t welcome[2] = {0, draw_nonce()}, hello;
+    LLMC_TRY(llmc_list_folder(folder->place, remove_if_stale, NULL, error));
     LLMC_TRY(name_subfolder(folder, welcome[1], error));
     LLMC_TRY(llmc_make_folder(folder->subfolder, error));
     double since = llmc_seconds();

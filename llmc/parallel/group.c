@@ -196,15 +196,13 @@ static llmc_status rendezvous(llmc_group *group, const llmc_group_options *optio
 
 static llmc_status run_each_collective(llmc_group *group, void *data, int64_t bytes,
                                        llmc_error *error) {
-    int64_t count = bytes / (int64_t)sizeof(float), shard = count / llmc_group_ranks(group);
-    const llmc_collective ops[] = {
-        {LLMC_ALL_REDUCE, data, count, .element_bytes = sizeof(float)},
-        {LLMC_REDUCE, data, count, .element_bytes = sizeof(float)},
-        {LLMC_BROADCAST, data, count, .element_bytes = sizeof(float)},
-        {LLMC_REDUCE_SCATTER, data, shard, .element_bytes = sizeof(float)},
-        {LLMC_ALL_GATHER, data, shard, .element_bytes = sizeof(float)}};
-    for (size_t i = 0; i < LLMC_COUNT(ops); i++)
-        LLMC_TRY(llmc_group_run(group, ops[i], NULL, error));
+    for (llmc_collective_kind kind = LLMC_ALL_REDUCE; kind <= LLMC_ALL_GATHER; kind++) {
+        llmc_collective op = {kind, data, bytes / (int64_t)sizeof(float),
+                              .element_bytes = sizeof(float)};
+        if (kind == LLMC_REDUCE_SCATTER || kind == LLMC_ALL_GATHER)
+            op.count /= llmc_group_ranks(group);
+        LLMC_TRY(llmc_group_run(group, op, NULL, error));
+    }
     return LLMC_OK;
 }
 

@@ -100,7 +100,7 @@ launchers_are_read_from_the_environment() {
     says rank0.out 'each of 2 ranks'
     same_steps one torchrun
 
-    mkdir meeting
+    mkdir -p meeting/llmc-0123456789abcdef
     printf 'an old r' >meeting/llmc-hello.1
     printf 'an old run wrote' >meeting/llmc-welcome.2
     for rank in 2 1 0; do
