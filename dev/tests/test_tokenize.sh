@@ -113,7 +113,7 @@ starts_with() {
     printf a | "$llmc" tokenize --tokenizer "$2" --out one - &&
         [[ $({ od -An -td4 -N16 one_000000.bin && od -An -tu2 -j1024 one_000000.bin; } | xargs) == "$1" ]]
 }
-sed 's/"id":480/"id":70000/' "$fixtures/gpt2.json" >large.json
+sed 's/"vocab":{/&"<|endoftext|>":70000,/' "$fixtures/gpt2.json" >large.json
 expect narrow_shard_layout starts_with '20240520 1 2 0 480 64' "$fixtures/gpt2.json"
 expect wide_shard_layout starts_with '20240801 7 2 0 4464 1 64 0' large.json
 
