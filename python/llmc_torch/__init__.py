@@ -4,11 +4,12 @@ from ._attention import causal_attention
 from ._library import check_labels
 from ._linear import linear_cross_entropy, linear_logprobs_entropy
 from ._logits import cross_entropy
-from ._loss import LossOutput
+from ._loss import EntropyOutput, LossOutput
 from ._patch import patch
 from ._softmax import scaled_masked_softmax
 
 __all__ = [
+    "EntropyOutput",
     "LossOutput",
     "causal_attention",
     "check_labels",

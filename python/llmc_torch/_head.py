@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _abi, _loss, _shards
 from ._library import Call
 from ._loss import Loss, as_matrix, row_stride
-from ._operator import Gradients, differentiable_operator, is_traced, may_overwrite, operator
+from ._operator import Gradients, differentiable_operator, may_overwrite, operator
 
 GRADIENTS = ("dx", "dweight", "dbias")
 
@@ -102,19 +102,18 @@ def _keep(ctx: Any, outputs: Sequence[Tensor], *arguments: Any) -> None:
         for name, tensor in zip(GRADIENTS, (head.x, head.weight, head.bias), strict=True)
         if tensor is not None and tensor.requires_grad
     }
-    ctx.recompute = "saved" in named
+    # An exported graph's outputs were chosen when it was traced, perhaps for other gradients.
+    ctx.recompute = any(name not in named for name in ctx.gradient_dtypes)
     if ctx.recompute:
         ctx.head_options = head[3:]
-        _loss.keep_for_backward(ctx, loss, *head[:3], named["saved"])
+        _loss.keep_for_backward(ctx, loss, *head[:3], named.get("saved"))
     else:
-        ctx.save_for_backward(*(named[name] for name in GRADIENTS if name in named))
+        ctx.save_for_backward(*(named[name] for name in ctx.gradient_dtypes))
 
 
-def _scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype, overwrite: bool) -> Tensor:
     """gradient * upstream in fp32, rounded to `dtype`, in one pass."""
-    if is_traced(gradient):
-        return (gradient.float() * upstream).to(dtype)
-    in_place = gradient.dtype == dtype and may_overwrite(gradient)
+    in_place = overwrite and gradient.dtype == dtype
     out = gradient.detach() if in_place else torch.empty_like(gradient, dtype=dtype)
     # With no dimension, the upstream would be rounded to the gradient's type.
     return torch.mul(gradient, upstream.reshape(1), out=out)
@@ -127,8 +126,9 @@ def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
         gradients = _backward(x, weight, bias, *ctx.head_options, *loss, saved, *upstreams)
     else:
         assert upstreams[0] is not None
+        overwrite = may_overwrite(ctx)
         gradients = [
-            _scaled(gradient, upstreams[0], dtype)
+            _scaled(gradient, upstreams[0], dtype, overwrite)
             for gradient, dtype in zip(ctx.saved_tensors, ctx.gradient_dtypes.values(), strict=True)
         ]
     named = dict(zip(ctx.gradient_dtypes, gradients, strict=True))
@@ -138,8 +138,7 @@ def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
 _backward = operator(
     "linear_loss_backward", f"{_SCHEMA}, {_loss.RESUMED_SCHEMA}", _allocate, compute
 )
-# With "saved" among its outputs, backward recomputes the logits. With gradients among them,
-# backward only scales those.
+# With the gradients among its outputs, backward only scales them. Else it recomputes the logits.
 linear_loss = differentiable_operator(
     "linear_loss", _SCHEMA, _allocate, compute, _keep, _differentiate
 )

@@ -90,6 +90,12 @@ class Call:
             return None
         if tensor.device != self.device:
             raise ValueError(f"tensors must share a device: got {self.device} and {tensor.device}")
+        # The library would read a null address as "absent".
+        if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
+            raise ValueError(
+                f"a {type(tensor).__name__} of shape {list(tensor.shape)} holds no memory: "
+                "gather a sharded tensor first, and unwrap a wrapper subclass"
+            )
         self._held.append(tensor)
         return tensor.data_ptr()
 
@@ -103,7 +109,7 @@ class Call:
         opened = _devices.get(self._key) or _devices.setdefault(self._key, _open(*self._key))
         context = _abi.Context(device=opened.handle)
         if self.device.type == "cuda":  # the library makes the GPU current by itself
-            context.stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+            context.stream = torch.cuda.current_stream(self.device).cuda_stream
         with opened.lock:
             if sizing:
                 needed = c_size_t()

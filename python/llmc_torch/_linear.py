@@ -12,6 +12,7 @@ from . import _abi, _loss, _shards
 from ._checks import matmul_dtype, require_labels, require_shape
 from ._head import GRADIENTS, Head, linear_loss
 from ._loss import Loss, wants_gradient
+from ._operator import allow_overwrite
 
 _MIB = 2**20
 # With smaller chunks, sweeping the weight's gradient for each costs more than a fourth matmul.
@@ -60,7 +61,7 @@ def _run(
     counted_rows_bound: int | None,
     portable: bool,
 ) -> dict[str, Tensor]:
-    loss.check(weight.shape[0])
+    loss.check(x.shape[:-1], weight.shape[0])
     dtype = matmul_dtype(x=x, weight=weight, bias=bias)
     mode, limit = _plan(x, weight, loss, mode, workspace_mib)
     bound = counted_rows_bound or 0
@@ -68,11 +69,17 @@ def _run(
     wanted = [
         GRADIENTS[at] for at, tensor in enumerate((x, weight, bias)) if wants_gradient(tensor)
     ]
+    # Gradients can be made now when their only upstream is one number.
+    per_token = (
+        loss.reduction == "none" or "log_sum_exp" in loss.outputs or "entropy" in loss.outputs
+    )
+    now = mode == "fused" and not per_token
     if wanted:
-        # Gradients can be made now when their only upstream is one number.
-        now = mode == "fused" and loss.reduction != "none" and "log_sum_exp" not in loss.outputs
         loss = loss._replace(outputs=" ".join([loss.outputs, *(wanted if now else ["saved"])]))
-    return loss.named(linear_loss(*head, *loss))
+    outputs = loss.named(linear_loss(*head, *loss))
+    if now:
+        outputs["loss"] = allow_overwrite(outputs["loss"])  # so that they are scaled in place
+    return outputs
 
 
 def linear_cross_entropy(
@@ -82,6 +89,8 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     *,
     class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    token_scaling: bool = False,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -99,18 +108,23 @@ def linear_cross_entropy(
     return_lse: bool = False,
     return_predicted: bool = False,
     return_accuracy: bool = False,
+    return_entropy: bool = False,
 ) -> Any:
     """The float32 cross-entropy of the logits `x @ weight.T + bias`.
 
     `x` is [..., width], `weight` [vocabulary, width], and `target` [...] holds class indices.
-    Returns the loss, or a LossOutput with any `return_` option. docs/pytorch.md has every option.
+    Returns the loss, or a named tuple with any `return_` option. docs/pytorch.md has every option.
     """
     _check(x, weight, bias, target)
     names = _loss.output_names(return_lse, return_predicted, return_accuracy)
+    if return_entropy:
+        names.append("entropy")
     group, sizes = _shards.identify(process_group, shard_sizes, weight.shape[0], x)
     loss = Loss(
         target=target,
         class_weight=class_weight,
+        token_weight=token_weight,
+        token_scaling=token_scaling,
         outputs=" ".join(names),
         reduction=reduction,
         ignore_index=ignore_index,

@@ -11,21 +11,20 @@ from . import _abi, _loss, _shards
 from ._checks import require_float, require_labels
 from ._library import Call
 from ._loss import Loss, as_matrix, row_stride
-from ._operator import Gradients, differentiable_operator, may_overwrite, operator
+from ._operator import Gradients, allow_overwrite, differentiable_operator, may_overwrite, operator
 
-_SCHEMA = f"Tensor logits, bool probabilities, bool inplace_backward, {_loss.SCHEMA}"
+_OPTIONS = f"bool probabilities, {_loss.SCHEMA}"
+_SCHEMA = f"Tensor logits, {_OPTIONS}"
 
 
-def _allocate(logits: Tensor, _probabilities: bool, _inplace: bool, *rest: Any) -> list[Tensor]:
+def _allocate(logits: Tensor, _probabilities: bool, *rest: Any) -> list[Tensor]:
     loss, resumed = _loss.split(rest)
     if resumed:
         return [logits.new_empty(logits.shape)]
     return [_loss.allocate_output(name, logits, loss) for name in loss.outputs.split()]
 
 
-def _compute(
-    outputs: Sequence[Tensor], logits: Tensor, probabilities: bool, _inplace: bool, *rest: Any
-) -> None:
+def _compute(outputs: Sequence[Tensor], logits: Tensor, probabilities: bool, *rest: Any) -> None:
     loss, resumed = _loss.split(rest)
     call = Call(logits.device)
     matrix = as_matrix(logits, logits.dtype)
@@ -47,28 +46,31 @@ def _compute(
 
 
 def _keep(
-    ctx: Any,
-    outputs: Sequence[Tensor],
-    logits: Tensor,
-    probabilities: bool,
-    inplace: bool,
-    *rest: Any,
+    ctx: Any, outputs: Sequence[Tensor], logits: Tensor, probabilities: bool, *rest: Any
 ) -> None:
     loss = Loss(*rest)
     named = loss.named(outputs)
-    ctx.probabilities, ctx.inplace = probabilities, inplace
+    ctx.probabilities = probabilities
     _loss.mark_outputs(ctx, named)
     _loss.keep_for_backward(ctx, loss, logits, named.get("saved"))
 
 
 def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
     (logits, saved), loss, upstreams = _loss.kept_for_backward(ctx, upstreams)
-    arguments = (logits, ctx.probabilities, ctx.inplace, *loss, saved, *upstreams)
-    if not (ctx.inplace and logits.is_contiguous() and may_overwrite(logits)):
+    arguments = (logits, ctx.probabilities, *loss, saved, *upstreams)
+    if not (logits.is_contiguous() and may_overwrite(ctx)):
         return _backward(*arguments)
-    _compute([logits], *arguments)
-    torch.autograd.graph.increment_version(logits)  # any other reader of them now gets an error
+    _backward_in_place(*arguments)  # any other reader of the logits now gets an error
     return [logits.detach()]
+
+
+@torch.library.custom_op(
+    "llmc::logits_loss_backward_",
+    mutates_args=["logits"],
+    schema=f"(Tensor(a!) logits, {_OPTIONS}, {_loss.RESUMED_SCHEMA}) -> ()",
+)
+def _backward_in_place(logits: Tensor, *rest: Any) -> None:
+    _compute([logits], logits, *rest)
 
 
 _backward = operator(
@@ -103,6 +105,8 @@ def cross_entropy(
     target: Tensor,
     weight: Tensor | None = None,
     *,
+    token_weight: Tensor | None = None,
+    token_scaling: bool = False,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -132,6 +136,8 @@ def cross_entropy(
     loss = Loss(
         target=target,
         class_weight=weight,
+        token_weight=token_weight,
+        token_scaling=token_scaling,
         outputs=" ".join(names),
         reduction=reduction,
         ignore_index=ignore_index,
@@ -143,5 +149,8 @@ def cross_entropy(
         group=group,
         shard_sizes=sizes,
     )
-    loss.check(logits.shape[-1])
-    return _loss.result_of(loss.named(_forward(logits, probabilities, inplace_backward, *loss)))
+    loss.check(logits.shape[:-1], logits.shape[-1])
+    outputs = loss.named(_forward(logits, probabilities, *loss))
+    if inplace_backward:
+        outputs["loss"] = allow_overwrite(outputs["loss"])
+    return _loss.result_of(outputs)

@@ -25,11 +25,22 @@ class LossOutput(NamedTuple):
     accuracy: Tensor | None
 
 
+class EntropyOutput(NamedTuple):
+    """A LossOutput with each token's entropy."""
+
+    loss: Tensor
+    lse: Tensor | None
+    predicted: Tensor | None
+    accuracy: Tensor | None
+    entropy: Tensor
+
+
 class Loss(NamedTuple):
     """The trailing arguments of every loss operator."""
 
     target: Tensor
     class_weight: Tensor | None = None
+    token_weight: Tensor | None = None
     outputs: str = "loss"  # what the operator returns: field names from ops.h, between spaces
     reduction: str = "mean"
     ignore_index: int = -100
@@ -38,10 +49,11 @@ class Loss(NamedTuple):
     z_loss: float = 0.0
     softcap: float | None = None
     temperature: float = 1.0
+    token_scaling: bool = False
     group: str | None = None
     shard_sizes: Sequence[int] | None = None
 
-    def check(self, columns: int) -> None:
+    def check(self, rows: Sequence[int], columns: int) -> None:
         """What the library cannot see, or would read as a default. It checks the rest."""
         if self.reduction not in _abi.REDUCTIONS:
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {self.reduction!r}")
@@ -49,20 +61,22 @@ class Loss(NamedTuple):
         require_positive("softcap", self.softcap)
         classes = sum(self.shard_sizes) if self.shard_sizes else columns
         require_shape("the class weights", self.class_weight, [classes])
-        if wants_gradient(self.target) or wants_gradient(self.class_weight):
-            raise ValueError("the target and the class weights get no gradient: detach them")
+        require_shape("token_weight", self.token_weight, rows)
+        for name in ("target", "class_weight", "token_weight"):
+            if wants_gradient(getattr(self, name)):
+                raise ValueError(f"{name} gets no gradient: detach it")
 
     def named(self, outputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.outputs.split(), outputs, strict=True))
 
 
 SCHEMA = (
-    "Tensor target, Tensor? class_weight, str outputs, str reduction, SymInt ignore_index, "
-    "SymInt shift, float label_smoothing, float z_loss, float? softcap, float temperature, "
-    "str? group, SymInt[]? shard_sizes"
+    "Tensor target, Tensor? class_weight, Tensor? token_weight, str outputs, str reduction, "
+    "SymInt ignore_index, SymInt shift, float label_smoothing, float z_loss, float? softcap, "
+    "float temperature, bool token_scaling, str? group, SymInt[]? shard_sizes"
 )
 # What follows the Loss in a backward operator.
-RESUMED_SCHEMA = "Tensor saved" + "".join(f", Tensor? {name}_upstream" for name in DIFFERENTIABLE)
+RESUMED_SCHEMA = "Tensor? saved" + "".join(f", Tensor? {name}_upstream" for name in DIFFERENTIABLE)
 
 
 def split(arguments: Sequence[Any]) -> tuple[Loss, Sequence[Any]]:
@@ -79,11 +93,15 @@ def output_names(lse: bool, predicted: bool, accuracy: bool) -> list[str]:
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
-def result_of(outputs: Mapping[str, Tensor]) -> Tensor | LossOutput:
-    extras = [outputs.get(name) for name in ("log_sum_exp", "predicted", "accuracy")]
+def result_of(outputs: Mapping[str, Tensor]) -> Tensor | LossOutput | EntropyOutput:
+    lse, predicted, accuracy = extras = [
+        outputs.get(name) for name in ("log_sum_exp", "predicted", "accuracy")
+    ]
+    if "entropy" in outputs:
+        return EntropyOutput(outputs["loss"], lse, predicted, accuracy, outputs["entropy"])
     if all(extra is None for extra in extras):
         return outputs["loss"]
-    return LossOutput(outputs["loss"], *extras)
+    return LossOutput(outputs["loss"], lse, predicted, accuracy)
 
 
 def allocate_output(name: str, rows: Tensor, loss: Loss) -> Tensor:
@@ -125,6 +143,8 @@ def describe(
         softcap=loss.softcap or 0,
         temperature=loss.temperature,
         class_weights=call.dense(loss.class_weight, torch.float32),
+        token_weights=call.dense(loss.token_weight, torch.float32),
+        token_scaling=loss.token_scaling,
         **{name: call.address(outputs[name]) for name in outputs if name in _LOSS_OUTPUTS},
     )
     if loss.group and loss.shard_sizes:
@@ -134,10 +154,11 @@ def describe(
     return struct
 
 
-def _resume(call: Call, struct: _abi.Loss, saved: Tensor, *upstreams: Tensor | None) -> None:
-    """Makes `struct` the backward half of the call that wrote `saved`."""
+def _resume(call: Call, struct: _abi.Loss, saved: Tensor | None, *upstreams: Tensor | None) -> None:
+    """Makes `struct` the backward half of a call. A graph that was exported without gradients
+    has nothing `saved`, and the library then finds each row's statistics again."""
     struct.saved = call.dense(saved, torch.uint8)
-    struct.reuse_saved = True
+    struct.reuse_saved = saved is not None
     for name, upstream in zip(DIFFERENTIABLE, upstreams, strict=True):
         if upstream is not None:
             values = upstream.float().reshape(-1)
@@ -150,13 +171,13 @@ def mark_outputs(ctx: Any, outputs: Mapping[str, Tensor]) -> None:
 
 
 def keep_for_backward(ctx: Any, loss: Loss, *tensors: Tensor | None) -> None:
-    ctx.loss_options = loss[2:]  # all but its two tensors
-    ctx.save_for_backward(*tensors, loss.target, loss.class_weight)
+    ctx.loss_options = loss[3:]  # all but its three tensors
+    ctx.save_for_backward(*tensors, *loss[:3])
 
 
 def kept_for_backward(ctx: Any, upstreams: Gradients) -> tuple[list[Any], Loss, Gradients]:
     """The kept tensors, the loss, and the upstreams in the order of DIFFERENTIABLE."""
-    *tensors, target, class_weight = ctx.saved_tensors
-    loss = Loss(target, class_weight, *ctx.loss_options)
+    *tensors, target, class_weight, token_weight = ctx.saved_tensors
+    loss = Loss(target, class_weight, token_weight, *ctx.loss_options)
     named = loss.named(upstreams)
     return tensors, loss, [named.get(name) for name in DIFFERENTIABLE]

@@ -1,58 +1,46 @@
-"""Makes a library call into a PyTorch operator.
+"""Makes a library call into a PyTorch operator, `torch.ops.llmc.NAME`.
 
 An operator is two functions: `allocate(*arguments)` gives its outputs, and is also its fake
-implementation, and `compute(outputs, *arguments)` fills them. Eager calls skip the dispatcher.
+implementation, and `compute(outputs, *arguments)` fills them. Every call goes through the
+dispatcher, which resolves negative views and lets tensor subclasses unwrap themselves.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Operator = Callable[..., Sequence[Tensor]]
 Gradients = Sequence[Tensor | None]
 
-_operators = torch.library.Library("llmc", "DEF")
 
+def operator(name: str, schema: str, allocate: Operator, compute: Callable[..., None]) -> Operator:
+    """`schema` lists the arguments, the first of which is a tensor."""
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether a compiler, a dispatch mode or a tensor subclass needs to see the operator."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
-
-
-def may_overwrite(saved: Tensor) -> bool:
-    """Whether this backward pass is the last to read a saved tensor."""
-    return not is_traced(saved) and not torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def _register(
-    name: str, schema: str, allocate: Operator, compute: Callable[..., None]
-) -> tuple[Operator, Operator]:
     def kernel(*arguments: Any) -> Sequence[Tensor]:
         outputs = allocate(*arguments)
         compute(outputs, *arguments)
         return outputs
 
-    _operators.define(f"{name}({schema}) -> Tensor[]")
-    _operators.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"llmc::{name}", allocate, lib=_operators)
-    return kernel, getattr(torch.ops.llmc, name).default
+    registered = torch.library.custom_op(
+        f"llmc::{name}", kernel, mutates_args=(), schema=f"({schema}) -> Tensor[]"
+    )
+    registered.register_fake(allocate)
+    return getattr(torch.ops.llmc, name).default  # type: ignore[no-any-return]
 
 
-def _choose(eager: Operator, registered: Operator) -> Operator:
-    def call(*arguments: Any) -> Sequence[Tensor]:
-        return registered(*arguments) if is_traced(arguments[0]) else eager(*arguments)
-
-    return call
-
-
-def operator(name: str, schema: str, allocate: Operator, compute: Callable[..., None]) -> Operator:
-    return _choose(*_register(name, schema, allocate, compute))
+def _check_tensor(name: str, tensor: Tensor, device: torch.device) -> None:
+    """Refuses what the dispatcher would get wrong in silence, or explain badly."""
+    if hasattr(tensor, "full_tensor"):
+        # Whether its gradient is partial or replicated is something only the caller knows.
+        raise TypeError(f"{name} is a DTensor: pass its full_tensor(), or its to_local() shard")
+    if tensor.device != device:  # a single meta tensor would select the fake implementation
+        raise ValueError(f"tensors must share a device: {name} is on {tensor.device}, not {device}")
+    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but llmc has no forward-mode derivatives")
 
 
 def differentiable_operator(
@@ -65,8 +53,9 @@ def differentiable_operator(
 ) -> Operator:
     """`keep(ctx, outputs, *arguments)` saves what `differentiate(ctx, upstreams)` needs to give
     the gradients of the leading arguments. The upstream of an unused output is None."""
-    kernel, registered = _register(name, schema, allocate, compute)
-    count = schema.count(",") + 1
+    registered = operator(name, schema, allocate, compute)
+    declared = [argument.split() for argument in schema.split(",")]
+    tensors = [(at, label) for at, (kind, label) in enumerate(declared) if "Tensor" in kind]
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.set_materialize_grads(False)
@@ -77,19 +66,45 @@ def differentiable_operator(
             raise RuntimeError(f"llmc::{name} has no second derivative: drop create_graph=True")
         used = any(upstream is not None for upstream in upstreams)
         gradients = differentiate(ctx, upstreams) if used else ()
-        return (*gradients, *[None] * (count - len(gradients)))
+        return (*gradients, *[None] * (len(declared) - len(gradients)))
 
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        outputs = kernel(*arguments)
-        setup_context(ctx, arguments, outputs)
-        return tuple(outputs)
+    def call(*arguments: Any) -> Sequence[Tensor]:
+        for at, label in tensors:
+            if arguments[at] is not None:
+                _check_tensor(label, arguments[at], arguments[0].device)
+        return registered(*arguments)
 
-    torch.library.register_autograd(
-        f"llmc::{name}", backward, setup_context=setup_context, lib=_operators
-    )
-    methods = {
-        "forward": staticmethod(forward),
-        "backward": staticmethod(lambda ctx, *upstreams: backward(ctx, upstreams)),
-    }
-    function: Any = type(f"llmc_{name}", (torch.autograd.Function,), methods)
-    return _choose(function.apply, registered)
+    torch.library.register_autograd(f"llmc::{name}", backward, setup_context=setup_context)
+    return call
+
+
+class _Witness(torch.autograd.Function):
+    """An identity. Autograd frees it just before it runs the operator's backward, unless the
+    caller gave retain_graph=True, which is otherwise hidden from an operator."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return upstream
+
+
+def allow_overwrite(output: Tensor) -> Tensor:
+    """Lets the operator that made `output` use may_overwrite. Use the result in its place."""
+    if torch.compiler.is_compiling() or type(output) is not Tensor or output.grad_fn is None:
+        return output
+    witnessed: Tensor = _Witness.apply(output)  # type: ignore[no-untyped-call]
+    output.grad_fn.metadata["witness"] = weakref.ref(witnessed.grad_fn)  # type: ignore[index]
+    return witnessed
+
+
+def may_overwrite(ctx: Any) -> bool:
+    """Whether this backward pass is the last to read the operator's saved tensors."""
+    witness = ctx.metadata["witness"]() if "witness" in ctx.metadata else None
+    try:
+        getattr(witness, "saved_tensors", None)
+    except RuntimeError:  # the witness has been freed
+        return True
+    return False

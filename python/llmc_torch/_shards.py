@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,21 @@ from torch import Tensor
 
 from . import _abi
 from ._library import Call
+
+# An operator cannot take a group, so it takes the group's name.
+_groups: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name(group: "dist.ProcessGroup") -> str:
+    _groups[group.group_name] = getattr(group, "real_obj", group)  # the compiler passes a proxy
+    return group.group_name
+
+
+def _group(name: str) -> "dist.ProcessGroup":
+    if name not in _groups:
+        raise ValueError(f"process group {name!r} is gone, or this graph is from another process")
+    return _groups[name]
 
 
 def identify(
@@ -32,11 +48,7 @@ def identify(
         raise ValueError(
             f"shard_sizes is {list(sizes)}, but rank {rank} of {ranks} holds {columns} classes"
         )
-    return group.group_name, list(sizes)
-
-
-def _group(name: Any) -> "dist.ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+    return _name(group), list(sizes)
 
 
 def describe(call: Call, group_name: str, sizes: Sequence[int]) -> Any:

@@ -90,6 +90,18 @@ def loss(
     return main + penalty.sum() / (counted.sum() if reduction == "mean" else 1)
 
 
+def weighted_loss(
+    logits, target, token_weight, token_scaling, reduction="mean", shift=0, **options
+):
+    factor = token_weight.double().roll(-shift, -1)
+    if token_scaling:
+        factor = factor * (-loss(logits.detach(), target, reduction="none", shift=shift)).exp()
+    losses = factor * loss(logits, target, reduction="none", shift=shift, **options)
+    if reduction == "none":
+        return losses
+    return losses.sum() / ((target[..., shift:] >= 0).sum() if reduction == "mean" else 1)
+
+
 def logprobs_entropy(logits, target, **transforms):
     log_p = transform(logits, **transforms).log_softmax(-1)
     chosen = log_p.gather(-1, target.clamp(min=0)[..., None])[..., 0]

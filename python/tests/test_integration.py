@@ -1,5 +1,6 @@
-"""Every operation under torch.compile, checkpointing, threads, streams and CUDA graphs."""
+"""Every operation under torch.compile, export, checkpointing, threads, streams and CUDA graphs."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,7 @@ def everything(x, weight, target):
     x = llmc_torch.causal_attention(heads, heads * 0.5, heads, document_ids=target < 0).flatten(2)
     x = x + llmc_torch.scaled_masked_softmax(x, (target < 0)[..., None], 2.0, causal=True)
     fused = llmc_torch.linear_cross_entropy(x, weight, target, shift=1, return_accuracy=True)
-    lean = llmc_torch.linear_cross_entropy(x, weight, target, z_loss=0.1, mode="lean")
+    lean = llmc_torch.linear_cross_entropy(x, weight, target, token_weight=target % 3, mode="lean")
     logprobs, entropy = llmc_torch.linear_logprobs_entropy(x, weight.detach(), target, 0.8)
     stored = llmc_torch.cross_entropy(x * 2, target % 64, axis=-1, inplace_backward=True)
     return fused.loss + lean + (logprobs + entropy).mean() + stored
@@ -70,6 +71,28 @@ def test_second_derivatives_are_refused(device):
     x, weight, target = oracle.head_inputs(device)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(everything(x, weight, target), x, create_graph=True)
+
+
+def test_forward_mode_derivatives_are_refused():
+    x, weight, target = (tensor.detach() for tensor in oracle.head_inputs("cpu"))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: llmc_torch.linear_cross_entropy(x, weight, target), (x,), (x,))
+
+
+class Everything(torch.nn.Module):
+    def forward(self, x, weight, target):
+        return everything(x, weight, target)
+
+
+@pytest.mark.parametrize("traced_with_gradients", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_has_gradients(device, traced_with_gradients, strict):
+    inputs = oracle.head_inputs(device)
+    example = inputs if traced_with_gradients else tuple(tensor.detach() for tensor in inputs)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Everything(), example, strict=strict), file)
+    exported = torch.export.load(file).module()
+    assert_same(step(exported, *inputs), step(everything, *inputs), 1e-6)
 
 
 def test_threads(device):

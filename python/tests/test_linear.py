@@ -53,6 +53,39 @@ def test_all_options_together(device, dtype, mode, reduction):
 
 
 @MODES
+@REDUCTIONS
+@pytest.mark.parametrize("scaling", [False, True])
+def test_token_weights_and_scaling(device, dtype, mode, reduction, scaling):
+    x, weight, target = head_inputs(device, dtype)
+    token_weight = 256 * torch.randn(target.shape, device=device)  # keeps fp16's gradients normal
+    options = {"token_weight": token_weight, "token_scaling": scaling}
+    options.update(reduction=reduction, shift=1, z_loss=0.01)
+    assert_matches(
+        lambda x, w: linear_cross_entropy(x, w, target, mode=mode, **options),
+        lambda x, w: oracle.weighted_loss(x @ w.T, target, **options),
+        [x, weight],
+    )
+
+
+def test_weighted_tokens_need_no_matmul_in_backward(device):
+    x, weight, target = head_inputs(device)
+    loss = linear_cross_entropy(x, weight, target, token_weight=target > 9, token_scaling=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::mul" in names and "llmc::linear_loss_backward" not in names
+
+
+def test_entropy_is_differentiable(device):
+    x, weight, target = head_inputs(device)
+    assert_matches(
+        lambda x, w: linear_cross_entropy(x, w, target, return_entropy=True)[::4],
+        lambda x, w: (oracle.loss(x @ w.T, target), oracle.logprobs_entropy(x @ w.T, target)[1]),
+        [x, weight],
+    )
+
+
+@MODES
 @pytest.mark.parametrize("trained", [0, 1, 2], ids=["x", "weight", "bias"])
 def test_one_gradient_alone(device, mode, trained):
     x, weight, target = head_inputs(device)
@@ -188,6 +221,15 @@ def test_a_second_backward_is_right(device, dtype, mode):
         loss.backward()
 
 
+def test_the_last_backward_scales_the_gradients_in_place(device):
+    x, weight, target = head_inputs(device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = linear_cross_entropy(x, weight, target)
+    gradients = torch.autograd.grad(loss, (x, weight))
+    assert [g.data_ptr() for g in gradients] == [tensor.data_ptr() for tensor in saved]
+
+
 @MODES
 @pytest.mark.parametrize("x_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast_gives_fp32_weights_an_unrounded_gradient(device, mode, x_dtype):
@@ -234,6 +276,8 @@ def test_a_later_call_reports_a_label_out_of_range(gpu):
         ({"bias": torch.ones(516)}, ValueError, "bias"),
         ({"class_weight": torch.ones(516)}, ValueError, "class weights"),
         ({"class_weight": torch.ones(517, requires_grad=True)}, ValueError, "no gradient"),
+        ({"token_weight": torch.ones(37)}, ValueError, "token_weight must have shape"),
+        ({"token_weight": torch.ones(3, 37, requires_grad=True)}, ValueError, "no gradient"),
         ({"reduction": "max"}, ValueError, "reduction"),
         ({"mode": "quick"}, ValueError, "mode"),
         ({"temperature": 0}, ValueError, "temperature"),

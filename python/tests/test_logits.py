@@ -37,6 +37,16 @@ def test_last_axis_strided_rows_and_more_options(device, dtype):
     )
 
 
+def test_token_weights_and_scaling(device):
+    target = torch.randint(20, (7,), device=device)
+    options = {"token_weight": torch.randn(7, device=device), "token_scaling": True}
+    assert_matches(
+        lambda z: cross_entropy(z, target, **options),
+        lambda z: oracle.weighted_loss(z, target, **options),
+        [random(7, 20, device=device)],
+    )
+
+
 def test_probabilities(device):
     p = torch.randn(7, 20, device=device).softmax(-1).requires_grad_()
     target = torch.randint(20, (7,), device=device)
@@ -66,6 +76,14 @@ def test_the_gradient_can_replace_the_logits(device, dtype):
     assert torch.equal(got, want) and got.data_ptr() == logits.data_ptr()
     with pytest.raises(RuntimeError, match="inplace operation"):
         other_reader.backward()
+
+
+def test_a_retained_graph_keeps_its_logits(device):
+    logits, target = random(7, 30, device=device) * 1, torch.randint(30, (7,), device=device)
+    loss = cross_entropy(logits, target, inplace_backward=True)
+    (first,) = torch.autograd.grad(loss, logits, retain_graph=True)
+    (second,) = torch.autograd.grad(loss, logits)
+    assert torch.equal(first, second) and first.data_ptr() != logits.data_ptr()
 
 
 def test_wrong_calls():
