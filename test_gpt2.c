@@ -1,4 +1,3 @@
-// Checks the model on the CPU against reference checkpoints. See docs/testing.md.
-#include "dev/parity/parity.h"
-
-int main(int argc, char **argv) { return parity_main(LLMC_DEVICE_CPU, argc, argv); }
+// The checks for the CPU: test_gpt2.cu, compiled as C. It needs no CUDA.
+#define IS_GPU false
+#include "test_gpt2.cu"

@@ -147,13 +147,14 @@ typedef struct llmc_adamw {
     int64_t first_index;
 } llmc_adamw;
 
-// out[i] = mean + deviation * llmc_random_normal(key, i), as one fused multiply-add
+// out[i] = mean + deviation * llmc_random_normal(key, first_index + i), as one fused multiply-add
 typedef struct llmc_fill {
     llmc_dtype dtype;
     int64_t count;
     void *out;
     float mean, deviation;
     uint64_t key;
+    int64_t first_index;
 } llmc_fill;
 
 typedef struct llmc_convert {

@@ -28,7 +28,7 @@ typedef struct llmc_config {
     size_t size;
     llmc_family family;
     int64_t vocabulary, max_length, layers, width, heads;
-    int64_t kv_heads;    // 0: heads
+    int64_t kv_heads;    // fewer than `heads` for grouped-query attention (GQA); 0: heads
     int64_t head_size;   // 0: width / heads
     int64_t mlp_width;   // 0: 4 * width
     double norm_epsilon; // 0: 1e-5
@@ -36,7 +36,7 @@ typedef struct llmc_config {
     // Llama 3's scaling of the slow frequencies; a factor of 0 turns it off.
     double rope_factor, rope_low_frequency_factor, rope_high_frequency_factor;
     int64_t rope_original_length;
-    bool untied_head;
+    bool untied_head;                              // the LM head has a weight of its own
     bool qkv_bias, attention_output_bias, qk_norm; // set for you where the family has them
 } llmc_config;
 
@@ -88,9 +88,10 @@ LLMC_API llmc_status llmc_tensor_describe(const llmc_config *config, int64_t ten
 // Many processes
 
 // Processes that train one model, each on a device and on batches of its own. GPUs talk through
-// NCCL, and CPUs through whatever they met by. See llmc_model_options.group.
+// NCCL, and CPUs through the rendezvous: MPI, TCP or a folder. See llmc_model_options.group.
 typedef struct llmc_group llmc_group;
 
+// The rendezvous: how the ranks find each other.
 typedef enum llmc_meeting {
     LLMC_MEET_BY_MPI = 0,    // on MPI_COMM_WORLD; MPI is started unless the caller has done so
     LLMC_MEET_BY_TCP = 1,    // rank 0 listens on `place`, "HOST" or "HOST:PORT", and nowhere else
@@ -121,7 +122,7 @@ LLMC_API void llmc_group_close(llmc_group *group);
 typedef enum llmc_precision {
     LLMC_PRECISION_DEFAULT = 0, // bf16 on a GPU, fp32 on a CPU
     LLMC_PRECISION_FP32 = 1,
-    LLMC_PRECISION_BF16 = 2, // with fp32 gradients and moments; GPU only
+    LLMC_PRECISION_BF16 = 2, // mixed precision: gradients and moments are fp32; GPU only
     // As bf16, with the blocks' matmuls in FP8 while training; compute capability 8.9 and up.
     LLMC_PRECISION_FP8 = 3,
 } llmc_precision;
@@ -131,8 +132,9 @@ typedef struct llmc_model_options {
     llmc_precision precision;
     int64_t batch;  // the most sequences in one call; 0: 1
     int64_t length; // the most tokens in each; 0: the config's max_length
-    // What the backward pass makes again instead of keeping. 0: nothing; 1: the MLP's activation;
-    // 2: also the norms' outputs; 3: everything but each block's input. Gradients do not change.
+    // Activation checkpointing: what the backward pass recomputes. 0: nothing; 1: the MLP's
+    // activation; 2: also the norms' outputs; 3: all but each block's input. Gradients do not
+    // change.
     int32_t recompute;
     llmc_head_mode head;
     size_t head_workspace_limit;   // bytes; 0: as in llmc_linear_logits
@@ -148,8 +150,8 @@ typedef struct llmc_model_options {
     // `step_tokens` counts all their targets. A score is of the rank's own batch.
     llmc_group *group;
     int32_t ranks;            // for llmc_plan_memory with no group; 0: 1
-    bool shard_optimizer;     // each rank holds a part of the moments and the master weights
-    bool vocabulary_parallel; // each rank holds some rows of the head, and of a tied embedding
+    bool shard_optimizer;     // ZeRO-1: the ranks divide the moments and the master weights
+    bool vocabulary_parallel; // each rank holds some rows of the LM head and a tied embedding
 } llmc_model_options;
 
 // Bytes of one arena. The parts sum to `total`.
@@ -308,7 +310,7 @@ typedef struct llmc_generation {
     // Applied in this order.
     double temperature; // divides the logits; 0: always the first likeliest token
     int64_t top_k;      // keep this many of the likeliest; 0: all
-    double top_p;       // keep the fewest of those that hold this share of them; 0: all
+    double top_p;       // nucleus sampling: keep the likeliest that sum to this; 0: all
     uint64_t seed;
     // Takes each token as it is chosen, and returns false to stop, as at llmc_bundle_is_end.
     bool (*emit)(void *user, int32_t token);

@@ -6,7 +6,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     llmc_error error;
     llmc_safetensors file;
     if (llmc_safetensors_open(&file, fuzz_file("input", data, size), &error) != LLMC_OK) return 0;
-    llmc_safetensors_metadata(&file, "format");
     for (int64_t i = 0; i < file.count; i++) {
         const llmc_stored_tensor *tensor = &file.tensors[i];
         FUZZ_REQUIRE(llmc_safetensors_find(&file, tensor->name) == tensor);

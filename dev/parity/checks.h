@@ -3,6 +3,20 @@
 #define LLMC_PARITY_CHECKS_H
 
 #include "dev/parity/trace.h"
+#include "llmc/cli/options.h"
+
+enum { ALL, REFERENCES, OPTIONS, OPERATIONS, CPU }; // --only; ALL serves the next flags too
+enum { ONLY_BEST = 1, ONLY_PORTABLE };              // --kernels
+
+typedef struct parity_flags {
+    int part, kernels;
+    int precision; // ALL, or a llmc_precision
+    int64_t recompute, gelu_fusion;
+    bool master_weights, verbose;
+    const char *model, *reference;
+} parity_flags;
+
+llmc_arguments parity_parse(bool is_gpu, int argc, char **argv, parity_flags *flags);
 
 typedef struct parity_suite {
     llmc_device *cpu;

@@ -28,7 +28,8 @@ static llmc_status read_batch(trace *t, const llmc_file *file, uint64_t offset, 
 // safetensors: a tensor for each entry's fold, "batch", and the settings as metadata
 
 static double setting(const llmc_safetensors *file, const char *key) {
-    const char *text = llmc_safetensors_metadata(file, key);
+    const llmc_json *metadata = llmc_json_get(file->header.root, "__metadata__");
+    const char *text = llmc_json_string(llmc_json_get(metadata, key), NULL);
     return text ? strtod(text, NULL) : 0;
 }
 

@@ -1,5 +1,8 @@
-// The entry points for a device's memory and streams.
+// The entry points for the library's version, and for a device's memory and streams.
 #include "llmc/api/checks.h"
+#include "llmc/llmc.h"
+
+const char *llmc_version(void) { return LLMC_VERSION; }
 
 void llmc_device_close(llmc_device *device) {
     if (device) device->backend->close(device);

@@ -19,7 +19,7 @@ llmc_status llmc_cpu_fill(const llmc_context *context, const llmc_fill *op, llmc
     (void)context, (void)error;
 #pragma omp parallel for if (op->count > LLMC_PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < op->count; i++) {
-        float normal = llmc_random_normal(op->key, (uint64_t)i);
+        float normal = llmc_random_normal(op->key, (uint64_t)(op->first_index + i));
         llmc_store(op->out, op->dtype, i, fmaf(op->deviation, normal, op->mean));
     }
     return LLMC_OK;

@@ -1,3 +1,4 @@
+// The embedding: a gather forward, and a scatter-add backward.
 #include "llmc/cpu/cpu.h"
 
 enum { COLUMN_TILE = 64 };

@@ -18,8 +18,12 @@ static void forward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, in
     for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
     float scale = 1 / sqrtf(kernels->dot(out, out, width) / (float)width + op->epsilon);
     for (int64_t i = 0; i < width; i++) out[i] = out[i] * scale * weight[i];
-    for (int64_t i = 0; bias && i < width; i++) out[i] += bias[i];
-    if (op->statistics) op->statistics[2 * row] = mean, op->statistics[2 * row + 1] = scale;
+    if (bias) {
+        for (int64_t i = 0; i < width; i++) out[i] += bias[i];
+    }
+    if (!op->statistics) return;
+    op->statistics[2 * row] = mean;
+    op->statistics[2 * row + 1] = scale;
 }
 
 llmc_status llmc_cpu_norm_forward(const llmc_context *context, const llmc_norm *op,
@@ -51,7 +55,7 @@ static void backward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, i
     const float *x = (const float *)op->x + offset, *dout = (const float *)op->dout + offset;
     const float *weight = op->weight;
     float mean = op->statistics[2 * row], scale = op->statistics[2 * row + 1];
-    float offset_share = op->layer_norm ? kernels->dot(dout, weight, width) / (float)width : 0;
+    float mean_g = op->layer_norm ? kernels->dot(dout, weight, width) / (float)width : 0;
     float along = 0;
     for (int64_t first = 0; first < width; first += ROW_TILE) {
         float weighted[ROW_TILE];
@@ -64,7 +68,7 @@ static void backward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, i
     const float *dresidual = op->dresidual ? (const float *)op->dresidual + offset : NULL;
     float *dx = (float *)op->dx + offset;
     for (int64_t i = 0; i < width; i++) {
-        float gradient = scale * (dout[i] * weight[i] - offset_share - (x[i] - mean) * along);
+        float gradient = scale * (dout[i] * weight[i] - mean_g - (x[i] - mean) * along);
         dx[i] = dresidual ? dresidual[i] + gradient : gradient;
     }
 }

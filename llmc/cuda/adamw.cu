@@ -1,4 +1,5 @@
-// Clipping, AdamW and the rounding of the weights, in one pass over memory.
+// AdamW (Loshchilov and Hutter, 2019) in one pass over memory: a thread clips its gradients, moves
+// the moments and the fp32 master weights, and rounds those to bf16. The formula is in backend.h.
 #include "llmc/base/dtype.h"
 #include "llmc/base/random.h"
 #include "llmc/cuda/operations.cuh"

@@ -1,3 +1,5 @@
+// out[j] = the sum of values[i, j] over i. A tall matrix takes two launches: partial sums over
+// groups of rows, then those. There are no atomics.
 #include "llmc/cuda/column_sums.cuh"
 
 #include "llmc/cuda/operations.cuh"

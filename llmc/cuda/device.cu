@@ -5,7 +5,6 @@
 #include "llmc/cuda/memory.cuh"
 #include "llmc/cuda/operations.cuh"
 #include "llmc/cuda/softmax.cuh"
-#include "llmc/cuda/timers.cuh"
 
 namespace llmc {
 

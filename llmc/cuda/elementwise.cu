@@ -9,7 +9,8 @@ template <typename T>
 __global__ void fill_kernel(llmc_fill op) {
     int64_t i = thread_index();
     if (i >= op.count) return;
-    static_cast<T *>(op.out)[i] = T(fmaf(op.deviation, llmc_random_normal(op.key, i), op.mean));
+    static_cast<T *>(op.out)[i] =
+        T(fmaf(op.deviation, llmc_random_normal(op.key, op.first_index + i), op.mean));
 }
 
 template <typename From, typename To>

@@ -1,5 +1,7 @@
-// The embedding. Its backward pass sorts the rows by table row, so that each table
-// row's share is summed in a fixed order, with no atomics.
+// The embedding: out[r] = token_table[tokens[r]] + position_table[position of r].
+//
+// Backward is a scatter-add with no atomics, so that it repeats bit for bit: radix-sort the rows
+// by table row, sum each run of equal keys in pieces, then add a long run's pieces in order.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "llmc/cuda/operations.cuh"

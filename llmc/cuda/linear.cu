@@ -1,5 +1,5 @@
-// Linear layers: cuBLASLt matmuls, with the activation in a pass of its own where Hopper's kernels
-// do not fold it in.
+// Linear layers: one cuBLASLt matmul forward and two backward, with GELU or SwiGLU (Shazeer, 2020)
+// in an elementwise pass. Hopper's kernels fuse that pass into the matmul's epilogue.
 #include "llmc/cuda/activation.cuh"
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/matmul.cuh"

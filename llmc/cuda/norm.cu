@@ -1,5 +1,9 @@
-// Residual addition with LayerNorm or RMSNorm. A block holds a few whole rows in registers, so
-// that each tensor crosses memory once, and a thread keeps the same columns throughout.
+// The residual addition, fused with LayerNorm (Ba et al., 2016) or RMSNorm (Zhang and Sennrich,
+// 2019): sum = x + branch; out = (sum - mean) / deviation * weight + bias, where RMSNorm's mean is
+// 0.
+//
+// A block holds a few whole rows in registers, so that each tensor crosses memory once. A thread
+// keeps the same columns throughout, and so sums its part of dweight and dbias in registers.
 //
 // Rows run from the last to the first: the matmul before has just left the last ones in L2, and
 // the matmul after starts with the first.
@@ -31,6 +35,13 @@ struct Shape {
         store(static_cast<T *>(matrix) + row * op.width + column(item), values);
     }
 };
+
+template <typename T>
+using NarrowRows = Shape<T, /*N=*/8, /*ITEMS=*/1, /*ROWS=*/2>;
+template <typename T, int ITEMS>
+using WideRows = Shape<T, /*N=*/8, ITEMS, /*ROWS=*/1>;
+template <typename T>
+using UnalignedRows = Shape<T, /*N=*/1, /*ITEMS=*/32, /*ROWS=*/1>;
 
 // Sums each value over the block with one barrier. Successive calls must alternate `turn`.
 template <int COUNT>
@@ -123,7 +134,7 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
 // partial: [blocks, 2, width], each block's share of dweight and dbias.
 //
 // Few blocks fit, so the loop is short of instruction slots and cannot hide memory's latency: it
-// moves one offset along, and asks for the next turn's rows early.
+// moves one offset along, and prefetches the next iteration's rows.
 template <typename S>
 __global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, float *partial) {
     using T = typename S::T;
@@ -221,10 +232,10 @@ llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
         return with_vector_width(
             op->width,
             [&](auto n) {
-                if (n() == 1) return run(Shape<T, 1, 32, 1>{});
-                if (op->width > MAX_THREADS * 16) return run(Shape<T, 8, 4, 1>{});
-                if (op->width > MAX_THREADS * 8) return run(Shape<T, 8, 2, 1>{});
-                return run(Shape<T, 8, 1, 2>{});
+                if (n() == 1) return run(UnalignedRows<T>{});
+                if (op->width > MAX_THREADS * 16) return run(WideRows<T, 4>{});
+                if (op->width > MAX_THREADS * 8) return run(WideRows<T, 2>{});
+                return run(NarrowRows<T>{});
             },
             op->x, op->branch, op->sum, op->weight, op->bias, op->out, op->dout, op->dresidual,
             op->dx);

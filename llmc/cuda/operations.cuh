@@ -26,6 +26,14 @@ llmc_status cross_entropy(const llmc_context *, const llmc_stored_logits *, cons
 llmc_status linear_cross_entropy(const llmc_context *, const llmc_linear_logits *,
                                  const llmc_loss *, llmc_error *);
 
+llmc_status set_mark(const llmc_context *, llmc_mark *, llmc_error *);
+llmc_status seconds_between(const llmc_context *, const llmc_mark *from, const llmc_mark *to,
+                            double *seconds, llmc_error *);
+void free_mark(llmc_device *, llmc_mark *);
+void begin_range(const char *name);
+void end_range();
+double bytes_per_second(llmc_device *);
+
 // Hopper's entries. Each hands the shapes that its kernels do not serve to the portable one above.
 llmc_status hopper_linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
 llmc_status hopper_linear_backward(const llmc_context *, const llmc_linear_backward *,

@@ -1,4 +1,7 @@
-// Rotary positions, and the RMSNorm of each q and k head that may come before them.
+// RoPE (Su et al., 2021), in place on the q and k heads: each pair (a, b) of a head's two halves
+// becomes (a cos - b sin, b cos + a sin), by an angle that grows with the token's position.
+//
+// Alone, a thread rotates a few pairs. With an RMSNorm of each head first, a warp takes a head.
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/operations.cuh"
 
@@ -11,11 +14,11 @@ __host__ __device__ int64_t row_width(const llmc_rope &op) {
     return (op.heads + 2 * op.kv_heads) * op.head_size;
 }
 
-__device__ float2 turn(float a, float b, float cosine, float sine) {
+__device__ float2 rotate_pair(float a, float b, float cosine, float sine) {
     return {a * cosine - b * sine, b * cosine + a * sine};
 }
 
-// A thread turns N pairs. The gradient turns the other way.
+// A thread rotates N pairs. The gradient rotates the other way.
 template <typename T, int N>
 __global__ void rotate_kernel(llmc_rope op, float direction) {
     int pairs = int(op.head_size / 2), row = blockIdx.x;
@@ -23,13 +26,14 @@ __global__ void rotate_kernel(llmc_rope op, float direction) {
     if (head >= op.heads + op.kv_heads) return;
     T *first = static_cast<T *>(op.qkv) + row * row_width(op) + head * op.head_size + pair;
     auto low = load<N>(first), high = load<N>(first + pairs);
-    auto turns =
+    auto rotations =
         load<2 * N>(op.rotations + position_of(op.positions, row) * op.head_size + 2 * pair);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        float2 turned = turn(low[i], high[i], turns[2 * i], direction * turns[2 * i + 1]);
-        low.set(i, turned.x);
-        high.set(i, turned.y);
+        float2 rotated =
+            rotate_pair(low[i], high[i], rotations[2 * i], direction * rotations[2 * i + 1]);
+        low.set(i, rotated.x);
+        high.set(i, rotated.y);
     }
     store(first, low);
     store(first + pairs, high);
@@ -50,7 +54,7 @@ struct Heads {
         int64_t head = index / count * (op.heads + op.kv_heads) + first + index % count;
         return static_cast<T *>(op.unnormed) + head * op.head_size;
     }
-    __device__ const float *turns(int64_t index) const {
+    __device__ const float *rotations(int64_t index) const {
         return op.rotations + position_of(op.positions, int(index / count)) * op.head_size;
     }
     __device__ float scale_of(const T *head) const {
@@ -68,16 +72,17 @@ __global__ void norm_forward_kernel(Heads<T> heads) {
     int64_t index = thread_index() / WARP;
     if (index >= heads.op.rows * heads.count) return;
     T *head = heads.packed(index), *kept = heads.unnormed(index);
-    const float *turns = heads.turns(index);
+    const float *rotations = heads.rotations(index);
     int pairs = int(heads.op.head_size / 2);
     float scale = heads.scale_of(head);
     __syncwarp();
     for (int i = threadIdx.x % WARP; i < pairs; i += WARP) {
         kept[i] = head[i], kept[i + pairs] = head[i + pairs];
-        float2 turned = turn(float(head[i]) * scale * float(heads.weight[i]),
-                             float(head[i + pairs]) * scale * float(heads.weight[i + pairs]),
-                             turns[2 * i], turns[2 * i + 1]);
-        head[i] = T(turned.x), head[i + pairs] = T(turned.y);
+        float2 rotated =
+            rotate_pair(float(head[i]) * scale * float(heads.weight[i]),
+                        float(head[i + pairs]) * scale * float(heads.weight[i + pairs]),
+                        rotations[2 * i], rotations[2 * i + 1]);
+        head[i] = T(rotated.x), head[i + pairs] = T(rotated.y);
     }
 }
 
@@ -94,11 +99,11 @@ __global__ void norm_backward_kernel(Heads<T> heads, float *partial) {
          index += gridDim.x * NORM_WARPS) {
         T *gradient = heads.packed(index);
         const T *x = heads.unnormed(index);
-        const float *turns = heads.turns(index);
+        const float *rotations = heads.rotations(index);
         for (int i = lane; i < pairs; i += WARP) {
-            float2 turned = turn(float(gradient[i]), float(gradient[i + pairs]), turns[2 * i],
-                                 -turns[2 * i + 1]);
-            dnormed[i] = turned.x, dnormed[i + pairs] = turned.y;
+            float2 rotated = rotate_pair(float(gradient[i]), float(gradient[i + pairs]),
+                                         rotations[2 * i], -rotations[2 * i + 1]);
+            dnormed[i] = rotated.x, dnormed[i + pairs] = rotated.y;
         }
         __syncwarp();
         float scale = heads.scale_of(x), along = 0;

@@ -38,7 +38,7 @@ typedef struct llmc_fp8_space {
     void *matmul; // first, so that the context's workspace serves cuBLASLt as it is
     uint8_t *in, *weight, *dout, *dout_transposed;
     float *scales;    // [casts, 4]: what undoes each cast's scaling, 16 bytes apart for cuBLASLt
-    float *peaks;     // [casts, LLMC_CAST_BLOCKS + 1]: each block's largest magnitude; the guess
+    float *amaxes;    // [casts, LLMC_CAST_BLOCKS + 1]: each block's largest magnitude; the guess
     float *bias_sums; // [tiles of rows, outputs]
 } llmc_fp8_space;
 
@@ -51,7 +51,7 @@ static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_f
     space.dout = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
     space.dout_transposed = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
     space.scales = (float *)llmc_carve(carver, LLMC_MAX_CASTS * 4, sizeof(float));
-    space.peaks =
+    space.amaxes =
         (float *)llmc_carve(carver, LLMC_MAX_CASTS * (LLMC_CAST_BLOCKS + 1), sizeof(float));
     space.bias_sums = (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_CAST_TILE) * op->outputs,
                                           sizeof(float));

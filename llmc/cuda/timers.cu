@@ -1,4 +1,5 @@
-#include "llmc/cuda/timers.cuh"
+// What a profile needs of a GPU: events, NVTX ranges and the memory's rating.
+#include "llmc/cuda/operations.cuh"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>

@@ -6,7 +6,6 @@
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/json.h"
-#include "llmc/model/families.h"
 
 // Keeps the first complaint, so that fields are read one after another and checked once.
 typedef struct reader {
@@ -84,7 +83,7 @@ static void read_family(reader *r, llmc_config *config) {
 static void check_architecture(reader *r, llmc_family family) {
     const llmc_json *name = llmc_json_first(llmc_json_get(r->root, "architectures"));
     bool is_early_llama = family == LLMC_FAMILY_LLAMA && llmc_json_equals(name, "LLaMAForCausalLM");
-    if (name && !is_early_llama && !llmc_json_equals(name, llmc_hf_architecture(family)) &&
+    if (name && !is_early_llama && !llmc_json_equals(name, llmc_families[family].hf_class) &&
         !llmc_json_equals(name, llmc_families[family].hf_base_class)) {
         refuse(r, name, "of \"architectures\" is not this family's causal language model");
     }

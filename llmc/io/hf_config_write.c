@@ -111,7 +111,7 @@ static bool is_expressible(const llmc_config *c) {
 
 llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llmc_error *error) {
     const llmc_config *config = model->config;
-    const char *architecture = llmc_hf_architecture(config->family);
+    const char *architecture = llmc_family_of(config)->hf_class;
     if (!is_expressible(config)) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
                          "%s: %s has no settings for this model's heads, biases and norms", path,

@@ -2,11 +2,8 @@
 #include <stdio.h>
 
 #include "llmc/io/huggingface.h"
-#include "llmc/model/families.h"
 
 const char *llmc_family_name(llmc_family family) { return llmc_families[family].name; }
-
-const char *llmc_hf_architecture(llmc_family family) { return llmc_families[family].hf_class; }
 
 static void name_piece(llmc_hf_piece *piece, const llmc_hf_naming *naming,
                        const llmc_tensor_info *info, const char *name) {

@@ -3,9 +3,7 @@
 #define LLMC_IO_HUGGINGFACE_H
 
 #include "llmc/io/model_source.h"
-
-// The class that transformers builds for a family, such as "LlamaForCausalLM".
-const char *llmc_hf_architecture(llmc_family family);
+#include "llmc/model/families.h"
 
 // Sets the source's config, tokens and notice.
 llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error);

@@ -37,9 +37,8 @@ typedef struct llmc_safetensors {
 llmc_status llmc_safetensors_open(llmc_safetensors *file, const char *path, llmc_error *error);
 // Accepts a zeroed struct, and one that failed to open.
 void llmc_safetensors_close(llmc_safetensors *file);
-// Both give NULL for what is absent.
+// NULL if it is absent.
 const llmc_stored_tensor *llmc_safetensors_find(const llmc_safetensors *file, const char *name);
-const char *llmc_safetensors_metadata(const llmc_safetensors *file, const char *key);
 // Elements [first, first + count), in the file's order.
 llmc_status llmc_safetensors_read(const llmc_stored_tensor *tensor, int64_t first, int64_t count,
                                   float *values, llmc_error *error);

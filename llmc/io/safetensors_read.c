@@ -167,10 +167,6 @@ const llmc_stored_tensor *llmc_safetensors_find(const llmc_safetensors *file, co
     return bsearch(&key, file->tensors, (size_t)file->count, sizeof key, compare_names);
 }
 
-const char *llmc_safetensors_metadata(const llmc_safetensors *file, const char *key) {
-    return llmc_json_string(llmc_json_get(llmc_json_get(file->header.root, METADATA), key), NULL);
-}
-
 llmc_status llmc_safetensors_read(const llmc_stored_tensor *tensor, int64_t first, int64_t count,
                                   float *values, llmc_error *error) {
     if (!tensor->is_float) return refuse_tensor(tensor, "it is not F32, F16 or BF16", error);

@@ -155,24 +155,14 @@ llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t
     return model->backend->convert(&model->context, &op, error);
 }
 
-// The device draws from a tensor's start; the host draws the same numbers from anywhere.
+// An element's value depends on its index alone, so each rank draws only its own.
 static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_error *error) {
     if (to.count == 0) return LLMC_OK;
     fill.dtype = to.dtype;
     fill.count = to.count;
     fill.out = to.data;
-    if (to.first == 0) return model->backend->fill(&model->context, &fill, error);
-    float staged[STAGED_ELEMENTS];
-    for (int64_t done = 0; done < to.count; done += STAGED_ELEMENTS) {
-        int64_t piece = llmc_min(STAGED_ELEMENTS, to.count - done);
-        for (int64_t i = 0; i < piece; i++) {
-            float normal = llmc_random_normal(fill.key, (uint64_t)(to.first + done + i));
-            staged[i] = fmaf(fill.deviation, normal, fill.mean);
-        }
-        LLMC_TRY(
-            upload(model, llmc_element(to.data, to.dtype, done), to.dtype, piece, staged, error));
-    }
-    return LLMC_OK;
+    fill.first_index = to.first;
+    return model->backend->fill(&model->context, &fill, error);
 }
 
 llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error) {

@@ -83,13 +83,18 @@ static void check_fill(op_suite *suite, const void *spec) {
     op_reserve_layer_workspace(suite, (llmc_layer_shape){0});
     for (size_t i = 0; i < LLMC_COUNT(MOMENTS); i++) {
         op_tensor *out = place(suite, "out", suite->now.dtype, extent);
-        llmc_fill fill = {out->dtype,    extent->count, out->data,
-                          MOMENTS[i][0], MOMENTS[i][1], op_draw(&suite->now.dice)};
+        llmc_fill fill = {.dtype = out->dtype,
+                          .count = extent->count,
+                          .out = out->data,
+                          .mean = MOMENTS[i][0],
+                          .deviation = MOMENTS[i][1],
+                          .key = op_draw(&suite->now.dice),
+                          .first_index = extent->count % 2 ? (1LL << 32) + 5 : 0};
         OP_RUN_SLOT(suite, fill, &fill, out);
         double *wanted = op_doubles(suite, fill.count);
 #pragma omp parallel for if (fill.count > OP_PARALLEL_WORK)
         for (int64_t j = 0; j < fill.count; j++) {
-            float normal = llmc_random_normal(fill.key, (uint64_t)j);
+            float normal = llmc_random_normal(fill.key, (uint64_t)(fill.first_index + j));
             wanted[j] = op_round(fill.dtype, fmaf(fill.deviation, normal, fill.mean));
         }
         op_expect(suite, out, wanted, (op_limits){0});

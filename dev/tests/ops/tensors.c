@@ -110,7 +110,8 @@ op_tensor *op_view(op_suite *suite, const char *name, const op_tensor *base, op_
 op_tensor *op_extend(op_suite *suite, op_tensor *tensor, int64_t lead, float mean,
                      float deviation) {
     if (!lead || suite->now.stopped) return tensor;
-    llmc_fill fill = {tensor->dtype, lead * tensor->layout.strides[0], NULL, mean, deviation, 1};
+    llmc_fill fill = {tensor->dtype, lead * tensor->layout.strides[0], NULL, mean, deviation,
+                      .key = 1};
     size_t lead_bytes = (size_t)fill.count * tensor->element_bytes;
     size_t bytes = lead_bytes + tensor->end - tensor->start;
     llmc_status status = llmc_device_allocate(suite->device, bytes, &fill.out, &suite->error);

@@ -1,9 +1,8 @@
-#include "llmc/cli/profile/cost.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "llmc/base/dtype.h"
+#include "llmc/cli/profile/profile.h"
 
 static const char *const DIRECTIONS[] = {"forward", "backward"};
 static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu"};

@@ -90,92 +90,33 @@ static llmc_status set_bytes(const llmc_context *context, void *to, int value, s
     return leave(context, inner(context)->set_bytes(context, to, value, bytes, error), error);
 }
 
-static llmc_status sum(const llmc_context *context, const llmc_sum *op, llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_sum(op), error));
-    return leave(context, inner(context)->sum(context, op, error), error);
-}
+// Those that take one struct: the slot in the table, the struct, and the cost of a call.
+// clang-format off
+#define OPERATIONS(X) \
+    X(sum, llmc_sum, llmc_cost_of_sum(op)) \
+    X(convert, llmc_convert, llmc_cost_of_convert(op)) \
+    X(adamw, llmc_adamw, llmc_cost_of_adamw(op)) \
+    X(embedding_forward, llmc_embedding, llmc_cost_of_embedding(op, LLMC_FORWARD)) \
+    X(embedding_backward, llmc_embedding, llmc_cost_of_embedding(op, LLMC_BACKWARD)) \
+    X(norm_forward, llmc_norm, llmc_cost_of_norm(op, LLMC_FORWARD)) \
+    X(norm_backward, llmc_norm, llmc_cost_of_norm(op, LLMC_BACKWARD)) \
+    X(linear_forward, llmc_linear_forward, llmc_cost_of_linear_forward(op)) \
+    X(linear_backward, llmc_linear_backward, llmc_cost_of_linear_backward(op)) \
+    X(fp8_forward, llmc_fp8_linear, llmc_cost_of_fp8_linear(op, LLMC_FORWARD)) \
+    X(fp8_backward, llmc_fp8_linear, llmc_cost_of_fp8_linear(op, LLMC_BACKWARD)) \
+    X(rope_forward, llmc_rope, llmc_cost_of_rope(op, LLMC_FORWARD)) \
+    X(rope_backward, llmc_rope, llmc_cost_of_rope(op, LLMC_BACKWARD)) \
+    X(attention_forward, llmc_attention, llmc_cost_of_attention(op, LLMC_FORWARD)) \
+    X(attention_backward, llmc_attention, llmc_cost_of_attention(op, LLMC_BACKWARD))
 
-static llmc_status convert(const llmc_context *context, const llmc_convert *op, llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_convert(op), error));
-    return leave(context, inner(context)->convert(context, op, error), error);
-}
-
-static llmc_status adamw(const llmc_context *context, const llmc_adamw *op, llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_adamw(op), error));
-    return leave(context, inner(context)->adamw(context, op, error), error);
-}
-
-static llmc_status embedding_forward(const llmc_context *context, const llmc_embedding *op,
-                                     llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_embedding(op, LLMC_FORWARD), error));
-    return leave(context, inner(context)->embedding_forward(context, op, error), error);
-}
-
-static llmc_status embedding_backward(const llmc_context *context, const llmc_embedding *op,
-                                      llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_embedding(op, LLMC_BACKWARD), error));
-    return leave(context, inner(context)->embedding_backward(context, op, error), error);
-}
-
-static llmc_status norm_forward(const llmc_context *context, const llmc_norm *op,
-                                llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_norm(op, LLMC_FORWARD), error));
-    return leave(context, inner(context)->norm_forward(context, op, error), error);
-}
-
-static llmc_status norm_backward(const llmc_context *context, const llmc_norm *op,
-                                 llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_norm(op, LLMC_BACKWARD), error));
-    return leave(context, inner(context)->norm_backward(context, op, error), error);
-}
-
-static llmc_status fp8_forward(const llmc_context *context, const llmc_fp8_linear *op,
-                               llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_fp8_linear(op, LLMC_FORWARD), error));
-    return leave(context, inner(context)->fp8_forward(context, op, error), error);
-}
-
-static llmc_status fp8_backward(const llmc_context *context, const llmc_fp8_linear *op,
-                                llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_fp8_linear(op, LLMC_BACKWARD), error));
-    return leave(context, inner(context)->fp8_backward(context, op, error), error);
-}
-
-static llmc_status rope_forward(const llmc_context *context, const llmc_rope *op,
-                                llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_rope(op, LLMC_FORWARD), error));
-    return leave(context, inner(context)->rope_forward(context, op, error), error);
-}
-
-static llmc_status rope_backward(const llmc_context *context, const llmc_rope *op,
-                                 llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_rope(op, LLMC_BACKWARD), error));
-    return leave(context, inner(context)->rope_backward(context, op, error), error);
-}
-
-static llmc_status attention_forward(const llmc_context *context, const llmc_attention *op,
-                                     llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_attention(op, LLMC_FORWARD), error));
-    return leave(context, inner(context)->attention_forward(context, op, error), error);
-}
-
-static llmc_status attention_backward(const llmc_context *context, const llmc_attention *op,
-                                      llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_attention(op, LLMC_BACKWARD), error));
-    return leave(context, inner(context)->attention_backward(context, op, error), error);
-}
-
-static llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
-                                  llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_linear_forward(op), error));
-    return leave(context, inner(context)->linear_forward(context, op, error), error);
-}
-
-static llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
-                                   llmc_error *error) {
-    LLMC_TRY(enter(context, llmc_cost_of_linear_backward(op), error));
-    return leave(context, inner(context)->linear_backward(context, op, error), error);
-}
+#define DEFINE_TIMED(slot, type, cost) \
+    static llmc_status slot(const llmc_context *context, const type *op, llmc_error *error) { \
+        LLMC_TRY(enter(context, cost, error)); \
+        return leave(context, inner(context)->slot(context, op, error), error); \
+    }
+OPERATIONS(DEFINE_TIMED)
+#define USE_TIMED(slot, type, cost) if (table->slot) table->slot = slot;
+// clang-format on
 
 static llmc_status head(const llmc_context *context, const llmc_linear_logits *logits,
                         const llmc_loss *loss, llmc_error *error) {
@@ -186,22 +127,8 @@ static llmc_status head(const llmc_context *context, const llmc_linear_logits *l
 
 static void wrap(llmc_backend *table) {
     table->set_bytes = set_bytes;
-    table->sum = sum;
-    table->convert = convert;
-    table->adamw = adamw;
-    table->embedding_forward = embedding_forward;
-    table->embedding_backward = embedding_backward;
-    table->norm_forward = norm_forward;
-    table->norm_backward = norm_backward;
-    table->rope_forward = rope_forward;
-    table->rope_backward = rope_backward;
-    table->attention_forward = attention_forward;
-    table->attention_backward = attention_backward;
-    table->linear_forward = linear_forward;
-    table->linear_backward = linear_backward;
     table->linear_cross_entropy = head;
-    if (table->fp8_forward) table->fp8_forward = fp8_forward;
-    if (table->fp8_backward) table->fp8_backward = fp8_backward;
+    OPERATIONS(USE_TIMED)
 }
 
 // ---- A profile's life

@@ -1,3 +1,0 @@
-#include "llmc/llmc.h"
-
-const char *llmc_version(void) { return LLMC_VERSION; }
