@@ -1,6 +1,5 @@
 // llm.c's optimizer state, for a tiny model. The input serves for both of two ranks.
 #include "dev/fuzz/fuzz.h"
-#include "dev/tests/model_weights.h"
 #include "llmc/io/model_source.h"
 
 enum { RANK_BYTE = 12 };
@@ -12,7 +11,8 @@ static llmc_model *tiny_model(void) {
     llmc_config config = {.vocabulary = 3, .max_length = 2, .layers = 1, .width = 2, .heads = 1};
     FUZZ_REQUIRE(llmc_cpu_open(NULL, &device, NULL) == LLMC_OK);
     FUZZ_REQUIRE(llmc_model_create(device, &config, NULL, &model, NULL) == LLMC_OK);
-    llmc_export weights = {.config = llmc_model_config(model), .weights = model_weights(model)};
+    llmc_export weights = {.config = llmc_model_config(model),
+                           .weights = llmc_model_weights(model)};
     const char *path = fuzz_file("model_00000001.bin", "", 0);
     FUZZ_REQUIRE(llmc_write_legacy_model(path, &weights, NULL) == LLMC_OK);
     return model;

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "dev/parity/trace.h"
-#include "dev/tests/model_weights.h"
 #include "llmc/base/error.h"
 #include "llmc/base/random.h"
 
@@ -139,7 +138,7 @@ static llmc_status add_steps(const recorder *r, llmc_error *error) {
 static llmc_status add_training(const recorder *r, trace *before, llmc_error *error) {
     // Stochastic rounding moves a weight further than a few small steps do.
     if (r->trace->task.steps == 0 || r->run->options.no_master_weights) return add_steps(r, error);
-    llmc_tensor_reader weights = model_weights(r->model);
+    llmc_tensor_reader weights = llmc_model_weights(r->model);
     LLMC_TRY(trace_add_tensors(before, TRACE_UPDATE, r->config, weights, error));
     LLMC_TRY(add_steps(r, error));
     LLMC_TRY(trace_add_tensors(r->trace, TRACE_UPDATE, r->config, weights, error));

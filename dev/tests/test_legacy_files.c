@@ -1,7 +1,6 @@
 // llm.c's model and optimizer files, against their layout spelled out a second time.
 #include <math.h>
 
-#include "dev/tests/model_weights.h"
 #include "dev/tests/scratch.h"
 #include "llmc/base/common.h"
 #include "llmc/io/model_source.h"
@@ -84,7 +83,8 @@ static llmc_status save_and_load(llmc_buffer bytes) {
 static bool padding_is_dropped_and_written_as_zeros(void) {
     CHECK_OK(save_and_load(model_bytes(NAN)));
     CHECK(holds_array(LLMC_STATE_WEIGHT, 0));
-    llmc_export weights = {.config = llmc_model_config(model), .weights = model_weights(model)};
+    llmc_export weights = {.config = llmc_model_config(model),
+                           .weights = llmc_model_weights(model)};
     CHECK_OK(llmc_write_legacy_model("again.bin", &weights, &error));
     char *bytes;
     size_t size;

@@ -20,6 +20,7 @@ typedef struct llmc_tensor_reader {
     void *user;
 } llmc_tensor_reader;
 
+llmc_tensor_reader llmc_model_weights(llmc_model *model);
 // Hands elements [first, first + count) of a tensor to `take`, a few MiB at a time.
 typedef llmc_status llmc_values_taker(void *user, const float *values, int64_t first, int64_t count,
                                       llmc_error *error);

@@ -8,6 +8,15 @@
 
 enum { PIECE_ELEMENTS = 1 << 20 };
 
+static llmc_status read_model(void *model, int64_t tensor, int64_t first, int64_t count,
+                              float *values, llmc_error *error) {
+    return llmc_model_read(model, LLMC_STATE_WEIGHT, tensor, first, count, values, error);
+}
+
+llmc_tensor_reader llmc_model_weights(llmc_model *model) {
+    return (llmc_tensor_reader){read_model, model};
+}
+
 llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_t first,
                                int64_t count, llmc_values_taker *take, void *user,
                                llmc_error *error) {
