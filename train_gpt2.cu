@@ -31,18 +31,16 @@
 static llmc_status set_up(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     llmc_inputs *inputs = &job->inputs;
-    llmc_checkpoint *checkpoint = &inputs->bundle.checkpoint;
 
-    // The model is the newest checkpoint in -o if the run resumes, and otherwise what -e names.
-    // Only its shape is read here.
-    if (flags->folder) LLMC_TRY(llmc_job_enter_folder(job, error));
-    if (!job->resumes) LLMC_TRY(llmc_open_model_to_train(flags, checkpoint, error));
+    // The model is the checkpoint in -o if the run resumes, and otherwise what -e names. Only its
+    // shape is read here.
+    if (!job->resumes) LLMC_TRY(llmc_open_model_to_train(flags, &inputs->bundle, error));
 
     // Memory is planned before any is allocated, so a run that cannot fit stops at once, and is
     // told which flags would fit.
     LLMC_TRY(llmc_job_plan(job, error));
     LLMC_TRY(llmc_job_open_data(job, error));
-    llmc_job_print_settings(job);
+    LLMC_TRY(llmc_job_settle(job, error)); // the run's length and learning rate
 
     // One allocation holds the weights, gradients, optimizer state and activations. No step
     // allocates anything.
@@ -52,34 +50,27 @@ static llmc_status set_up(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(
         llmc_model_create(inputs->device, &job->budget.config, &options, &inputs->model, error));
 
-    if (job->resumes) {
-        LLMC_TRY(llmc_job_resume(job, error)); // with the optimizer and the place in the data
-    } else if (checkpoint->source.has_weights) {
-        LLMC_TRY(llmc_model_load(inputs->model, &inputs->bundle, error));
-    } else {
-        LLMC_TRY(llmc_model_randomize(inputs->model, (uint64_t)flags->seed, error));
+    if (job->resumes) return llmc_job_resume(job, error); // with the optimizer and the data's place
+    if (inputs->bundle.checkpoint.source.has_weights) {
+        return llmc_model_load(inputs->model, &inputs->bundle, error);
     }
-    // An open file would keep its space on the disk after its checkpoint was pruned.
-    llmc_checkpoint_close(checkpoint);
-    return LLMC_OK;
+    return llmc_model_randomize(inputs->model, (uint64_t)flags->seed, error);
 }
 
 // ---------------------------------------------------------------------------------------------
 // Between steps: validation, HellaSwag and samples. A signal abandons any of them, and the resumed
 // run does it again.
 
-// The mean cross-entropy on held-out data: forward passes alone.
+// The mean cross-entropy on held-out data: forward passes alone, and each token at most once.
 static llmc_status validate(llmc_train_job *job, llmc_error *error) {
-    const int64_t B = job->budget.options.batch;
-    const int64_t rank = llmc_group_rank(job->group), ranks = llmc_group_ranks(job->group);
+    const int64_t B = job->budget.options.batch, ranks = job->budget.options.ranks;
     double sums[2] = {0, 0}; // of the tokens' losses, and of the tokens
-    for (int64_t i = 0; i < job->validation_batches; i++) {
+    for (int64_t first = 0; first < job->validation_sequences; first += B * ranks) {
         if (llmc_job_should_stop(job)) return LLMC_OK;
-        llmc_batch batch = {.size = sizeof batch};
+        llmc_progress_show_scoring(&job->progress, first, job->validation_sequences);
+        llmc_batch batch;
         llmc_score score = {.size = sizeof score};
-        llmc_status read =
-            llmc_stream_read(job->validation_stream, (i * ranks + rank) * B, B, &batch, error);
-        LLMC_TRY(llmc_group_agree(job->group, read, error));
+        LLMC_TRY(llmc_job_validation_batch(job, first, &batch, error));
         LLMC_TRY(llmc_model_evaluate(job->inputs.model, &batch, &score, NULL, error));
         sums[0] += score.loss_sum;
         sums[1] += (double)score.counted_tokens;
@@ -100,6 +91,7 @@ static llmc_status score_hellaswag(llmc_train_job *job, llmc_error *error) {
     double correct = 0;
     for (int64_t at = 0; at < examples; at += STRETCH * llmc_group_ranks(sharers)) {
         if (llmc_job_should_stop(job)) return LLMC_OK;
+        llmc_progress_show_scoring(&job->progress, at, examples);
         int64_t first = llmc_min(at + STRETCH * llmc_group_rank(sharers), examples);
         int64_t count = llmc_min(STRETCH, examples - first), right = 0;
         llmc_status status =
@@ -161,29 +153,29 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
     // cut into micro-batches whose gradients add up. Each divides its loss by the targets of the
     // whole step, over all ranks. The sum is then the gradient of the step's mean loss, however
     // the step was cut.
-    int64_t targets;
-    LLMC_TRY(llmc_job_count_targets(job, &targets, error));
-    for (int64_t micro = 0; micro < job->budget.micro_batches; micro++) {
+    llmc_step_data data;
+    LLMC_TRY(llmc_job_next_step(job, &data, error));
+    for (int64_t micro = 0; micro < data.micro_batches; micro++) {
         // Tokens (B, T), and as targets (B, T) the token that follows each.
         llmc_batch batch;
         LLMC_TRY(llmc_job_next_batch(job, micro, &batch, error));
-        batch.ends_step = micro == job->budget.micro_batches - 1;
+        batch.ends_step = micro == data.micro_batches - 1;
         // Forward: embeddings, blocks, LM head and loss. The head is fused with the cross-entropy,
         // so the (B, T, V) logits never exist whole.
-        LLMC_TRY(llmc_model_forward(model, &batch, targets, error));
+        LLMC_TRY(llmc_model_forward(model, &batch, data.targets, error));
         // Backward: adds to the step's gradient. In the pass that ends the step, the ranks sum
         // each block's gradients while the next block's are being made.
         LLMC_TRY(llmc_model_backward(model, error));
     }
     // A GPU has only queued those kernels, so the next step's first batch is read while they run.
-    LLMC_TRY(llmc_job_read_ahead(job, error));
+    LLMC_TRY(llmc_job_read_ahead(job, &data, error));
 
     // Wait for the mean loss and the norm of the whole gradient.
     llmc_step_summary summary = {.size = sizeof summary};
     LLMC_TRY(llmc_model_summarize_step(model, &summary, error));
     step.loss = summary.loss;
     step.gradient_norm = summary.gradient_norm;
-    step.learning_rate = llmc_learning_rate(&job->schedule, state->step);
+    step.learning_rate = llmc_job_learning_rate(job); // a warm-up, then a decay
     step.skipped = check_step(job, &step);
 
     // Clip the gradient and apply AdamW. Either branch leaves the gradient empty for the next step.
@@ -214,14 +206,14 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
 
     // With the model's tensors, this state is all that a checkpoint needs to go on bit for bit.
     state->step = step.step;
-    state->tokens += llmc_step_tokens(&job->budget);
-    state->position = llmc_job_next_position(job);
+    state->tokens += data.tokens;
+    state->position = data.next_position;
     state->non_finite_steps =
         step.skipped == LLMC_SKIPPED_NON_FINITE ? state->non_finite_steps + 1 : 0;
 
     step.tokens = state->tokens;
     LLMC_TRY(llmc_profile_end_step(job->profile, step.seconds, error));
-    llmc_job_print_step(job, &step);
+    llmc_job_print_step(job, &step, data.tokens);
     return llmc_job_agree(job, llmc_log_step(&job->log, &step, error), error);
 }
 
@@ -267,11 +259,15 @@ static llmc_status loop(llmc_train_job *job, llmc_error *error) {
 }
 
 static llmc_status train(llmc_train_job *job, llmc_error *error) {
+    // With -y 1, the run in -o supplies every setting that the command line leaves out.
+    LLMC_TRY(llmc_job_start(job, error));
+
     // Each rank sets up by itself. If one fails, all stop with its message; and ranks that were
     // set up differently are refused, since they would drift apart or wait for each other for ever.
-    LLMC_TRY(llmc_job_open_device(job, error));
     LLMC_TRY(llmc_group_agree(job->group, set_up(job, error), error));
     LLMC_TRY(llmc_job_compare_ranks(job, error));
+    // An open file would keep its space on the disk after its checkpoint was pruned.
+    llmc_checkpoint_close(&job->inputs.bundle.checkpoint);
     if (job->flags.folder) {
         llmc_job_catch_signals(); // from here on, Ctrl-C finishes the step and saves it
         LLMC_TRY(llmc_group_agree(job->group, llmc_job_start_saving(job, error), error));

@@ -38,6 +38,7 @@ typedef struct llmc_config {
     int64_t rope_original_length;
     bool untied_head;
     bool qkv_bias, attention_output_bias, qk_norm; // set for you where the family has them
+    double softcap; // logits become softcap * tanh(logit / softcap); 0: off
 } llmc_config;
 
 // Fills in the defaults, and refuses a shape that cannot be built.
@@ -137,7 +138,7 @@ typedef struct llmc_model_options {
     llmc_head_mode head;
     size_t head_workspace_limit;   // bytes; 0: as in llmc_linear_logits
     float label_smoothing, z_loss; // in training alone
-    float softcap;                 // wherever logits are made
+    float softcap;                 // above 0, it replaces the config's
     bool no_master_weights;        // bf16 weights are rounded stochastically instead
     bool inference_only;           // no gradients, moments or master weights
     int64_t decode_length;         // tokens in llmc_model_decode's cache; 0: no decoding

@@ -14,9 +14,23 @@ count_gpus() {
     fi
 }
 
+# Sets `flags` to its arguments. A repeated -i or -j adds to the first, so the first, which is a
+# default, is dropped when there is another.
+drop_default_data() {
+    local names at places
+    flags=("$@")
+    for names in '-i|--train-data' '-j|--val-data'; do
+        places=()
+        for at in "${!flags[@]}"; do
+            if [[ ${flags[at]} =~ ^($names)(=|$) ]]; then places+=("$at"); fi
+        done
+        if ((${#places[@]} > 1)); then flags=("${flags[@]:0:places[0]}" "${flags[@]:places[0]+2}"); fi
+    done
+}
+
 # launch FLAGS...
 launch() {
-    local program=${PROGRAM:-$(dirname "${BASH_SOURCE[0]}")/../train_gpt2cu} launcher gpus
+    local program=${PROGRAM:-$(dirname "${BASH_SOURCE[0]}")/../train_gpt2cu} launcher gpus flags
     if [[ ! -x $program ]]; then
         echo "$program is absent: run make first" >&2
         exit 1
@@ -25,5 +39,6 @@ launch() {
     gpus=${GPUS:-$(count_gpus)}
     # Bound to one core each, ranks would tokenize and save slowly.
     if [[ -z ${LAUNCH:-} ]] && ((gpus > 1)); then launcher=(mpirun --bind-to none -np "$gpus"); fi
-    exec "${launcher[@]}" "$program" "$@"
+    drop_default_data "$@"
+    exec "${launcher[@]}" "$program" "${flags[@]}"
 }

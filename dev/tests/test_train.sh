@@ -72,11 +72,11 @@ overfitting_reads_what_validation_reads() {
 }
 
 one_pass_is_the_default_length() {
-    shard all.bin 16 {1..200}
+    shard all.bin 16 {1..209}
     train -i all.bin -j all.bin -v 100 -m -1
-    says out 'step    6/6 '
+    says out 'step    7/7 '
     train -i all.bin -j all.bin -d 64
-    says out 'step    3/3 '
+    says out 'step    4/4 '
 }
 
 large_and_small_vocabularies() {
@@ -129,7 +129,7 @@ wrong_calls_name_the_flag() {
     refused 2 'unknown flag -wd' train -wd 0.1
     refused 2 'unknown flag --step' train --step 1
     refused 2 '-l needs a value' train -l
-    refused 2 '--document-mask takes no value' train --document-mask=1
+    refused 2 '--document-mask takes 0|1' train --document-mask=yes
     refused 2 'unexpected argument "b.bin"' train -i a.bin b.bin
     local junk
     for junk in '' x 4x 1.5 ' 4' 1e3; do refused 2 '-b takes a whole number' train -b "$junk"; done
@@ -173,7 +173,6 @@ bad_files_are_named() {
         refused 1 $file train -i $file -j good.bin
     done
     for file in page.bin empty.bin good.bin; do refused 1 $file train -e $file; done
-    refused 1 'one step takes 128' train -i good.bin -b 8
     refused 1 absent.json train --tokenizer absent.json
     refused 1 'text.txt: cannot make the folder' train -x 1 -o text.txt/run
 }

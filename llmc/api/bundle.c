@@ -46,7 +46,12 @@ llmc_status llmc_bundle_open_tokenizer(llmc_bundle *bundle, const char *name, ll
     if (!name && !bundle->checkpoint.source.tokenizer[0]) return LLMC_OK;
     if (!name) name = bundle->checkpoint.source.tokenizer;
     LLMC_TRY(llmc_resolve_tokenizer(bundle->tokenizer_path, name, error));
-    return llmc_tokenizer_load(bundle->tokenizer_path, &bundle->tokenizer, error);
+    LLMC_TRY(llmc_tokenizer_load(bundle->tokenizer_path, &bundle->tokenizer, error));
+    llmc_model_source *source = &bundle->checkpoint.source;
+    int64_t vocabulary = llmc_tokenizer_describe(bundle->tokenizer)->vocabulary;
+    if (source->has_weights || vocabulary <= source->config.vocabulary) return LLMC_OK;
+    source->config.vocabulary = vocabulary;
+    return llmc_config_complete(&source->config, error);
 }
 
 int32_t llmc_start_token(const llmc_bundle *bundle) {

@@ -21,7 +21,8 @@ struct llmc_bundle {
 // `name` is whatever llmc_source_open takes, a run folder, or LLMC_DEMO_MODEL.
 llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_notice *notice,
                             llmc_error *error);
-// `name` is a path or a hub name. NULL stands for the model's own tokenizer, if it has one.
+// `name` is a path or a hub name. NULL stands for the model's own tokenizer, if it has one. A
+// model with no weights yet takes the tokenizer's vocabulary, if that is larger.
 llmc_status llmc_bundle_open_tokenizer(llmc_bundle *bundle, const char *name, llmc_error *error);
 // Both of those. Clear the bundle after a failure too.
 llmc_status llmc_bundle_fill(llmc_bundle *bundle, const char *name,

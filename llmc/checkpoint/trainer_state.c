@@ -7,21 +7,40 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
-#include "llmc/io/json.h"
 
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 2 };
 
 static const struct {
     const char *key;
     size_t offset;
+    int since; // the first format that has it
 } COUNTS[] = {
-    {"step", offsetof(llmc_trainer_state, step)},
-    {"tokens", offsetof(llmc_trainer_state, tokens)},
-    {"non_finite_steps", offsetof(llmc_trainer_state, non_finite_steps)},
-    {"sequence_length", offsetof(llmc_trainer_state, length)},
-    {"seed", offsetof(llmc_trainer_state, seed)},
-    {"next_sequence", offsetof(llmc_trainer_state, position)},
+    {"step", offsetof(llmc_trainer_state, step), 1},
+    {"tokens", offsetof(llmc_trainer_state, tokens), 1},
+    {"non_finite_steps", offsetof(llmc_trainer_state, non_finite_steps), 1},
+    {"sequence_length", offsetof(llmc_trainer_state, length), 1},
+    {"seed", offsetof(llmc_trainer_state, seed), 1},
+    {"next_sequence", offsetof(llmc_trainer_state, position), 1},
+    {"first_step_tokens", offsetof(llmc_trainer_state, first_step_tokens), 2},
 };
+
+void llmc_settings_to_json(llmc_buffer *out, const llmc_buffer *settings) {
+    llmc_buffer_printf(out, "[");
+    for (size_t at = 0; at < settings->size; at += strlen(settings->bytes + at) + 1) {
+        llmc_buffer_printf(out, "%s\n    ", at > 0 ? "," : "");
+        llmc_json_write_string(out, settings->bytes + at, strlen(settings->bytes + at));
+    }
+    llmc_buffer_printf(out, "\n  ]");
+}
+
+bool llmc_settings_from_json(llmc_buffer *settings, const llmc_json *list) {
+    for (const llmc_json *item = llmc_json_first(list); item; item = llmc_json_next(item)) {
+        const char *word = llmc_json_string(item, NULL);
+        if (!word) return false;
+        llmc_buffer_append(settings, word, strlen(word) + 1);
+    }
+    return llmc_json_is(list, LLMC_JSON_ARRAY);
+}
 
 static void write_window(llmc_buffer *out, const char *key, const llmc_window *window) {
     llmc_buffer_printf(out, "  \"%s\": [", key);
@@ -42,7 +61,9 @@ llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char
     }
     write_window(&out, "recent_losses", &state->losses);
     write_window(&out, "recent_gradient_norms", &state->norms);
-    llmc_buffer_printf(&out, "  \"data\": ");
+    llmc_buffer_printf(&out, "  \"settings\": ");
+    llmc_settings_to_json(&out, &state->settings);
+    llmc_buffer_printf(&out, ",\n  \"data\": ");
     llmc_json_write_string(&out, state->fingerprint, strlen(state->fingerprint));
     llmc_buffer_printf(&out, "\n}\n");
     return llmc_buffer_save(&out, path, error);
@@ -77,12 +98,18 @@ static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root,
                          path, format, FORMAT_VERSION);
     }
     for (size_t i = 0; i < LLMC_COUNT(COUNTS); i++) {
+        if (COUNTS[i].since > format) continue;
         int64_t count = llmc_json_integer(llmc_json_get(root, COUNTS[i].key), -1);
         if (count < 0 || count > LLMC_LARGEST_COUNT) return bad_field(path, COUNTS[i].key, error);
         *(int64_t *)((char *)state + COUNTS[i].offset) = count;
     }
     LLMC_TRY(read_window(&state->losses, root, "recent_losses", path, error));
     LLMC_TRY(read_window(&state->norms, root, "recent_gradient_norms", path, error));
+    if (format >= 2 &&
+        !llmc_settings_from_json(&state->settings, llmc_json_get(root, "settings"))) {
+        return bad_field(path, "settings", error);
+    }
+    LLMC_TRY(llmc_buffer_status(&state->settings, error));
     const char *fingerprint = llmc_json_string(llmc_json_get(root, "data"), NULL);
     if (!fingerprint) return bad_field(path, "data", error);
     state->fingerprint = strdup(fingerprint);
@@ -101,5 +128,6 @@ llmc_status llmc_trainer_state_read(llmc_trainer_state *state, const char *path,
 
 void llmc_trainer_state_free(llmc_trainer_state *state) {
     free(state->fingerprint);
+    llmc_buffer_free(&state->settings);
     *state = (llmc_trainer_state){0};
 }

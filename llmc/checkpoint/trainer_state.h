@@ -2,7 +2,7 @@
 #ifndef LLMC_CHECKPOINT_TRAINER_STATE_H
 #define LLMC_CHECKPOINT_TRAINER_STATE_H
 
-#include "llmc/ops.h"
+#include "llmc/io/json.h"
 #include "llmc/optim/outliers.h"
 
 // No count in a run's state may pass this, which keeps sums and products of them in range.
@@ -18,6 +18,10 @@ typedef struct llmc_trainer_state {
     char *fingerprint; // the corpus's, owned; NULL when it is not known
     int64_t length, seed;
     int64_t position;
+
+    // Format 2 adds these. Both are zero in format 1, and in a checkpoint from llmc_model_save.
+    int64_t first_step_tokens; // the size of a step when the run began
+    llmc_buffer settings;      // a "--flag=value" for each, with a NUL after it; owned
 } llmc_trainer_state;
 
 llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char *path,
@@ -25,5 +29,9 @@ llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char
 // A later format gives LLMC_ERROR_UNSUPPORTED. `state` is zeroed or freed before the call.
 llmc_status llmc_trainer_state_read(llmc_trainer_state *state, const char *path, llmc_error *error);
 void llmc_trainer_state_free(llmc_trainer_state *state);
+
+// Settings as a JSON array of strings, and back. The second is false for anything else.
+void llmc_settings_to_json(llmc_buffer *out, const llmc_buffer *settings);
+bool llmc_settings_from_json(llmc_buffer *settings, const llmc_json *list);
 
 #endif

@@ -14,15 +14,15 @@
 
 static const char *const HEAD_NAMES[] = {"fused", "lean", "full"};
 
-llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpoint *checkpoint,
+llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_bundle *bundle,
                                      llmc_error *error) {
-    const char *name = flags->is_demo ? LLMC_DEMO_MODEL : flags->model;
-    if (!name) name = llmc_default_model();
+    const char *name = flags->model;
     LLMC_REQUIRE(name, error,
                  "-e is needed, since gpt2_124M_bf16.bin is absent: try -e d12, -e demo for a "
                  "small byte-level model, or a Hugging Face folder");
-    LLMC_TRY(llmc_open_model(checkpoint, name, llmc_print_notice, error));
-    llmc_model_source *source = &checkpoint->source;
+    LLMC_TRY(llmc_open_model(&bundle->checkpoint, name, llmc_print_notice, error));
+    llmc_model_source *source = &bundle->checkpoint.source;
+    if (!source->has_weights) LLMC_TRY(llmc_bundle_open_tokenizer(bundle, flags->tokenizer, error));
     if (!flags->vocabulary || flags->vocabulary == source->config.vocabulary) return LLMC_OK;
     LLMC_REQUIRE(!source->has_weights, error,
                  "--vocab-size cannot change %s, which has weights for %" PRId64 " tokens", name,
@@ -44,10 +44,13 @@ static llmc_status count_micro_batches(const llmc_train_flags *flags, llmc_budge
     LLMC_REQUIRE(tokens <= INT32_MAX, error, "-b times -t is %" PRId64 ", and must be below 2^31",
                  tokens);
     tokens *= budget->options.ranks;
-    LLMC_REQUIRE(flags->step_tokens < 0 || flags->step_tokens % tokens == 0, error,
+    LLMC_REQUIRE(!LLMC_IS_GIVEN(flags, step_tokens) || flags->step_tokens < 0 ||
+                     flags->step_tokens % tokens == 0,
+                 error,
                  "-d is %" PRId64 ", and must be a multiple of -b times -t%s, which is %" PRId64,
                  flags->step_tokens, budget->options.ranks > 1 ? " times the ranks" : "", tokens);
-    budget->micro_batches = flags->step_tokens < 0 ? 1 : flags->step_tokens / tokens;
+    // A resumed run's steps keep their size, as nearly as a new -b or number of ranks allows.
+    budget->micro_batches = llmc_max((flags->step_tokens + tokens / 2) / tokens, 1);
     return LLMC_OK;
 }
 
@@ -56,7 +59,7 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
                              llmc_error *error) {
     *budget = (llmc_budget){.device = *device, .config = *config};
     llmc_model_options *options = &budget->options;
-    LLMC_TRY(llmc_start_model_options(&flags->compute, device, options, error));
+    LLMC_TRY(llmc_start_model_options(&flags->compute, device, &budget->config, options, error));
     LLMC_TRY(llmc_choose_length(config, flags->length, &options->length, error));
     options->batch = flags->batch;
     options->recompute = (int32_t)flags->recompute;
@@ -245,13 +248,26 @@ static llmc_status print_json(const llmc_budget *budget, llmc_error *error) {
     return status;
 }
 
-static llmc_status print_plan(const llmc_train_flags *flags, llmc_checkpoint *model,
-                              llmc_error *error) {
+// With -y 1, a run that has a checkpoint is planned with its own model and settings.
+static llmc_status open_planned(llmc_train_flags *flags, llmc_bundle *bundle, llmc_error *error) {
+    int64_t newest = -1;
+    if (flags->resume && llmc_is_folder(flags->folder)) {
+        LLMC_TRY(llmc_run_newest(flags->folder, INT64_MAX, &newest, error));
+    }
+    if (newest >= 0) {
+        LLMC_TRY(llmc_run_open(flags->folder, INT64_MAX, false, &bundle->checkpoint,
+                               llmc_print_notice, error));
+    }
+    LLMC_TRY(llmc_complete_train_flags(flags, &bundle->checkpoint.state.settings, error));
+    return newest >= 0 ? LLMC_OK : llmc_open_model_to_train(flags, bundle, error);
+}
+
+static llmc_status print_plan(llmc_train_flags *flags, llmc_bundle *bundle, llmc_error *error) {
     llmc_device_info target;
     llmc_budget budget;
+    LLMC_TRY(open_planned(flags, bundle, error));
     LLMC_TRY(describe_target(&flags->compute, &target, error));
-    LLMC_TRY(llmc_open_model_to_train(flags, model, error));
-    LLMC_TRY(llmc_make_budget(flags, &model->source.config, &target, &budget, error));
+    LLMC_TRY(llmc_make_budget(flags, &bundle->checkpoint.source.config, &target, &budget, error));
     if (flags->json) {
         LLMC_TRY(print_json(&budget, error));
     } else {
@@ -266,9 +282,9 @@ int llmc_plan_command(int argc, char **argv) {
     llmc_arguments arguments =
         llmc_parse_train_flags(LLMC_FOR_PLANNING, LLMC_USE_ANY_DEVICE, argc, argv, &flags);
     if (arguments.finished) return arguments.exit_status;
-    llmc_checkpoint model = {0};
+    llmc_bundle bundle = {0};
     llmc_error error;
-    llmc_status status = print_plan(&flags, &model, &error);
-    llmc_checkpoint_close(&model);
+    llmc_status status = print_plan(&flags, &bundle, &error);
+    llmc_bundle_clear(&bundle);
     return llmc_exit_status(status, &error);
 }

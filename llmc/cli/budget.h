@@ -2,6 +2,7 @@
 #ifndef LLMC_CLI_BUDGET_H
 #define LLMC_CLI_BUDGET_H
 
+#include "llmc/api/bundle.h"
 #include "llmc/cli/train_flags.h"
 
 typedef struct llmc_budget {
@@ -21,8 +22,9 @@ static inline int64_t llmc_step_tokens(const llmc_budget *budget) {
     return llmc_step_sequences(budget) * budget->options.length;
 }
 
-// Opens -e, or its default, and applies --vocab-size.
-llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_checkpoint *checkpoint,
+// Opens -e. For a model with no weights yet, it opens the tokenizer too, and settles the
+// vocabulary.
+llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_bundle *bundle,
                                      llmc_error *error);
 llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *config,
                              const llmc_device_info *device, llmc_budget *budget,

@@ -22,8 +22,8 @@ const llmc_option llmc_compute_options[] = {
      "let a GPU's fp32 matmuls use TF32"},
     {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
      "use the kernels for compute capability 8.0 on Hopper too"},
-    {NULL, "--softcap", LLMC_NUMBER(llmc_compute_flags, softcap, 0, FLT_MAX), "0",
-     "squash the logits into (-X, X) with tanh; 0: off"},
+    {NULL, "--softcap", LLMC_NUMBER(llmc_compute_flags, softcap, -1, FLT_MAX), "-1",
+     "cap the logits as X * tanh(logit / X); 0: off; -1: as the model was trained"},
     {0},
 };
 
@@ -57,7 +57,8 @@ const char *llmc_precision_name(llmc_precision precision) {
 }
 
 llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc_device_info *info,
-                                     llmc_model_options *options, llmc_error *error) {
+                                     llmc_config *config, llmc_model_options *options,
+                                     llmc_error *error) {
     bool is_gpu = info->kind == LLMC_DEVICE_CUDA;
     llmc_precision precision = (llmc_precision)flags->precision;
     if (precision == LLMC_PRECISION_DEFAULT) {
@@ -66,8 +67,10 @@ llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc
     LLMC_REQUIRE(is_gpu || precision == LLMC_PRECISION_FP32, error,
                  "--precision %s needs a GPU: the CPU computes in fp32",
                  llmc_precision_name(precision));
-    *options = (llmc_model_options){
-        .size = sizeof *options, .precision = precision, .softcap = (float)flags->softcap};
+    LLMC_REQUIRE(flags->softcap >= 0 || flags->softcap == -1, error,
+                 "--softcap is %g, and must be -1, or at least 0", flags->softcap);
+    if (flags->softcap >= 0) config->softcap = flags->softcap;
+    *options = (llmc_model_options){.size = sizeof *options, .precision = precision};
     return LLMC_OK;
 }
 

@@ -11,8 +11,8 @@ typedef struct llmc_compute_flags {
     int device;    // LLMC_USE_*
     int precision; // an llmc_precision
     bool tf32, portable;
-    double softcap;
-    int32_t gpu; // which one; the launcher decides, and no flag
+    double softcap; // -1: the model's own
+    int32_t gpu;    // which one; the launcher decides, and no flag
 } llmc_compute_flags;
 
 extern const llmc_option llmc_compute_options[];
@@ -21,9 +21,10 @@ extern const llmc_option llmc_compute_options[];
 llmc_status llmc_open_device(const llmc_compute_flags *flags, llmc_device **device,
                              llmc_device_info *info, llmc_error *error);
 const char *llmc_precision_name(llmc_precision precision);
-// Starts `options` with the precision that the flags mean on that device, and the softcap.
+// Starts `options` with the precision that the flags mean on that device. Sets the softcap.
 llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc_device_info *info,
-                                     llmc_model_options *options, llmc_error *error);
+                                     llmc_config *config, llmc_model_options *options,
+                                     llmc_error *error);
 // Of dense bf16 matmuls, in TFLOPS; 0 for a device that is not known.
 double llmc_peak_tflops(const char *device_name);
 

@@ -80,7 +80,8 @@ llmc_status llmc_open_trained(llmc_inputs *inputs, const llmc_use_flags *flags,
     LLMC_REQUIRE(inputs->bundle.checkpoint.source.has_weights, error,
                  "--model %s is a shape with no weights: give a trained model", flags->model);
     LLMC_TRY(llmc_open_device(&flags->compute, &inputs->device, &inputs->device_info, error));
-    LLMC_TRY(llmc_start_model_options(&flags->compute, &inputs->device_info, options, error));
+    LLMC_TRY(llmc_start_model_options(&flags->compute, &inputs->device_info,
+                                      &inputs->bundle.checkpoint.source.config, options, error));
     options->inference_only = true;
     return LLMC_OK;
 }

@@ -131,26 +131,45 @@ static int terminal_columns(void) {
                                                                        : USUAL_COLUMNS;
 }
 
+static void redraw(llmc_progress *progress, int64_t done, int64_t total, const char *rest) {
+    double now = llmc_seconds();
+    if ((progress->is_shown && now - progress->shown_at < REDRAW_SECONDS) || !can_redraw()) return;
+    char bar[STEP_BAR_WIDTH + 1] = "", line[200];
+    for (int i = 0; i < STEP_BAR_WIDTH; i++) bar[i] = i < STEP_BAR_WIDTH * done / total ? '#' : '.';
+    snprintf(line, sizeof line, "[%s] %" PRId64 "/%" PRId64 "%s", bar, done, total, rest);
+    // A line that wraps cannot be drawn over.
+    fprintf(stderr, "\r%.*s" ERASE_REST, terminal_columns() - 1, line);
+    progress->is_shown = true;
+    progress->shown_at = now;
+}
+
 void llmc_progress_show(llmc_progress *progress, int64_t step, int64_t steps, double loss) {
     double now = llmc_seconds();
     if (progress->first_step == 0) {
         progress->first_step = step;
         progress->first_time = now;
     }
-    if ((progress->is_shown && now - progress->shown_at < REDRAW_SECONDS) || !can_redraw()) return;
-    char bar[STEP_BAR_WIDTH + 1] = "", left[48] = "", line[160];
-    for (int i = 0; i < STEP_BAR_WIDTH; i++) bar[i] = i < STEP_BAR_WIDTH * step / steps ? '#' : '.';
+    char left[48] = "", rest[112];
     if (step > progress->first_step) {
         double pace = (now - progress->first_time) / (double)(step - progress->first_step);
         snprintf(left, sizeof left, " | %s left",
                  llmc_duration(pace * (double)(steps - step)).text);
     }
-    snprintf(line, sizeof line, "[%s] %" PRId64 "/%" PRId64 "%s | loss %.4f", bar, step, steps,
-             left, loss);
-    // A line that wraps cannot be drawn over.
-    fprintf(stderr, "\r%.*s" ERASE_REST, terminal_columns() - 1, line);
-    progress->is_shown = true;
-    progress->shown_at = now;
+    snprintf(rest, sizeof rest, "%s | loss %.4f", left, loss);
+    redraw(progress, step, steps, rest);
+}
+
+void llmc_progress_show_scoring(llmc_progress *progress, int64_t done, int64_t total) {
+    double now = llmc_seconds();
+    if (done == 0) progress->scoring_shown_at = now;
+    bool redraws = can_redraw();
+    if (is_silenced || now - progress->scoring_shown_at < (redraws ? REDRAW_SECONDS : 10)) return;
+    progress->scoring_shown_at = now;
+    if (redraws) {
+        redraw(progress, done, total, " scored");
+    } else {
+        llmc_note("scored %" PRId64 " of %" PRId64, done, total);
+    }
 }
 
 void llmc_progress_clear(llmc_progress *progress) {

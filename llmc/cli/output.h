@@ -43,10 +43,14 @@ typedef struct llmc_progress {
     double shown_at;
     double first_time; // with first_step, where this process's pace is measured from
     int64_t first_step;
+    double scoring_shown_at;
 } llmc_progress;
 
 // After each step. The time left counts evaluations and saves, at their pace so far.
 void llmc_progress_show(llmc_progress *progress, int64_t step, int64_t steps, double loss);
+// Before each batch of a validation or an evaluation, from `done` = 0. One that takes a while
+// shows the line on a terminal, and elsewhere gets a note every ten seconds.
+void llmc_progress_show_scoring(llmc_progress *progress, int64_t done, int64_t total);
 // Before anything else is printed.
 void llmc_progress_clear(llmc_progress *progress);
 

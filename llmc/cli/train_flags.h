@@ -10,14 +10,15 @@
 // Grouped as in --help, whose texts in train_flags.c say what each means.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 typedef struct llmc_train_flags {
-    const char *model, *tokenizer; // these four are NULL when not given
-    const char *train_data, *validation_data;
+    const char *model, *tokenizer, *encoding; // NULL when not given
+    llmc_texts train_data, validation_data;
     int64_t vocabulary, length; // 0 when not given
     int64_t batch, step_tokens, seed;
     bool document_mask, overfit;
 
     int schedule_kind;
     llmc_schedule schedule; // but for its kind
+    double epochs;          // 0 when not given
     double weight_decay, beta1, beta2, gradient_clip;
     double loss_z_limit, gradient_z_limit, label_smoothing, z_loss;
 
@@ -27,6 +28,7 @@ typedef struct llmc_train_flags {
 
     int64_t validate_every, validation_batches, sample_every, sample_length;
     bool hellaswag;
+    const char *hellaswag_data;
     int64_t print_every, memory_every;
     double peak_tflops;
     bool profile;
@@ -40,18 +42,28 @@ typedef struct llmc_train_flags {
 
     bool json;    // of `plan` alone
     bool is_demo; // no model or data was named, and llm.c's default files are absent
+    llmc_given given;
 } llmc_train_flags;
 
+// Whether the command line set a field, rather than a default or the run's stored settings.
+#define LLMC_IS_GIVEN(flags, field)                                                                \
+    llmc_is_given(&(flags)->given, offsetof(llmc_train_flags, field))
+
 typedef enum llmc_train_use { LLMC_FOR_TRAINING, LLMC_FOR_PLANNING } llmc_train_use;
+
+// The table of settings.
+llmc_syntax llmc_train_syntax(llmc_train_use use);
 
 // Parses and checks. `device` is the default of --device.
 llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, char **argv,
                                       llmc_train_flags *flags);
+// Fills in what was not given: from a run's stored words, which must outlive the flags; or with
+// none, from llm.c's default files or the demo.
+llmc_status llmc_complete_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
+                                      llmc_error *error);
 
-// llm.c's default files; the model is NULL when it is absent.
-const char *llmc_default_model(void);
+// llm.c's default files.
 #define LLMC_DEFAULT_TRAIN_DATA "dev/data/tinyshakespeare/tiny_shakespeare_train.bin"
 #define LLMC_DEFAULT_VALIDATION_DATA "dev/data/tinyshakespeare/tiny_shakespeare_val.bin"
-#define LLMC_HELLASWAG_DATA "dev/data/hellaswag/hellaswag_val.bin"
 
 #endif

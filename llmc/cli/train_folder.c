@@ -1,31 +1,14 @@
 // The run folder of `llmc train`: taking it, resuming from it, and saving in it.
 #include <inttypes.h>
 
-#include "llmc/checkpoint/shape.h"
 #include "llmc/cli/train_job.h"
 
-#define RESTART_ADVICE "Undo the change, or add --restart-data to go on in a new data order"
-
 // ---- Resuming
-
-// The checkpoint is the model, so -e may be left out, or name files that are gone.
-static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *error) {
-    const llmc_train_flags *flags = &job->flags;
-    const llmc_config *saved = &job->inputs.bundle.checkpoint.source.config;
-    llmc_checkpoint named = {0};
-    llmc_error ignored;
-    bool is_named = (flags->model || flags->is_demo) &&
-                    llmc_open_model_to_train(flags, &named, &ignored) == LLMC_OK;
-    llmc_config asked = is_named ? named.source.config : *saved;
-    llmc_checkpoint_close(&named);
-    if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
-    return llmc_check_same_shape(saved, &asked, flags->folder, error);
-}
 
 llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
     const char *folder = job->flags.folder;
     int64_t newest;
-    if (llmc_group_rank(job->group) == 0) {
+    if (job->launch.group.rank == 0) {
         LLMC_TRY(llmc_log_check_owner(folder, error));
         LLMC_TRY(llmc_run_check_owner(folder, llmc_print_notice, error));
         LLMC_TRY(llmc_run_lock(folder, &job->lock, llmc_print_notice, error));
@@ -43,9 +26,8 @@ llmc_status llmc_job_enter_folder(llmc_train_job *job, llmc_error *error) {
         if (llmc_log_exists(folder)) llmc_note("%s has no checkpoint: it starts again", folder);
         return LLMC_OK;
     }
-    LLMC_TRY(llmc_run_open(folder, INT64_MAX, false, &job->inputs.bundle.checkpoint,
-                           llmc_print_notice, error));
-    return check_model_flags(job, error);
+    return llmc_run_open(folder, INT64_MAX, false, &job->inputs.bundle.checkpoint,
+                         llmc_print_notice, error);
 }
 
 static llmc_status compare_streams(const llmc_train_job *job, const llmc_trainer_state *saved,
@@ -73,8 +55,11 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
     if (status == LLMC_OK) state->position = saved->position;
     if (status != LLMC_ERROR_DATA) return status;
     if (!job->flags.restart_data) {
-        return LLMC_FAIL(error, status, "%s: %s. " RESTART_ADVICE, job->flags.folder,
-                         error->message);
+        return LLMC_FAIL(
+            error, status, "%s: %s. %s, or add --restart-data to go on in a new data order",
+            job->flags.folder, error->message,
+            saved->settings.size ? "Undo the change"
+                                 : "Give the flags and the data that the run began with");
     }
     llmc_note("%s; the data order restarts", error->message);
     return LLMC_OK;
@@ -85,16 +70,21 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
     const llmc_trainer_state *saved = &checkpoint->state;
     LLMC_TRY(
         llmc_run_load(job->flags.folder, checkpoint, job->inputs.model, llmc_print_notice, error));
-    LLMC_REQUIRE(saved->step <= job->schedule.steps, error,
-                 "%s is at step %" PRId64 " already, past the %" PRId64
-                 " steps asked for: raise -x",
-                 job->flags.folder, saved->step, job->schedule.steps);
     job->saved_step = job->state.step = saved->step;
     job->state.tokens = saved->tokens;
     job->state.non_finite_steps = saved->non_finite_steps;
     job->state.losses = saved->losses;
     job->state.norms = saved->norms;
     LLMC_TRY(resume_stream(job, saved, error));
+    LLMC_REQUIRE(saved->step <= job->schedule.steps, error,
+                 "%s is at step %" PRId64 " already, past the %" PRId64
+                 " steps asked for: raise -x",
+                 job->flags.folder, saved->step, job->schedule.steps);
+    // A pass ends with a whole sequence, which a new -t may move a little.
+    LLMC_REQUIRE(!job->end_tokens || saved->tokens < job->end_tokens + job->state.length, error,
+                 "%s has trained on %" PRId64 " tokens already, past the %" PRId64
+                 " of the passes asked for: raise --epochs",
+                 job->flags.folder, saved->tokens, job->end_tokens);
     llmc_note("resuming %s from step %" PRId64, job->flags.folder, saved->step);
     return LLMC_OK;
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "llmc/checkpoint/shape.h"
@@ -17,31 +18,50 @@ _Noreturn static void leave(void *user, const char *message) {
     _exit(LLMC_EXIT_FAILURE);
 }
 
-llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error) {
+static llmc_status find_run(llmc_train_job *job, llmc_error *error) {
+    if (job->flags.folder) LLMC_TRY(llmc_job_enter_folder(job, error));
+    return llmc_job_recall_settings(job, error);
+}
+
+static llmc_status open_device(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
     llmc_group_options *options = &job->launch.group;
-    LLMC_TRY(llmc_read_launch(&job->flags.launch, &job->launch, error));
-    job->flags.launch.ranks = options->ranks;
     job->flags.compute.gpu = job->launch.gpu;
     LLMC_TRY(llmc_open_device(&job->flags.compute, &inputs->device, &inputs->device_info, error));
     if (options->ranks == 1) return LLMC_OK;
-
-    if (options->rank > 0) {
-        llmc_silence_notes();
-        if (!freopen("/dev/null", "w", stdout)) {
-            return LLMC_FAIL(error, LLMC_ERROR_FILE, "/dev/null cannot be opened");
-        }
-    }
     options->lost = leave;
     options->user = job;
     LLMC_TRY(llmc_group_open(inputs->device, options, &job->group, error));
     return llmc_device_describe(inputs->device, &inputs->device_info, error);
 }
 
+llmc_status llmc_job_start(llmc_train_job *job, llmc_error *error) {
+    LLMC_TRY(llmc_read_launch(&job->flags.launch, &job->launch, error));
+    job->flags.launch.ranks = job->launch.group.ranks;
+    if (job->launch.group.rank > 0) {
+        llmc_silence_notes();
+        if (!freopen("/dev/null", "w", stdout)) {
+            return LLMC_FAIL(error, LLMC_ERROR_FILE, "/dev/null cannot be opened");
+        }
+    }
+    // The stored settings choose the device. A rank that fails to read them still meets the
+    // others, to tell them.
+    llmc_error cause;
+    llmc_status found = find_run(job, &cause);
+    llmc_status opened = LLMC_OK;
+    if (found == LLMC_OK || job->launch.group.ranks > 1) opened = open_device(job, error);
+    if (found != LLMC_OK) *error = cause;
+    if (opened != LLMC_OK) return found != LLMC_OK ? found : opened;
+    return llmc_group_agree(job->group, found, error);
+}
+
 llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
-    const llmc_inputs *inputs = &job->inputs;
+    llmc_inputs *inputs = &job->inputs;
     const llmc_model_source *source = &inputs->bundle.checkpoint.source;
+    if (!job->resumes && source->has_weights) {
+        LLMC_TRY(llmc_bundle_open_tokenizer(&inputs->bundle, flags->tokenizer, error));
+    }
     LLMC_TRY(llmc_make_budget(flags, &source->config, &inputs->device_info, &job->budget, error));
     LLMC_TRY(llmc_check_fit(&job->budget, error));
     if (source->notice[0]) llmc_print_notice(source->notice);
@@ -49,8 +69,6 @@ llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error) {
         llmc_note("samples stop at %" PRId64 " tokens, the model's most",
                   source->config.max_length);
     }
-    job->schedule = flags->schedule;
-    job->state = (llmc_trainer_state){.length = job->budget.options.length, .seed = flags->seed};
     job->saved_step = -1;
     return LLMC_OK;
 }
@@ -62,65 +80,113 @@ llmc_status llmc_job_agree(const llmc_train_job *job, llmc_status status, llmc_e
     return llmc_group_agree(job->group, status, error);
 }
 
-// Fails on all ranks unless each has rank 0's values. `prefix` goes before a setting's name.
-static llmc_status compare(llmc_group *group, const char *prefix, const llmc_setting *settings,
-                           size_t count, llmc_error *error) {
-    llmc_status status = LLMC_OK;
-    for (const llmc_setting *own = settings; own < settings + count; own++) {
-        double first = own->value;
-        LLMC_TRY(llmc_group_broadcast(group, 0, &first, sizeof first, error));
-        if (status != LLMC_OK || first == own->value) continue;
-        status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "%s%s: %.15g here, but %.15g on rank 0",
-                           prefix, own->name, own->value, first);
-    }
-    return llmc_group_agree(group, status, error);
+typedef struct comparison {
+    llmc_status status; // the first difference
+    llmc_error *error;
+} comparison;
+
+static void differ(comparison *found, const char *name, const char *own, const char *first) {
+    if (found->status != LLMC_OK) return;
+    found->status = LLMC_FAIL(found->error, LLMC_ERROR_ARGUMENT, "%s: %s here, but %s on rank 0",
+                              name, own, first);
 }
 
-// Ranks that differed in these would wait for each other in different places, or drift apart.
-llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error) {
-    const llmc_train_flags *flags = &job->flags;
-    const llmc_model_options *options = &job->budget.options;
-    const llmc_setting settings[] = {
-        {"the model's parameters", (double)llmc_parameter_count(&job->budget.config)},
-        {"-b", (double)options->batch},
-        {"-t", (double)options->length},
-        {"-d", (double)llmc_step_tokens(&job->budget)},
-        {"the training data's tokens", (double)llmc_corpus_describe(job->train_corpus).tokens},
-        {"-a", flags->overfit},
-        {"--document-mask", flags->document_mask},
-        {"-x", (double)job->schedule.steps},
-        {"-l", flags->schedule.peak},
-        {"-u", (double)flags->schedule.warmup},
-        {"-q", flags->schedule.final_fraction},
-        {"-k", flags->schedule.kind},
-        {"-c", flags->weight_decay},
-        {"--beta1", flags->beta1},
-        {"--beta2", flags->beta2},
-        {"--grad-clip", flags->gradient_clip},
-        {"-sl", flags->loss_z_limit},
-        {"-sg", flags->gradient_z_limit},
-        {"--label-smoothing", flags->label_smoothing},
-        {"--z-loss", flags->z_loss},
-        {"--softcap", flags->compute.softcap},
-        {"--seed", (double)flags->seed},
-        {"--precision", options->precision},
-        {"-w", flags->master_weights},
-        {"-z", options->shard_optimizer},
-        {"--vocab-parallel", options->vocabulary_parallel},
-        {"--head", options->head},
-        {"--head-workspace", (double)flags->head_workspace},
-        {"-o (1 if given)", flags->folder != NULL},
-        {"-n", (double)flags->retention.every},
-        {"-v", (double)flags->validate_every},
-        {"-m", (double)job->validation_batches},
-        {"-s", (double)flags->sample_every},
-        {"-g", (double)options->decode_length},
-        {"-h (1 if its file is there)", job->hellaswag != NULL},
-        {"the step to resume from, in an -o that all ranks must see", (double)job->state.step},
-    };
-    LLMC_TRY(compare(job->group, "", settings, LLMC_COUNT(settings), error));
+static void flag_differs(void *user, const llmc_option *option, const char *own,
+                         const char *first) {
+    differ(user, option->short_name ? option->short_name : option->long_name, own, first);
+}
+
+static llmc_status compare_flags(const llmc_train_job *job, llmc_buffer *own, llmc_buffer *first,
+                                 llmc_error *error) {
+    llmc_syntax syntax = llmc_train_syntax(LLMC_FOR_TRAINING);
+    llmc_write_words(&syntax, &job->flags, LLMC_TO_SHARE, own);
+    uint64_t size = own->size;
+    LLMC_TRY(llmc_group_broadcast(job->group, 0, &size, sizeof size, error));
+    llmc_buffer_extend(first, size);
+    LLMC_TRY(
+        llmc_group_agree(job->group, llmc_buffer_status(own->failed ? own : first, error), error));
+    if (llmc_group_rank(job->group) == 0) memcpy(first->bytes, own->bytes, size);
+    LLMC_TRY(llmc_group_broadcast(job->group, 0, first->bytes, size, error));
+    comparison found = {LLMC_OK, error};
+    llmc_status status = llmc_compare_words(&syntax, own, first, flag_differs, &found, error);
+    return llmc_group_agree(job->group, status != LLMC_OK ? status : found.status, error);
+}
+
+// `prefix` goes before a number's name.
+static llmc_status compare_numbers(llmc_group *group, const char *prefix,
+                                   const llmc_setting *numbers, size_t count, llmc_error *error) {
+    comparison found = {LLMC_OK, error};
+    for (const llmc_setting *own = numbers; own < numbers + count; own++) {
+        double first = own->value;
+        LLMC_TRY(llmc_group_broadcast(group, 0, &first, sizeof first, error));
+        if (first == own->value) continue;
+        char name[128], own_text[32], first_text[32];
+        snprintf(name, sizeof name, "%s%s", prefix, own->name);
+        snprintf(own_text, sizeof own_text, "%.15g", own->value);
+        snprintf(first_text, sizeof first_text, "%.15g", first);
+        differ(&found, name, own_text, first_text);
+    }
+    return llmc_group_agree(group, found.status, error);
+}
+
+static llmc_status hash_values(void *user, const float *values, int64_t first, int64_t count,
+                               llmc_error *error) {
+    (void)error;
+    uint64_t *hash = user, sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        sum += llmc_random(bits, (uint64_t)(first + i));
+    }
+    *hash = llmc_random(*hash, sum);
+    return LLMC_OK;
+}
+
+// Of this rank's own files. Random weights follow from the seed and the shape.
+static llmc_status hash_weights(const llmc_model_source *source, uint64_t *hash,
+                                llmc_error *error) {
+    int64_t tensors = source->has_weights ? llmc_tensor_count(&source->config) : 0;
+    for (int64_t tensor = 0; tensor < tensors; tensor++) {
+        llmc_tensor_info info = {.size = sizeof info};
+        LLMC_TRY(llmc_tensor_describe(&source->config, tensor, &info, error));
+        LLMC_TRY(llmc_stream_tensor(source->weights, tensor, 0, info.rows * info.columns,
+                                    hash_values, hash, error));
+    }
+    return LLMC_OK;
+}
+
+// 48 bits of a hash, which a double holds exactly.
+static double as_number(uint64_t hash) { return (double)(hash >> 16); }
+
+// What the flags leave open: what their files hold, and what "auto" came to.
+static llmc_status compare_inputs(const llmc_train_job *job, llmc_error *error) {
     llmc_shape shape = llmc_shape_of(&job->budget.config);
-    return compare(job->group, "the model's ", shape.at, LLMC_SHAPE_SETTINGS, error);
+    LLMC_TRY(compare_numbers(job->group, "the model's ", shape.at, LLMC_COUNT(shape.at), error));
+    uint64_t weights = 0;
+    llmc_status hashed = hash_weights(&job->inputs.bundle.checkpoint.source, &weights, error);
+    LLMC_TRY(llmc_group_agree(job->group, hashed, error));
+    llmc_corpus_info train = llmc_corpus_describe(job->train_corpus), validation = {0};
+    if (job->validation_corpus) validation = llmc_corpus_describe(job->validation_corpus);
+    const llmc_setting numbers[] = {
+        {"-o (1 if given)", job->flags.folder != NULL},
+        {"the step to resume from, in an -o that all ranks must see", (double)job->state.step},
+        {"the precision that --precision came to", job->budget.options.precision},
+        {"the model's softcap", job->budget.config.softcap},
+        {"the hash of the starting weights", as_number(weights)},
+        {"the training data's tokens", (double)train.tokens},
+        {"the validation data's tokens", (double)validation.tokens},
+        {"HellaSwag's examples", job->hellaswag ? (double)llmc_hellaswag_count(job->hellaswag) : 0},
+    };
+    return compare_numbers(job->group, "", numbers, LLMC_COUNT(numbers), error);
+}
+
+llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error) {
+    if (!job->group) return LLMC_OK;
+    llmc_buffer own = {0}, first = {0};
+    llmc_status status = compare_flags(job, &own, &first, error);
+    llmc_buffer_free(&own);
+    llmc_buffer_free(&first);
+    return status == LLMC_OK ? compare_inputs(job, error) : status;
 }
 
 // ---- Stopping
@@ -176,4 +242,5 @@ void llmc_job_close(llmc_train_job *job) {
     llmc_group_close(job->group);
     llmc_close_inputs(&job->inputs);
     llmc_file_close(&job->lock);
+    llmc_buffer_free(&job->recalled);
 }

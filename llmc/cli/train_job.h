@@ -2,9 +2,8 @@
 #ifndef LLMC_CLI_TRAIN_JOB_H
 #define LLMC_CLI_TRAIN_JOB_H
 
-// nvcc reads this and the headers below as C++, where zeroing the unnamed fields draws a warning.
+// nvcc reads this header and those below as C++.
 #ifdef __cplusplus
-#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 extern "C" {
 #endif
 
@@ -27,24 +26,26 @@ enum { LLMC_REMEMBERED_STEPS = 1024 };
 typedef struct llmc_step_times {
     int64_t seen, counted;
     double sum;
-    double decayed_rate, decayed_weight; // steps a second, as a moving average
+    double decayed_rate, decayed_weight; // tokens a second, as a moving average
     double latest[LLMC_REMEMBERED_STEPS];
 } llmc_step_times;
 
 typedef struct llmc_train_job {
     llmc_train_flags flags;
+    llmc_buffer recalled; // the settings that the run had stored; `flags` may point into them
     llmc_launch launch;
     llmc_group *group;  // NULL in one process
     llmc_inputs inputs; // the device, the model and its files
     llmc_budget budget;
     llmc_schedule schedule; // with the run's length settled
+    int64_t end_tokens;     // where a length in passes ends; 0 for a length in steps
     llmc_trainer_state state;
     bool is_stopping; // for a signal to any rank
 
     // The data. All that is for validation is optional.
     llmc_corpus *train_corpus, *validation_corpus;
     llmc_stream *train_stream, *validation_stream;
-    int64_t validation_batches;
+    int64_t validation_sequences; // how many a validation scores
     llmc_hellaswag *hellaswag;
     llmc_batch fetched; // the latest micro-batch that was read; zeroed, there is none
     int64_t fetched_position;
@@ -72,11 +73,12 @@ static inline bool llmc_job_is_due(const llmc_train_job *job, int64_t every) {
 
 // ---- train_job.c: the process, and its place among the ranks
 
-// Opens this rank's device, and meets the other ranks. Rank 0 alone prints from then on.
-llmc_status llmc_job_open_device(llmc_train_job *job, llmc_error *error);
+// Finds the run in -o, if it resumes, and recalls its settings. Then opens this rank's device, and
+// meets the other ranks. Rank 0 alone prints.
+llmc_status llmc_job_start(llmc_train_job *job, llmc_error *error);
 // Settles the model's options and the memory plan, and fails unless the run fits the device.
 llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error);
-// Fails on all ranks unless they are set up alike.
+// Fails on all ranks unless they have the same settings, tokens and starting weights.
 llmc_status llmc_job_compare_ranks(const llmc_train_job *job, llmc_error *error);
 // Gives every rank the first failure among them. A rank whose device failed cannot tell the others.
 llmc_status llmc_job_agree(const llmc_train_job *job, llmc_status status, llmc_error *error);
@@ -102,20 +104,36 @@ llmc_status llmc_job_save_and_wait(llmc_train_job *job, llmc_error *error);
 // ---- train_data.c
 
 // The text that the demo learns. The Makefile embeds it.
+#define LLMC_DEMO_TEXT_NAME "the demo's text"
 extern const unsigned char llmc_demo_text[];
 extern const size_t llmc_demo_text_bytes;
 
-// Opens the corpora and their streams, and settles the number of steps.
+// Opens the corpora and their streams.
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error);
-// The targets that count in the coming step, over all ranks.
-llmc_status llmc_job_count_targets(const llmc_train_job *job, int64_t *targets, llmc_error *error);
+
+// ---- train_batches.c
+
+// Settles the number of steps, and of the sequences in a validation.
+llmc_status llmc_job_settle_length(llmc_train_job *job, llmc_error *error);
+float llmc_job_learning_rate(const llmc_train_job *job);
+
+// A step's share of the data, over all ranks. The last step of a run in passes may be a short one.
+typedef struct llmc_step_data {
+    int64_t micro_batches; // of each rank
+    int64_t tokens;        // with padding
+    int64_t targets;       // the tokens that count in the loss
+    int64_t next_position; // the first sequence of the step after
+} llmc_step_data;
+
+llmc_status llmc_job_next_step(const llmc_train_job *job, llmc_step_data *data, llmc_error *error);
 // This rank's micro-batch number `micro` of that step. It lasts until the next is read.
 llmc_status llmc_job_next_batch(llmc_train_job *job, int64_t micro, llmc_batch *batch,
                                 llmc_error *error);
 // After a step's last micro-batch. Fails on all ranks if one could not read its share of the step.
-llmc_status llmc_job_read_ahead(llmc_train_job *job, llmc_error *error);
-// The first sequence of the step after it.
-int64_t llmc_job_next_position(const llmc_train_job *job);
+llmc_status llmc_job_read_ahead(llmc_train_job *job, const llmc_step_data *data, llmc_error *error);
+// This rank's share of the B * ranks validation sequences from `first` on.
+llmc_status llmc_job_validation_batch(llmc_train_job *job, int64_t first, llmc_batch *batch,
+                                      llmc_error *error);
 
 // ---- train_embeddings.c
 
@@ -124,9 +142,13 @@ llmc_status llmc_job_check_embeddings(llmc_train_job *job, llmc_error *error);
 
 // ---- train_settings.c
 
+// Completes the flags: from the run's stored settings if it resumes, and otherwise with defaults.
+llmc_status llmc_job_recall_settings(llmc_train_job *job, llmc_error *error);
+// Once the data is open: settles the length and the rate, readies the settings to be stored, and
+// prints them, with each change from the stored ones.
+llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error);
 // Of dense bf16 matmuls; 0 if it is not known.
 double llmc_job_peak_tflops(const llmc_train_job *job);
-void llmc_job_print_settings(const llmc_train_job *job);
 llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error);
 
 // ---- train_output.c
@@ -134,7 +156,7 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
 // printf, after clearing the progress line.
 void llmc_job_print(llmc_train_job *job, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record);
+void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record, int64_t tokens);
 // A sample is printed and logged by these three. The second is an llmc_generation's `emit`, whose
 // `user` is the job, and the third takes llmc_generate's outcome.
 void llmc_job_begin_sample(llmc_train_job *job);

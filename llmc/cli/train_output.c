@@ -20,12 +20,12 @@ void llmc_job_print(llmc_train_job *job, const char *format, ...) {
 
 // ---- Steps
 
-static void add_time(llmc_step_times *times, double seconds) {
+static void add_time(llmc_step_times *times, double seconds, int64_t tokens) {
     if (times->seen == 1) *times = (llmc_step_times){.seen = 1};
     times->seen++;
     times->latest[times->counted++ % LLMC_REMEMBERED_STEPS] = seconds;
     times->sum += seconds;
-    times->decayed_rate = RATE_DECAY * times->decayed_rate + 1 / seconds;
+    times->decayed_rate = RATE_DECAY * times->decayed_rate + (double)tokens / seconds;
     times->decayed_weight = RATE_DECAY * times->decayed_weight + 1;
 }
 
@@ -38,15 +38,14 @@ static double flops_per_token(const llmc_budget *budget) {
                 attended * (double)budget->options.length);
 }
 
-static void print_step(const llmc_train_job *job, const llmc_step_record *record) {
-    double tokens = (double)llmc_step_tokens(&job->budget);
+static void print_step(const llmc_train_job *job, const llmc_step_record *record, double tokens) {
     double peak = llmc_job_peak_tflops(job) * 1e12 * job->budget.options.ranks;
     double used = peak > 0 ? flops_per_token(&job->budget) * tokens / record->seconds / peak : 0;
     printf("step %4" PRId64 "/%" PRId64 " | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | "
            "%.2f ms | %.1f%% bf16 MFU | %.0f tok/s\n",
            record->step, job->schedule.steps, record->loss, record->loss_z, record->gradient_norm,
            record->gradient_z, record->learning_rate, record->seconds * 1e3, 100 * used,
-           tokens * job->times.decayed_rate / job->times.decayed_weight);
+           job->times.decayed_rate / job->times.decayed_weight);
 }
 
 static void print_memory(const llmc_train_job *job) {
@@ -60,12 +59,12 @@ static void print_memory(const llmc_train_job *job) {
     if (peak > 0) printf("peak host memory: %.1f MiB\n", (double)peak / LLMC_MIB);
 }
 
-void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record) {
+void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record, int64_t tokens) {
     int64_t steps = job->schedule.steps;
     bool shows_step =
         record->skipped || record->step == steps || record->step % job->flags.print_every == 0;
     bool shows_memory = job->flags.memory_every > 0 && record->step % job->flags.memory_every == 0;
-    add_time(&job->times, record->seconds);
+    add_time(&job->times, record->seconds, tokens);
     if (shows_step || shows_memory) llmc_progress_clear(&job->progress);
     if (record->skipped == LLMC_SKIPPED_NON_FINITE) {
         puts("skipping update due to a non-finite loss or gradient");
@@ -74,7 +73,7 @@ void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record) {
     } else if (record->skipped == LLMC_SKIPPED_GRADIENT_OUTLIER) {
         printf("skipping update due to grad z-score of %f\n", record->gradient_z);
     }
-    if (shows_step) print_step(job, record);
+    if (shows_step) print_step(job, record, (double)tokens);
     if (shows_memory) print_memory(job);
     if (record->step < steps && llmc_group_rank(job->group) == 0) {
         llmc_progress_show(&job->progress, record->step, steps, record->loss);

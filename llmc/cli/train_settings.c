@@ -1,12 +1,92 @@
-// A run's settings: printed at its start, and kept in run.json for `llmc report`.
+// A run's settings: recalled when it resumes, settled once its data is open, printed, and kept in
+// its checkpoints and in run.json. train_flags.c has their table.
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "llmc/base/staging.h"
+#include "llmc/checkpoint/shape.h"
 #include "llmc/cli/train_job.h"
-#include "llmc/io/json.h"
+
+// Pretraining's rate undoes in a few steps much of what a trained model knows.
+#define FINE_TUNING_RATE 2e-5
+#define FINE_TUNING_FINAL_FRACTION 0.1
+enum { MAX_FINE_TUNING_WARMUP = 100 };
+
+// ---- Recalling
+
+// A run that ended before its first checkpoint has its settings in run.json alone.
+static llmc_status read_run_file(llmc_train_job *job, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, job->flags.folder, LLMC_RUN_FILE, error));
+    if (!llmc_is_file(path)) return LLMC_OK;
+    llmc_json_document document = {0};
+    llmc_status status = llmc_json_load(&document, path, LLMC_JSON_MAX_BYTES, error);
+    if (status == LLMC_OK &&
+        !llmc_settings_from_json(&job->recalled, llmc_json_get(document.root, "flags"))) {
+        job->recalled.size = 0;
+    }
+    llmc_json_free(&document);
+    return status;
+}
+
+// The checkpoint is the model, so -e may be left out, or name files that are gone. One that is
+// given and can be opened must have the checkpoint's shape.
+static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *error) {
+    const llmc_train_flags *flags = &job->flags;
+    const llmc_bundle *bundle = &job->inputs.bundle;
+    const llmc_config *saved = &bundle->checkpoint.source.config;
+    llmc_checkpoint named = {0};
+    llmc_error ignored;
+    bool is_named = LLMC_IS_GIVEN(flags, model) &&
+                    llmc_open_model(&named, flags->model, llmc_ignore_notice, &ignored) == LLMC_OK;
+    llmc_config asked = is_named ? named.source.config : *saved;
+    if (is_named && !named.source.has_weights && bundle->tokenizer) {
+        int64_t grown = llmc_tokenizer_describe(bundle->tokenizer)->vocabulary;
+        if (saved->vocabulary == grown && grown > asked.vocabulary) asked.vocabulary = grown;
+    }
+    llmc_checkpoint_close(&named);
+    if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
+    return llmc_check_same_shape(saved, &asked, flags->folder, error);
+}
+
+// Format 1, llm.c and llmc_model_save store no settings, so the command line has to give them.
+static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *error) {
+    llmc_train_flags *flags = &job->flags;
+    const llmc_trainer_state *saved = &job->inputs.bundle.checkpoint.state;
+    bool was_demo = saved->fingerprint && strstr(saved->fingerprint, " " LLMC_DEMO_TEXT_NAME "\n");
+    LLMC_REQUIRE(!flags->is_demo || was_demo, error,
+                 "%s holds a run that did not store its settings: give the flags that it began "
+                 "with, -i among them",
+                 flags->folder);
+    if (!job->resumes) return LLMC_OK;
+    llmc_note("this checkpoint holds no settings, so they come from the flags and the defaults");
+    if (!saved->fingerprint || !saved->fingerprint[0]) return LLMC_OK;
+    if (!LLMC_IS_GIVEN(flags, length)) flags->length = saved->length;
+    if (!LLMC_IS_GIVEN(flags, seed)) flags->seed = saved->seed;
+    return LLMC_OK;
+}
+
+llmc_status llmc_job_recall_settings(llmc_train_job *job, llmc_error *error) {
+    llmc_train_flags *flags = &job->flags;
+    llmc_bundle *bundle = &job->inputs.bundle;
+    const llmc_buffer *stored = &bundle->checkpoint.state.settings;
+    bool has_begun = job->resumes || (flags->resume && llmc_log_exists(flags->folder));
+    if (stored->size) llmc_buffer_append(&job->recalled, stored->bytes, stored->size);
+    if (flags->resume && !job->resumes) LLMC_TRY(read_run_file(job, error));
+    LLMC_TRY(llmc_buffer_status(&job->recalled, error));
+    LLMC_TRY(llmc_complete_train_flags(flags, &job->recalled, error));
+    if (has_begun && !job->recalled.size) LLMC_TRY(resume_without_settings(job, error));
+    if (!job->resumes) return LLMC_OK;
+    // The checkpoint has its own copy of the tokenizer that the run began with.
+    const char *tokenizer = LLMC_IS_GIVEN(flags, tokenizer) ? flags->tokenizer : NULL;
+    LLMC_TRY(llmc_bundle_open_tokenizer(bundle, tokenizer, error));
+    return check_model_flags(job, error);
+}
+
+// ---- Showing
 
 double llmc_job_peak_tflops(const llmc_train_job *job) {
     double given = job->flags.peak_tflops;
@@ -35,13 +115,28 @@ static void corpus_row(llmc_buffer *json, const char *label, const llmc_corpus *
     row(json, label, "%s: %" PRId64 " tokens", info.name, info.tokens);
 }
 
+static void passes_row(llmc_buffer *json, const llmc_train_job *job) {
+    llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
+    const llmc_trainer_state *saved = &job->inputs.bundle.checkpoint.state;
+    int64_t sequences = llmc_stream_describe(job->train_stream).epoch_sequences;
+    row(json, "one pass", "%" PRId64 " file%s, %" PRId64 " sequences", info.files,
+        info.files == 1 ? "" : "s", sequences);
+    if (job->flags.overfit) return;
+    int64_t steps_done = job->resumes && saved->tokens ? saved->step : 0;
+    double tokens = job->end_tokens ? (double)job->end_tokens
+                                    : (steps_done ? (double)saved->tokens : 0) +
+                                          (double)(job->schedule.steps - steps_done) *
+                                              (double)llmc_step_tokens(&job->budget);
+    row(json, "passes", "%.4g", tokens / (double)(sequences * job->budget.options.length));
+}
+
 static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     static const char *const SCHEDULES[] = {"cosine", "linear", "constant", "wsd"};
     const llmc_train_flags *flags = &job->flags;
     const llmc_config *config = &job->budget.config;
     const llmc_schedule *schedule = &job->schedule;
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
-    row(json, "model", "%s%s", source->path, source->has_weights ? "" : ", from scratch");
+    row(json, "model", "%s%s", flags->model, source->has_weights ? "" : ", from scratch");
     row(json, "shape",
         "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
         llmc_family_name(config->family), config->layers, config->width, config->heads,
@@ -51,6 +146,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
                                      : "none");
     corpus_row(json, "training data", job->train_corpus);
     if (job->validation_corpus) corpus_row(json, "validation data", job->validation_corpus);
+    passes_row(json, job);
     row(json, "steps", "%" PRId64 " of %" PRId64 " tokens, in %" PRId64 " x %" PRId64 " x %" PRId64,
         schedule->steps, llmc_step_tokens(&job->budget),
         job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
@@ -69,11 +165,6 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     }
 }
 
-void llmc_job_print_settings(const llmc_train_job *job) {
-    list_settings(job, NULL);
-    llmc_print_budget(&job->budget);
-}
-
 llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error) {
     const llmc_budget *budget = &job->budget;
     char path[LLMC_PATH_BYTES];
@@ -81,6 +172,8 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
     llmc_buffer json = {0};
     llmc_buffer_printf(&json, "{\n  \"steps\": %" PRId64 ",\n  \"memory\": ", job->schedule.steps);
     llmc_write_budget_json(&json, budget);
+    llmc_buffer_printf(&json, ",\n  \"flags\": ");
+    llmc_settings_to_json(&json, &job->state.settings);
     llmc_buffer_printf(&json, ",\n  \"settings\": {\n");
     list_settings(job, &json);
     row(&json, "parameters", "%" PRId64, llmc_parameter_count(&budget->config));
@@ -91,4 +184,92 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
     if (status == LLMC_OK) status = llmc_replace_file(path, json.bytes, json.size, error);
     llmc_buffer_free(&json);
     return status;
+}
+
+// ---- Settling
+
+// llm.c's own model files keep llm.c's defaults.
+static void choose_fine_tuning_rate(llmc_train_job *job) {
+    llmc_train_flags *flags = &job->flags;
+    llmc_schedule *schedule = &flags->schedule;
+    const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
+    bool is_new = !job->resumes && !job->recalled.size;
+    bool is_trained = source->has_weights && source->kind != LLMC_SOURCE_LEGACY;
+    if (!is_new || !is_trained || LLMC_IS_GIVEN(flags, schedule.peak)) return;
+    schedule->peak = FINE_TUNING_RATE;
+    if (schedule->kind != LLMC_SCHEDULE_CONSTANT) {
+        int64_t warmup = llmc_min(llmc_ceil_div(job->schedule.steps, 10), MAX_FINE_TUNING_WARMUP);
+        if (!LLMC_IS_GIVEN(flags, schedule.warmup)) schedule->warmup = warmup;
+        if (!LLMC_IS_GIVEN(flags, schedule.final_fraction)) {
+            schedule->final_fraction = FINE_TUNING_FINAL_FRACTION;
+        }
+    }
+    llmc_note("trained weights and no -l, so the learning rate is fine-tuning's: -l %g -u %" PRId64
+              " -q %g",
+              schedule->peak, schedule->warmup, schedule->final_fraction);
+}
+
+static const char *recalled_model(const llmc_train_job *job) {
+    static const char PREFIX[] = "--model=";
+    const llmc_buffer *words = &job->recalled;
+    for (size_t at = 0; at < words->size; at += strlen(words->bytes + at) + 1) {
+        const char *word = words->bytes + at;
+        if (strncmp(word, PREFIX, strlen(PREFIX)) == 0) return word + strlen(PREFIX);
+    }
+    return NULL;
+}
+
+static void note_change(void *user, const llmc_option *option, const char *was, const char *now) {
+    (void)user;
+    llmc_note("%s changes from %s to %s", option->long_name, was, now);
+}
+
+// -e and --tokenizer may be paths or names. A folder that shares a preset's name is no model.
+static llmc_status store_settings(llmc_train_job *job, llmc_error *error) {
+    const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
+    llmc_train_flags stored = job->flags;
+    llmc_buffer model = {0}, tokenizer = {0};
+    bool is_folder = llmc_is_folder(stored.model) && source->has_weights && !job->resumes;
+    if (is_folder || llmc_is_model_folder(stored.model) || llmc_is_file(stored.model)) {
+        llmc_write_absolute(&model, stored.model);
+        stored.model = model.bytes;
+    }
+    if (stored.tokenizer && (llmc_is_file(stored.tokenizer) || llmc_is_folder(stored.tokenizer))) {
+        llmc_write_absolute(&tokenizer, stored.tokenizer);
+        stored.tokenizer = tokenizer.bytes;
+    }
+    llmc_syntax syntax = llmc_train_syntax(LLMC_FOR_TRAINING);
+    llmc_buffer *words = &job->state.settings;
+    llmc_write_words(&syntax, &stored, LLMC_TO_STORE, words);
+    words->failed |= model.failed || tokenizer.failed;
+    llmc_buffer_free(&model);
+    llmc_buffer_free(&tokenizer);
+    LLMC_TRY(llmc_buffer_status(words, error));
+    if (!job->recalled.size) return LLMC_OK;
+    return llmc_compare_words(&syntax, &job->recalled, words, note_change, NULL, error);
+}
+
+llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error) {
+    llmc_train_flags *flags = &job->flags;
+    const llmc_checkpoint *checkpoint = &job->inputs.bundle.checkpoint;
+    LLMC_TRY(llmc_job_settle_length(job, error));
+    choose_fine_tuning_rate(job);
+    int64_t steps = job->schedule.steps, step_tokens = llmc_step_tokens(&job->budget);
+    job->schedule = flags->schedule;
+    job->schedule.steps = steps;
+
+    // What a default came to is stored, so that a resume finds the same.
+    flags->length = job->state.length = job->budget.options.length;
+    flags->step_tokens = step_tokens <= INT32_MAX ? step_tokens : -1;
+    job->state.seed = flags->seed;
+    job->state.first_step_tokens = job->resumes ? checkpoint->state.first_step_tokens : 0;
+    if (!job->state.first_step_tokens) job->state.first_step_tokens = step_tokens;
+    // A resumed run keeps its base model's name, whatever -e says now.
+    if (job->resumes && recalled_model(job)) flags->model = recalled_model(job);
+    if (!flags->model) flags->model = checkpoint->source.path;
+    LLMC_TRY(store_settings(job, error));
+
+    list_settings(job, NULL);
+    llmc_print_budget(&job->budget);
+    return LLMC_OK;
 }

@@ -261,6 +261,7 @@ static llmc_status read_config(llmc_model_source *source, reader *r) {
     } else {
         read_llama(r, config);
     }
+    config->softcap = positive(r, r->root, "llmc_logit_softcap", 0);
     LLMC_TRY(r->status);
     llmc_error cause;
     if (llmc_config_complete(config, &cause) != LLMC_OK) {

@@ -120,6 +120,7 @@ llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llm
     } else {
         put_llama(&out, config);
     }
+    if (config->softcap != 0) put_real(&out, "llmc_logit_softcap", config->softcap);
     put_flag(&out, "tie_word_embeddings", !config->untied_head);
     llmc_special_tokens tokens = model->tokens ? *model->tokens : (llmc_special_tokens){.bos = -1};
     put_tokens(&out, "bos_token_id", &tokens.bos, 1, config->vocabulary);

@@ -201,6 +201,7 @@ static llmc_status write_model(sink *out, const llmc_export *model, llmc_error *
 static const char *inexpressible_part(const llmc_export *model) {
     const llmc_config *c = model->config;
     if (c->family != LLMC_FAMILY_GPT2) return "any family but GPT-2; use a Hugging Face folder";
+    if (c->softcap != 0) return "a softcap on the logits";
     if (c->untied_head) return "an untied head";
     if (c->mlp_width != 4 * c->width) return "an MLP that is not four times the width";
     if ((float)c->norm_epsilon != 1e-5f) return "a norm epsilon other than 1e-5";

@@ -65,6 +65,8 @@ llmc_status llmc_config_complete(llmc_config *config, llmc_error *error) {
     if (own.norm_epsilon == 0) own.norm_epsilon = 1e-5;
     LLMC_REQUIRE(is_positive(own.norm_epsilon), error,
                  "the norm's epsilon is %g; it must be above 0", own.norm_epsilon);
+    LLMC_REQUIRE(own.softcap == 0 || is_positive((float)own.softcap), error,
+                 "the softcap is %g; it must be 0 or above", own.softcap);
 
     const llmc_family_traits *family = llmc_family_of(&own);
     own.qkv_bias |= family->qkv_bias;

@@ -26,6 +26,9 @@ static llmc_status plan_model(llmc_model *model, const llmc_device_info *target,
     LLMC_TRY(LLMC_IMPORT(&model->config, config, error));
     LLMC_TRY(LLMC_IMPORT(&model->options, options, error));
     LLMC_TRY(llmc_config_complete(&model->config, error));
+    // The config holds the softcap that is in use, so that it is saved with the model.
+    if (model->options.softcap != 0) model->config.softcap = model->options.softcap;
+    model->options.softcap = (float)model->config.softcap;
     LLMC_TRY(llmc_complete_options(&model->options, &model->config, target, error));
     model->dtype = model->options.precision == LLMC_PRECISION_FP32 ? LLMC_F32 : LLMC_BF16;
     model->rank = llmc_group_rank(model->options.group);

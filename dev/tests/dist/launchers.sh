@@ -12,7 +12,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_
 LIMIT=(timeout -s KILL 40)
 # Twelve sequences a step, of prompts and completions, so that ranks count different numbers of
 # targets. Neither 2 nor 3 divides the vocabulary.
-RUN=(-e gpt2.json -i rows.jsonl -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 -v 0 -s 0 --precision fp32 -f 0
+RUN=(-e gpt2.json -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 -v 0 -s 0 --precision fp32 -f 0
     --rank-timeout 30)
 
 make_inputs() {
@@ -31,19 +31,23 @@ has_mpi() { [[ ${HAS_MPI:-1} == 1 ]] && command -v mpirun >/dev/null; }
 free_port() { echo $((20000 + RANDOM % 10000)); }
 
 # alone RUN FLAGS...
-alone() { "${LIMIT[@]}" "$trainer" "${RUN[@]}" -o "$@" >"$1.out"; }
+alone() {
+    with_data rows.jsonl "${RUN[@]}" -o "$@"
+    "${LIMIT[@]}" "$trainer" "${all_flags[@]}" >"$1.out"
+}
 
 # under_mpirun RANKS RUN FLAGS... NCCL takes two ranks on one card if it thinks them two machines.
 under_mpirun() {
     # shellcheck disable=SC2016
-    timeout -k 5 40 mpirun -np "$1" bash -c 'NCCL_HOSTID=$$ exec "$@"' - "$trainer" "${RUN[@]}" -o "${@:2}" >"$2.out"
+    timeout -k 5 40 mpirun -np "$1" bash -c 'NCCL_HOSTID=$$ exec "$@"' - "$trainer" "${RUN[@]}" -i rows.jsonl -o "${@:2}" >"$2.out"
 }
 
 # start_rank RANK FLAGS...: leaves its output in rankN.out and rankN.err, and its id in pidN
 start_rank() {
+    with_data rows.jsonl "${RUN[@]}" "${@:2}"
     # shellcheck disable=SC2016
     NCCL_HOSTID=rank$1 "${LIMIT[@]}" bash -c 'echo $$ >"$0"; exec "$@"' "pid$1" \
-        "$trainer" "${RUN[@]}" "${@:2}" >"rank$1.out" 2>"rank$1.err" &
+        "$trainer" "${all_flags[@]}" >"rank$1.out" 2>"rank$1.err" &
     started+=($!)
 }
 

@@ -172,7 +172,7 @@ rank_0_listens_only_where_told() {
 # The recipes' own flags are parsed, and then give way to a small model's.
 recipes_run() {
     has_mpi || skip "no MPI"
-    local recipe small=("${RUN[@]}" -j rows.jsonl -u 0 -q 1 -h 0)
+    local recipe small=("${RUN[@]}" -i rows.jsonl -j rows.jsonl -u 0 -q 1 -h 0)
     alone one "${small[@]}"
     for recipe in gpt2_124M.sh gpt2_1558M.sh 'finetune_llama.sh rows.jsonl'; do
         # shellcheck disable=SC2086 # a recipe's words
@@ -205,10 +205,11 @@ END
 # ---- Trouble on one rank
 
 # pair FLAGS... [-- RANK 1'S FLAGS...]: rank 1 gets the fault in $fault, if any, at call $at.
+# Rank 0 alone reads $first_data, if any.
 pair() {
     local flags=(-pn 2 -ps "127.0.0.1:$(free_port)" -o run)
     while (($#)) && [[ $1 != -- ]]; do flags+=("$1") && shift; done
-    start_rank 0 -pr 0 "${flags[@]}"
+    start_rank 0 -pr 0 "${flags[@]}" ${first_data:+-i "$first_data"}
     if [[ ${fault:-} ]]; then
         with_fault "$fault" "${at:-1}" start_rank 1 -pr 1 "${flags[@]}" "${@:2}"
     else
@@ -258,7 +259,7 @@ a_signal_to_one_rank_stops_and_saves_all() {
 bad_data_on_one_rank_ends_all() {
     zero_shard good.bin 5000
     cp good.bin ids.bin
-    fault=cut at=2 pair -i good.bin -z 1 --vocab-parallel -- -i ids.bin
+    fault=cut at=2 first_data=good.bin pair -z 1 --vocab-parallel -- -i ids.bin
     ranks_exit 1 1
     says rank0.err 'rank 1: ids.bin'
     equal "$(saved_steps run)" 2
@@ -297,7 +298,7 @@ an_mpi_rank_that_hangs_ends_the_others() {
     has_mpi || skip "no MPI"
     # shellcheck disable=SC2016
     timeout -k 5 40 mpirun -np 2 bash -c 'echo $$ >"pid${OMPI_COMM_WORLD_RANK:-$PMI_RANK}"; exec "$@"' - \
-        "$trainer" "${RUN[@]}" -o run -x 100000 -n 2 --rank-timeout 2 >out 2>rank0.err &
+        "$trainer" "${RUN[@]}" -i rows.jsonl -o run -x 100000 -n 2 --rank-timeout 2 >out 2>rank0.err &
     started+=($!)
     await_checkpoint
     kill -STOP "$(cat pid1)"

@@ -53,9 +53,21 @@ skip() {
 
 llmc() { "$root/bin/llmc" "$@"; }
 
+# The -i of a test, which would add to the default one, replaces it: leaves the flags in `all_flags`.
+# with_data DEFAULT FLAGS...
+with_data() {
+    all_flags=("${@:2}")
+    [[ " ${all_flags[*]} " == *' -i '* ]] || all_flags=(-i "$1" "${all_flags[@]}")
+}
+
 # Later flags win, so a test changes any of these by giving it again.
-TINY=(-e llama.json -i text.txt -b 2 -t 16 -l 1e-2 -v 0 -s 0)
-train() { "$trainer" "${TINY[@]}" "$@" >out 2>err || { local status=$?; cat err; return $status; }; }
+TINY_MODEL=(-e llama.json -b 2 -t 16 -l 1e-2 -v 0 -s 0)
+TINY=("${TINY_MODEL[@]}" -i text.txt)
+train() {
+    with_data text.txt "${TINY_MODEL[@]}" "$@"
+    train_with_only "${all_flags[@]}"
+}
+train_with_only() { "$trainer" "$@" >out 2>err || { local status=$?; cat err; return $status; }; }
 
 # with_fault FAULT CALL COMMAND...: see faults.c.
 with_fault() { FAULT=$1 FAULT_AT=$2 trainer=$tools/train_with_faults "${@:3}"; }
@@ -80,8 +92,13 @@ holds() { awk "BEGIN { exit !($1) }" || { echo "false: $1" && false; }; }
 metric() { sed -n "/\"event\": \"$2\"/s/.*\"$3\": \([^,}]*\).*/\1/p" "$1/metrics.jsonl"; }
 saved_steps() { find "$1" -name 'step_*' | sort | sed 's/.*step_0*\(.\)/\1/' | xargs; }
 
-# same_checkpoint RUN RUN STEP, bit for bit
-same_checkpoint() { diff -r {"$1","$2"}/"$(printf step_%08d "$3")"; }
+# same_checkpoint RUN RUN STEP: bit for bit, but for the settings that each has stored
+same_checkpoint() {
+    local step
+    step=$(printf step_%08d "$3")
+    diff -r -x trainer.json -x checksums.xxh64 {"$1","$2"}/"$step" &&
+        diff -I '^    "--' {"$1","$2"}/"$step"/trainer.json
+}
 
 # same_run RUN RUN STEP: that checkpoint, and the logs but for their times
 same_run() {

@@ -160,7 +160,9 @@ static void write_memory(llmc_buffer *page, const llmc_json *memory) {
 
 // ---- Settings and samples
 
-static void write_settings(llmc_buffer *page, const llmc_json *settings) {
+static void write_settings(llmc_buffer *page, const llmc_json *run) {
+    const llmc_json *settings = llmc_json_get(run, "settings");
+    const llmc_json *flag = llmc_json_first(llmc_json_get(run, "flags"));
     if (!llmc_json_is(settings, LLMC_JSON_OBJECT)) return;
     llmc_buffer_printf(page, "<section id=\"settings\"><h2>Settings</h2><table>\n");
     for (const llmc_json *row = llmc_json_first(settings); row; row = llmc_json_next(row)) {
@@ -170,7 +172,16 @@ static void write_settings(llmc_buffer *page, const llmc_json *settings) {
         add_string(page, row);
         llmc_buffer_printf(page, "</td></tr>\n");
     }
-    llmc_buffer_printf(page, "</table></section>\n");
+    llmc_buffer_printf(page, "</table>");
+    if (flag) {
+        llmc_buffer_printf(page, "<details><summary>Every flag</summary><pre>");
+        for (; flag; flag = llmc_json_next(flag)) {
+            llmc_buffer_printf(page, "\n");
+            add_string(page, flag);
+        }
+        llmc_buffer_printf(page, "</pre></details>");
+    }
+    llmc_buffer_printf(page, "</section>\n");
 }
 
 static void write_samples(llmc_buffer *page, const llmc_history *history) {
@@ -206,7 +217,7 @@ void llmc_write_page(llmc_buffer *page, const llmc_history *history, const char 
     write_charts(page, history);
     write_memory(page, llmc_json_get(history->run.root, "memory"));
     write_samples(page, history);
-    write_settings(page, llmc_json_get(history->run.root, "settings"));
+    write_settings(page, history->run.root);
     llmc_buffer_printf(page,
                        "<footer>Curves run over the steps. In a long run, a line is the mean "
                        "of nearby steps, and its band is their range. Made by llmc " LLMC_VERSION
