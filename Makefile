@@ -52,6 +52,8 @@ $(BUILD)/llmc/cuda/collectives.cu.o: private ALL_NVCCFLAGS += $(NCCL_FLAGS)
 $(BUILD)/llmc/cuda/collectives.cu.o: $(BUILD)/nccl.flags
 $(BUILD)/llmc/parallel/mpi.c.o: private ALL_CFLAGS += $(MPI_CFLAGS)
 $(BUILD)/llmc/parallel/mpi.c.o: $(BUILD)/mpi.flags
+$(BUILD)/llmc/text/decompress.c.o: private ALL_CFLAGS += $(ARCHIVE_CFLAGS)
+$(BUILD)/llmc/text/decompress.c.o: $(BUILD)/archive.flags
 
 # The demo's text: the repository's own docs and sources, as a C array. Editing the sources does not
 # remake it, since that would relink every program.

@@ -6,10 +6,11 @@ DEBIAN_PACKAGES=(
     clang libclang-rt-dev clang-format clang-tidy shellcheck
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     openmpi-bin libopenmpi-dev
+    libarchive-dev zstd xz-utils bzip2
     chromium fonts-dejavu-core
 )
 # conda-forge's PyTorch for CPUs is a fraction of the size of PyPI's.
-CONDA_PACKAGES=(python=3.12 pytorch-cpu=2.13 transformers=5.17 matplotlib-base pytest ruff=0.16 mypy=1.20 pip)
+CONDA_PACKAGES=(python=3.12 pytorch-cpu=2.13 transformers=5.17 matplotlib-base pyarrow-core pytest ruff=0.16 mypy=1.20 pip)
 PIP_PACKAGES=('accelerate==1.*' 'peft==0.22.*' 'trl==1.20.*' 'tensorboard==2.*')
 PYTHON_PACKAGES="${CONDA_PACKAGES[*]} ${PIP_PACKAGES[*]}"
 ENVIRONMENT=${XDG_CACHE_HOME:-$HOME/.cache}/llmc-ci/python-$(cksum <<<"$PYTHON_PACKAGES" | cut -d' ' -f1)

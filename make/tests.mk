@@ -57,7 +57,7 @@ test-reference: test_gpt2 bin/llmc
 
 # Against the tokenizers library; downloads two real tokenizers.
 test-tokenizer: bin/llmc $(BUILD)/tests/test_tokenizer
-	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer*.py
+	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer*.py dev/text/test_tables.py
 
 # Against a mock of the hub on this machine.
 test-downloads: bin/llmc
@@ -84,7 +84,7 @@ bench: $(BUILD)/libllmc.so $(if $(NVCC),train_gpt2cu,train_gpt2)
 
 # make lint [LINTERS="format tidy ruff mypy shell"]
 lint:
-	@PYTHON=$(PYTHON) dev/lint.sh -std=c11 -I. $(DEFINES) $(MPI_CFLAGS)
+	@PYTHON=$(PYTHON) dev/lint.sh -std=c11 -I. $(DEFINES) $(MPI_CFLAGS) $(ARCHIVE_CFLAGS)
 
 # Programs are linked in the root, so this build gets a root of its own, made of links.
 SANITIZED := $(BUILD)/sanitized

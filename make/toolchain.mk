@@ -34,6 +34,11 @@ endif
 NCCL_FLAGS := $(if $(filter 1,$(NO_MULTI_GPU)),-DLLMC_NO_NCCL) $(if $(NCCL_HOME),-I$(NCCL_HOME)/include) \
     -DLLMC_NCCL_FOLDER=\"$(if $(NCCL_HOME),$(abspath $(NCCL_HOME))/lib/)\"
 
+# Likewise libarchive, which is loaded to read a compressed file.
+ifneq ($(NO_LIBARCHIVE),1)
+ARCHIVE_CFLAGS := $(shell $(CC) $(CFLAGS) -include archive.h -E -x c /dev/null >/dev/null 2>&1 && echo -DLLMC_HAS_LIBARCHIVE)
+endif
+
 ifeq ($(NO_CUDA),1)
 override NVCC :=
 else ifeq ($(origin NVCC),undefined)
@@ -93,6 +98,8 @@ $(BUILD)/c.flags: FORCE
 	$(call record,$(CC) $(ALL_CFLAGS))
 $(BUILD)/cuda.flags: FORCE
 	$(call record,$(NVCC) $(ALL_NVCCFLAGS) $(GPU_CODE))
+$(BUILD)/archive.flags: FORCE
+	$(call record,$(ARCHIVE_CFLAGS))
 $(BUILD)/mpi.flags: FORCE
 	$(call record,$(MPI_CFLAGS))
 # With whether NCCL's header is there, so that installing it rebuilds the file that looks for it.

@@ -2,6 +2,7 @@
 // words start the file's header, which is otherwise zeros; a first word under 4 asks for a right
 // one.
 #include "dev/fuzz/fuzz.h"
+#include "llmc/data/format1.h"
 #include "llmc/data/hellaswag.h"
 #include "llmc/data/shard.h"
 #include "llmc/data/stream.h"
@@ -36,10 +37,14 @@ static void read_file(const char *path, const char *fingerprint, uint32_t choice
     llmc_hellaswag_destroy(set);
 
     llmc_corpus *corpus, *held_out;
-    llmc_corpus_options options = {.vocabulary = VOCABULARY};
+    llmc_corpus_options options = {.vocabulary = VOCABULARY,
+                                   .is_format_1 = llmc_is_format_1(fingerprint)};
     if (llmc_corpus_open(path, &options, &corpus, &error) != LLMC_OK) return;
-    llmc_corpus_compare(corpus, fingerprint, &error);
-    llmc_corpus_hold_out(corpus, &held_out, &error);
+    if (llmc_corpus_compare(corpus, fingerprint, &error) == LLMC_OK) {
+        llmc_corpus_split_as_before(corpus, fingerprint, &held_out, &error);
+    } else {
+        llmc_corpus_hold_out(corpus, 1 + choices / 216 % 9, &held_out, &error);
+    }
     read_stream(corpus, choices);
     read_stream(held_out, choices);
     llmc_corpus_close(corpus);

@@ -53,41 +53,74 @@ static bool an_epoch_has_each_reply_token_once_at_any_length(void) {
             CHECK(too_long > 0 || batch.targets[i] == NONE || first == 'a');
         }
     }
+    return true;
+}
+
+// Counts each example in an epoch by the number in its prompt, and checks that it is whole.
+static bool tally_examples(const llmc_corpus *of, int weight, int *seen) {
+    llmc_stream_close(stream);
+    CHECK_OK(llmc_stream_open(of, &(llmc_stream_options){.length = 32}, &stream, &error));
+    CHECK_OK(read_batch(0, epoch_sequences()));
+    for (int64_t i = 0; i < batch.sequences * batch.length; i++) {
+        const int32_t *at = batch.tokens + i;
+        if (*at != '#') continue;
+        CHECK(batch.targets[i + 3] == 'A' && batch.targets[i + 4] == END);
+        seen[100 * (at[1] - '0') + 10 * (at[2] - '0') + at[3] - '0'] += weight;
+    }
+    return true;
+}
+
+static bool whole_examples_are_held_out_from_all_over(void) {
+    enum { COUNT = 400, TRAINED = 1, HELD_OUT = 100 };
+    llmc_buffer rows = {0};
+    for (int i = 0; i < COUNT; i++) {
+        llmc_buffer_printf(&rows, "{\"prompt\": \"#%03d\", \"completion\": \"A\"}\n", i);
+    }
+    CHECK_OK(llmc_buffer_save(&rows, "numbered.jsonl", &error));
+    CHECK_OK(open_corpus("numbered.jsonl", BYTES));
     llmc_corpus *held_out;
-    CHECK_OK(llmc_corpus_hold_out(corpus, &held_out, &error));
-    close_stream();
-    corpus = held_out;
-    llmc_stream_options options = {LLMC_ORDER_GROUPED, .length = 32};
-    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
-    CHECK_OK(read_batch(0, 1));
-    return batch.tokens[0] == 'a';
+    CHECK_OK(llmc_corpus_hold_out(corpus, 32, &held_out, &error));
+    int seen[COUNT] = {0};
+    bool tallied =
+        tally_examples(corpus, TRAINED, seen) && tally_examples(held_out, HELD_OUT, seen);
+    llmc_corpus_info kept = llmc_corpus_describe(corpus), held = llmc_corpus_describe(held_out);
+    llmc_corpus_close(held_out);
+    CHECK(tallied && kept.examples == 380 && held.examples == 20 && kept.longest_example == 6);
+    CHECK(epoch_sequences() == 4); // they are packed, five to a sequence
+    for (int first = 0; first < COUNT; first += 20) {
+        int sum = 0;
+        for (int i = first; i < first + 20; i++) sum += seen[i];
+        CHECK(sum == 19 * TRAINED + HELD_OUT);
+    }
+    return true;
 }
 
 static bool shards_of_examples_give_the_same_batches(void) {
-    static int32_t direct[3][200 * 16];
+    static int32_t direct[3][400 * 16];
     llmc_stream_options options = {.length = 16, .seed = 3};
     CHECK(put_random_examples(&(int64_t){0}, (int64_t[32]){0}));
     CHECK(put_text("random-intro.txt", "A plain document, which is longer than a sequence."));
+    CHECK(put_text("random_tail.txt", "One document<|endoftext|>and another."));
     CHECK_OK(open_stream("random*", BYTES, options));
-    CHECK(llmc_corpus_describe(corpus).files == 2);
-    CHECK_OK(read_batch(0, 200));
+    CHECK(llmc_corpus_describe(corpus).files == 3);
+    CHECK_OK(read_batch(0, 400));
     memcpy(direct[0], batch.tokens, sizeof *direct);
     memcpy(direct[1], batch.targets, sizeof *direct);
     memcpy(direct[2], batch.document_starts, sizeof *direct);
 
     llmc_tokenizer *bytes;
     CHECK_OK(llmc_tokenizer_create_bytes(&bytes, &error));
-    llmc_shard_writer writer = {"out/mixed", 1001, .kind = LLMC_SHARD_16};
+    static llmc_shard_writer writer;
+    llmc_paths inputs = {.paths = (char *[]){"random-intro.txt", "random.jsonl", "random_tail.txt"},
+                         .count = 3};
     llmc_text_job job = {.tokenizer = bytes, .sink = llmc_shard_write, .sink_user = &writer};
-    llmc_status status =
-        llmc_tokenize_files(&job, (char *[]){"random-intro.txt", "random.jsonl"}, 2, &error);
-    CHECK_OK(llmc_shard_writer_finish(&writer, status, &error));
-    close_stream();
-    llmc_corpus_options reading = {.vocabulary = BYTES, .tokenizer = bytes};
-    CHECK_OK(llmc_corpus_open("out", &reading, &corpus, &error));
+    CHECK_OK(llmc_shard_writer_open(&writer, "out/mixed", 1001, bytes, &inputs, &error));
+    llmc_status status = llmc_tokenize_files(&job, inputs.paths, inputs.count, &error);
     llmc_tokenizer_destroy(bytes);
+    CHECK_OK(llmc_shard_writer_finish(&writer, status, &error));
+    CHECK_OK(open_corpus("out", BYTES)); // the shards know their delimiter
     CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
-    CHECK_OK(read_batch(0, 200));
+    CHECK_OK(read_batch(0, 400));
     return writer.shards > 3 && memcmp(direct[0], batch.tokens, sizeof *direct) == 0 &&
            memcmp(direct[1], batch.targets, sizeof *direct) == 0 &&
            memcmp(direct[2], batch.document_starts, sizeof *direct) == 0;
@@ -228,6 +261,7 @@ static bool text_must_fit_the_vocabulary(void) {
 static int tests(void) {
     int failed = RUN(only_replies_count_and_examples_stay_whole) +
                  RUN(an_epoch_has_each_reply_token_once_at_any_length) +
+                 RUN(whole_examples_are_held_out_from_all_over) +
                  RUN(shards_of_examples_give_the_same_batches) + RUN(chatml_marks_each_reply) +
                  RUN(qwen3_keeps_the_last_reasoning_in_one_form) + RUN(llama3_marks_each_reply) +
                  RUN(other_chats_are_refused_by_name) +

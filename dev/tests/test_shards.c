@@ -1,9 +1,12 @@
 // Token shards as streams: order, sizes, bad files, holding out and fingerprints.
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "dev/tests/open_stream.h"
 #include "llmc/base/buffer.h"
 #include "llmc/base/common.h"
+#include "llmc/data/format1.h"
 
 enum { GPT2 = 50257, LLAMA3 = 128256 };
 
@@ -55,8 +58,10 @@ static bool a_shard_one_token_short_of_a_batch_works(void) {
     CHECK_OK(open_stream("val.bin", GPT2, options));
     CHECK_OK(read_batch(32, 32));
     CHECK(batch.tokens[0] == 0 && batch.targets[32766] == 32767 && counts_targets(32, 32767));
-    CHECK_FAILS(open_stream("val.bin", GPT2, (llmc_stream_options){.length = 32768}),
-                LLMC_ERROR_DATA, "val.bin: has 32768 tokens, and needs at least 32769");
+    CHECK_OK(open_stream("val.bin", GPT2, (llmc_stream_options){.length = 32768}));
+    CHECK_OK(read_batch(0, 1));
+    CHECK(epoch_sequences() == 1 && counts_targets(0, 32767) && put_shard("val.bin", 2, 0, 1));
+    CHECK_FAILS(open_stream("val.bin", GPT2, options), LLMC_ERROR_DATA, "val.bin: has 1 tokens");
     return true;
 }
 
@@ -146,6 +151,7 @@ static bool ids_are_checked_against_the_vocabulary(void) {
     CHECK_OK(open_stream("wide", LLAMA3 - 1, options));
     CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA, "b.bin: the token at offset 3 has id 128255");
     CHECK(put_shard("wide/a.bin", 4, 0x80000001, 5));
+    CHECK_OK(open_stream("wide", LLAMA3, options));
     CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA,
                 "a.bin: the token at offset 0 has id 2147483649");
     return true;
@@ -175,8 +181,6 @@ static bool bad_shards_are_named(void) {
         CHECK_FAILS(open_corpus("bad.bin", GPT2), LLMC_ERROR_DATA, CASES[i].message);
     }
     CHECK_FAILS(open_corpus("none_*.bin", GPT2), LLMC_ERROR_FILE, "none_*.bin: matches no files");
-    CHECK(put_shard("set/s_train_1.bin", 2, 0, 9) && put_shard("set/s_val_0.bin", 2, 0, 9));
-    CHECK_FAILS(open_corpus("set", GPT2), LLMC_ERROR_ARGUMENT, "both training and validation");
     return true;
 }
 
@@ -191,60 +195,211 @@ static bool documents_start_at_the_delimiter(void) {
     return true;
 }
 
-static bool the_held_out_slice_is_never_trained_on(void) {
-    CHECK(put_shard("all.bin", 2, 0, 2000));
-    CHECK_OK(open_corpus("all.bin", GPT2));
+// Adds `weight` to seen[id] for each target in an epoch of the corpus.
+static bool tally_targets(llmc_corpus *of, llmc_stream_options options, int weight, int *seen) {
+    llmc_stream_close(stream);
+    CHECK_OK(llmc_stream_open(of, &options, &stream, &error));
+    CHECK_OK(read_batch(0, epoch_sequences()));
+    for (int64_t i = 0; i < batch.sequences * batch.length; i++) {
+        if (batch.targets[i] == LLMC_IGNORE_INDEX) continue;
+        CHECK(batch.targets[i] == batch.tokens[i] + 1); // no sequence jumps a gap
+        seen[batch.targets[i]] += weight;
+    }
+    return true;
+}
+
+enum { TRAINED = 1, HELD_OUT = 100 };
+
+// Leaves in `seen` what became of each id, in shards whose ids count up from 0.
+static bool split_and_tally(const char *pattern, int64_t length, int *seen) {
     llmc_corpus *held_out;
-    CHECK_OK(llmc_corpus_hold_out(corpus, &held_out, &error));
-    CHECK_OK(llmc_stream_open(corpus, &(llmc_stream_options){.length = 9}, &stream, &error));
-    CHECK_OK(read_batch(0, 500));
-    for (int i = 0; i < 500 * 9; i++) CHECK(batch.targets[i] < 1900);
-    close_stream();
-    corpus = held_out;
-    llmc_stream_options options = {LLMC_ORDER_GROUPED, .length = 128};
-    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
-    CHECK_OK(read_batch(0, 1));
-    return batch.tokens[0] == 1900 && counts_targets(0, 99);
+    CHECK_OK(open_corpus(pattern, GPT2));
+    CHECK_OK(llmc_corpus_hold_out(corpus, length, &held_out, &error));
+    CHECK(held_out);
+    bool tallied =
+        tally_targets(corpus, (llmc_stream_options){.length = length}, TRAINED, seen) &&
+        tally_targets(held_out, (llmc_stream_options){LLMC_ORDER_WHOLE, .length = length}, HELD_OUT,
+                      seen);
+    llmc_corpus_close(held_out);
+    return tallied;
+}
+
+static bool each_target_is_trained_on_or_held_out_once(void) {
+    static const int64_t LENGTHS[] = {1, 7, 99, 100, 101, 1000, 5000};
+    CHECK(put_shard("all.bin", 2, 0, 2000));
+    for (size_t i = 0; i < LLMC_COUNT(LENGTHS); i++) {
+        int seen[2000] = {0}, held_out = 0;
+        CHECK(split_and_tally("all.bin", LENGTHS[i], seen));
+        for (int id = 1; id < 2000; id++) {
+            CHECK(seen[id] == TRAINED || seen[id] == HELD_OUT);
+            held_out += seen[id] == HELD_OUT;
+        }
+        CHECK(held_out > 90 && held_out <= 100);
+        CHECK(llmc_corpus_describe(corpus).tokens == 2000 - held_out);
+    }
+    return true;
+}
+
+static bool the_hold_out_is_even_and_keeps_to_its_cap(void) {
+    static int seen[40001];
+    int tenths[10] = {0}, first_tenths = 0;
+    CHECK(put_shard("all.bin", 2, 0, 40001) && split_and_tally("all.bin", 10, seen));
+    for (int id = 1; id <= 40000; id++) tenths[(id - 1) / 4000] += seen[id] == HELD_OUT;
+    for (int i = 0; i < 10; i++) CHECK(tenths[i] == 200);
+    // A validation that stops early still sees all parts of the corpus.
+    for (int64_t row = 0; row < 60; row++) first_tenths |= 1 << batch.tokens[10 * row] / 4000;
+    CHECK(first_tenths == 1023);
+
+    const int32_t count = 300000000;
+    CHECK(put_shard("big.bin", 2, 0, 0) && overwrite("big.bin", 8, &count, 4));
+    CHECK(truncate("big.bin", 1024 + 2L * count) == 0);
+    llmc_corpus *held_out;
+    CHECK_OK(open_corpus("big.bin", GPT2));
+    CHECK_OK(llmc_corpus_hold_out(corpus, 1024, &held_out, &error));
+    int64_t tokens = llmc_corpus_describe(held_out).tokens;
+    llmc_corpus_close(held_out);
+    return tokens == 1 << 20;
+}
+
+// Wherever a small file lies, most of it is trained on.
+static bool no_file_is_lost_to_the_hold_out(void) {
+    for (int32_t at = 1; at < 390; at += 5) {
+        int seen[401] = {0}, trained = 0;
+        CHECK(put_shard("small/a.bin", 2, 0, at) && put_shard("small/b.bin", 2, (uint32_t)at, 8) &&
+              put_shard("small/c.bin", 2, (uint32_t)at + 8, 393 - at));
+        CHECK(split_and_tally("small", 10, seen));
+        for (int id = at; id < at + 8; id++) trained += seen[id] == TRAINED;
+        CHECK(trained >= 4);
+    }
+    return true;
 }
 
 static llmc_status compare(const char *pattern, const char *fingerprint) {
-    LLMC_TRY(open_corpus(pattern, GPT2));
+    close_stream();
+    llmc_corpus_options options = {.vocabulary = GPT2,
+                                   .is_format_1 = llmc_is_format_1(fingerprint)};
+    LLMC_TRY(llmc_corpus_open(pattern, &options, &corpus, &error));
     return llmc_corpus_compare(corpus, fingerprint, &error);
 }
 
-static bool changed_data_is_named(void) {
-    // Checkpoints hold fingerprints, so this one must stay valid.
-    static const char SAVED[] = "1 86\n"
-                                "4de583289f1ec740 33 a.bin\n"
-                                "85f3963a237d6367 33 b.bin\n"
-                                "1255c503940362f6 20 c.bin\n";
+// Checkpoints hold fingerprints, so these must stay valid.
+static const char FORMAT_1[] = "1 82\n"
+                               "4de583289f1ec740 33 a.bin\n"
+                               "85f3963a237d6367 33 b.bin\n"
+                               "1255c503940362f6 20 c.bin\n";
+static const char FORMAT_2[] = "2 4\n"
+                               "636b0f36bf75991f 33 a.bin\n"
+                               "83ffb5dc518368b4 33 b.bin\n"
+                               "31791f06646897c9 20 c.bin\n";
+
+static bool names_each_change(const char *saved) {
+    CHECK_OK(llmc_remove("moved", &error));
     CHECK(put_unequal_shards() && rename("abc", "moved") == 0);
-    CHECK_OK(compare("moved", SAVED));
-    llmc_corpus *held_out;
-    CHECK_OK(llmc_corpus_hold_out(corpus, &held_out, &error));
-    llmc_corpus_close(held_out);
-    CHECK_FAILS(llmc_corpus_compare(corpus, SAVED, &error), LLMC_ERROR_DATA, "so give -j");
-    CHECK_FAILS(compare("moved/[ab].bin", SAVED), LLMC_ERROR_DATA, "c.bin is gone");
-    CHECK_FAILS(compare("moved/[ac].bin", SAVED), LLMC_ERROR_DATA, "c.bin is where b.bin was");
+    CHECK_OK(compare("moved", saved));
+    CHECK_FAILS(compare("moved/[ab].bin", saved), LLMC_ERROR_DATA, "c.bin is gone");
+    CHECK_FAILS(compare("moved/[ac].bin", saved), LLMC_ERROR_DATA, "c.bin is where b.bin was");
     CHECK(put_shard("moved/d.bin", 2, 0, 1));
-    CHECK_FAILS(compare("moved", SAVED), LLMC_ERROR_DATA, "moved/d.bin is new");
+    CHECK_FAILS(compare("moved", saved), LLMC_ERROR_DATA, "moved/d.bin is new");
     CHECK(put_shard("moved/c.bin", 2, 2000, 21));
-    CHECK_FAILS(compare("moved", SAVED), LLMC_ERROR_DATA, "c.bin had 20 tokens, and now has 21");
+    CHECK_FAILS(compare("moved", saved), LLMC_ERROR_DATA, "c.bin had 20 tokens, and now has 21");
     CHECK(overwrite("moved/b.bin", 1050, "x", 1));
-    CHECK_FAILS(compare("moved", SAVED), LLMC_ERROR_DATA, "b.bin holds other tokens");
+    CHECK_FAILS(compare("moved", saved), LLMC_ERROR_DATA, "b.bin holds other tokens");
     CHECK_FAILS(compare("moved", ""), LLMC_ERROR_DATA, "unknown form");
     return true;
 }
 
+static bool changed_data_is_named(void) {
+    CHECK(names_each_change(FORMAT_1) && names_each_change(FORMAT_2));
+    // One token, far from those that a sample would read.
+    char *saved;
+    CHECK(put_shard("long.bin", 4, 0, 1000000));
+    CHECK_OK(open_corpus("long.bin", GPT2));
+    CHECK_OK(llmc_corpus_fingerprint(corpus, &saved, &error));
+    bool is_seen = overwrite("long.bin", 100000, "x", 1) && compare("long.bin", saved) != LLMC_OK;
+    free(saved);
+    return is_seen && strstr(error.message, "holds other tokens");
+}
+
+static bool many_files_have_a_short_fingerprint(void) {
+    char path[32], *saved;
+    CHECK(put_shard("links/0000.bin", 2, 0, 2));
+    for (int i = 1; i < 5000; i++) {
+        snprintf(path, sizeof path, "links/%04d.bin", i);
+        CHECK(link("links/0000.bin", path) == 0);
+    }
+    CHECK_OK(open_corpus("links", GPT2));
+    CHECK_OK(llmc_corpus_fingerprint(corpus, &saved, &error));
+    bool is_seen = !strstr(saved, "4096.bin") && compare("links", saved) == LLMC_OK &&
+                   unlink(path) == 0 && put_shard(path, 2, 1, 2) &&
+                   compare("links", saved) != LLMC_OK;
+    free(saved);
+    return is_seen && strstr(error.message, "4095.bin, with the files after it, holds other");
+}
+
+// Splits and orders as a resumed run does, and gives the same fingerprint back.
+static bool resumes_into(const char *saved, int64_t sequences, const int32_t *firsts) {
+    llmc_corpus *held_out;
+    char *again;
+    CHECK(put_unequal_shards());
+    CHECK_OK(compare("abc", saved));
+    CHECK_OK(llmc_corpus_split_as_before(corpus, saved, &held_out, &error));
+    int64_t held_tokens = llmc_corpus_describe(held_out).tokens;
+    llmc_corpus_close(held_out);
+    CHECK_OK(llmc_corpus_fingerprint(corpus, &again, &error));
+    bool is_same = strcmp(again, saved) == 0;
+    free(again);
+    llmc_stream_options options = {.length = 4, .seed = 42};
+    CHECK_OK(llmc_stream_open(corpus, &options, &stream, &error));
+    CHECK_OK(read_batch(0, 8));
+    for (int row = 0; row < 8; row++) CHECK(batch.tokens[4 * row] == firsts[row]);
+    return is_same && held_tokens == 4 && epoch_sequences() == sequences;
+}
+
+static bool saved_runs_keep_their_split_and_order(void) {
+    return resumes_into(FORMAT_1, 20, (int32_t[]){20, 8, 1007, 16, 28, 2006, 1011, 4}) &&
+           resumes_into(FORMAT_2, 21, (int32_t[]){24, 12, 1011, 20, 32, 2010, 1015, 8});
+}
+
+static bool set_time(const char *path, time_t seconds) {
+    return utimensat(AT_FDCWD, path, (struct timespec[]){{seconds, 0}, {seconds, 0}}, 0) == 0;
+}
+
+static bool a_shard_that_changes_is_not_read(void) {
+    CHECK(put_shard("live.bin", 2, 0, 100) && set_time("live.bin", 1));
+    CHECK_OK(open_stream("live.bin", GPT2, (llmc_stream_options){.length = 4}));
+    CHECK(set_time("live.bin", 2));
+    CHECK_OK(read_batch(0, 1));
+    CHECK(put_shard("live.bin", 2, 0, 100));
+    CHECK_OK(read_batch(0, 1));
+    CHECK(overwrite("live.bin", 1100, "x", 1) && set_time("live.bin", 3));
+    CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA, "live.bin: has changed");
+    CHECK(put_shard("live.bin", 2, 0, 3));
+    CHECK_FAILS(read_batch(0, 1), LLMC_ERROR_DATA, "live.bin: has changed");
+    return true;
+}
+
+// As llmc 0.1 wrote the row {"prompt": "ab", "completion": "C"}.
+static bool shards_of_examples_with_no_record_open(void) {
+    static const uint32_t SHARD[260] = {0x58454c4c, 1, 4, [256] = 0xc0000061, 0x40000062, 'C', 256};
+    CHECK(put_bytes("old_000000.bin", SHARD, sizeof SHARD));
+    CHECK_OK(open_stream("old_000000.bin", GPT2, (llmc_stream_options){.length = 3}));
+    CHECK_OK(read_batch(0, 1));
+    return llmc_corpus_describe(corpus).examples == 1 && batch.tokens[0] == 'a' &&
+           memcmp(batch.targets, (int32_t[]){LLMC_IGNORE_INDEX, 'C', 256}, 12) == 0;
+}
+
 static int tests(void) {
     int failed = RUN(a_shard_over_two_gib_opens_in_little_memory);
-    failed += RUN(grouped_order_is_that_of_llm_c) + RUN(a_shard_one_token_short_of_a_batch_works) +
-              RUN(each_epoch_is_a_new_permutation) +
-              RUN(unequal_shards_resume_anywhere_with_any_batch) +
-              RUN(tiny_shards_outnumber_the_open_file_limit) +
-              RUN(ids_are_checked_against_the_vocabulary) + RUN(bad_shards_are_named) +
-              RUN(documents_start_at_the_delimiter) + RUN(the_held_out_slice_is_never_trained_on) +
-              RUN(changed_data_is_named);
+    failed +=
+        RUN(grouped_order_is_that_of_llm_c) + RUN(a_shard_one_token_short_of_a_batch_works) +
+        RUN(each_epoch_is_a_new_permutation) + RUN(unequal_shards_resume_anywhere_with_any_batch) +
+        RUN(tiny_shards_outnumber_the_open_file_limit) +
+        RUN(ids_are_checked_against_the_vocabulary) + RUN(bad_shards_are_named) +
+        RUN(documents_start_at_the_delimiter) + RUN(each_target_is_trained_on_or_held_out_once) +
+        RUN(the_hold_out_is_even_and_keeps_to_its_cap) + RUN(no_file_is_lost_to_the_hold_out) +
+        RUN(changed_data_is_named) + RUN(many_files_have_a_short_fingerprint) +
+        RUN(saved_runs_keep_their_split_and_order) + RUN(a_shard_that_changes_is_not_read) +
+        RUN(shards_of_examples_with_no_record_open);
     close_stream();
     return failed;
 }

@@ -10,10 +10,12 @@
 #include "llmc/cli/commands.h"
 #include "llmc/cli/options.h"
 #include "llmc/cli/output.h"
+#include "llmc/cli/process.h"
 #include "llmc/data/store.h"
+#include "llmc/text/input.h"
 
 typedef struct settings {
-    const char *tokenizer, *out;
+    const char *tokenizer, *out, *encoding;
     bool ids, decode;
     int64_t shard_tokens;
 } settings;
@@ -21,6 +23,8 @@ typedef struct settings {
 static const llmc_option OPTIONS[] = {
     {NULL, "--tokenizer", LLMC_TEXT(settings, tokenizer, "PATH"), NULL,
      "a tokenizer.json, a model's folder or a hub name; without it, each byte is a token"},
+    {NULL, "--encoding", LLMC_TEXT(settings, encoding, "NAME"), NULL,
+     "of text and rows, as iconv names it (default UTF-8)"},
     {"-o", "--out", LLMC_TEXT(settings, out, "PREFIX"), NULL,
      "write the shards PREFIX_000000.bin and on, in place of any that exist"},
     {NULL, "--shard-tokens", LLMC_INTEGER(settings, shard_tokens, 1, INT32_MAX), "100000000",
@@ -47,7 +51,8 @@ static llmc_status check_output(llmc_error *error) {
 static llmc_status print_ids(void *user, const llmc_token_run *run, llmc_error *error) {
     bool *has_printed = user;
     for (int64_t i = 0; i < run->count; i++) {
-        char text[16], *end = text + sizeof text, *at = end; // printf would be the slowest part
+        // The digits, from the last to the first. printf would take longer than tokenizing.
+        char text[16], *end = text + sizeof text, *at = end;
         for (int32_t id = run->ids[i]; id > 0 || at == end; id /= 10) *--at = (char)('0' + id % 10);
         if (*has_printed) *--at = i == 0 && run->starts_document ? '\n' : ' ';
         while (at < end) putchar_unlocked(*at++);
@@ -69,15 +74,15 @@ static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc
                                 llmc_error *error) {
     LLMC_REQUIRE(*llmc_path_name(s->out), error,
                  "--out %s: a prefix ends in a name, such as --out %strain", s->out, s->out);
-    bool is_narrow = llmc_tokenizer_describe(job.tokenizer)->vocabulary <= UINT16_MAX + 1;
-    llmc_shard_writer writer = {.prefix = s->out,
-                                .shard_tokens = s->shard_tokens,
-                                .kind = is_narrow ? LLMC_SHARD_16 : LLMC_SHARD_32};
+    static llmc_shard_writer writer;
+    llmc_abandon_on_signal(&writer.staging);
     job.sink = llmc_shard_write;
     job.sink_user = &writer;
     job.progress = llmc_show_text_progress;
     job.progress_user = &(time_t){time(NULL)};
-    llmc_status status = llmc_tokenize_files(&job, files->paths, files->count, error);
+    llmc_status status =
+        llmc_shard_writer_open(&writer, s->out, s->shard_tokens, job.tokenizer, files, error);
+    if (status == LLMC_OK) status = llmc_tokenize_files(&job, files->paths, files->count, error);
     LLMC_TRY(llmc_shard_writer_finish(&writer, status, error));
     llmc_print_escaped(stdout, "%" PRId64 " tokens in %" PRId64 " shard%s: %s_*.bin\n",
                        writer.tokens, writer.shards, writer.shards == 1 ? "" : "s", s->out);
@@ -87,10 +92,12 @@ static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc
 static llmc_status add_input(llmc_paths *files, const char *pattern, llmc_error *error) {
     int64_t first = files->count;
     LLMC_TRY(llmc_paths_add(files, pattern, LLMC_FOLDER_TEXT, error));
-    for (int64_t i = first, tokens; i < files->count; i++) {
-        llmc_shard_kind kind;
-        llmc_shard_inspect(files->paths[i], &kind, &tokens, NULL);
-        LLMC_REQUIRE(kind == LLMC_NOT_A_SHARD, error,
+    LLMC_TRY(llmc_refuse_tables(pattern, files->paths + first, files->count - first, error));
+    for (int64_t i = first; i < files->count; i++) {
+        llmc_shard shard;
+        llmc_shard_header header;
+        llmc_shard_inspect(files->paths[i], &shard, &header, NULL);
+        LLMC_REQUIRE(shard.kind == LLMC_NOT_A_SHARD, error,
                      "%s: is already a token shard; --decode prints its text", files->paths[i]);
     }
     return LLMC_OK;
@@ -104,7 +111,7 @@ static llmc_status encode(const settings *s, const llmc_tokenizer *tokenizer,
         status = add_input(&files, arguments->operands[i], error);
     }
     llmc_error warning = {{0}};
-    llmc_text_job job = {.tokenizer = tokenizer, .warning = &warning};
+    llmc_text_job job = {.tokenizer = tokenizer, .warning = &warning, .encoding = s->encoding};
     if (status == LLMC_OK) {
         status = s->ids ? list_ids(job, &files, error) : write_shards(s, job, &files, error);
     }

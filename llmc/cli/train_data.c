@@ -81,7 +81,8 @@ llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(job->flags.is_demo ? open_demo_text(job, error) : open_named_corpora(job, error));
     LLMC_TRY(llmc_open_default_tokenizer(&job->inputs, error));
     if (!job->validation_corpus && !job->flags.overfit) {
-        LLMC_TRY(llmc_corpus_hold_out(job->train_corpus, &job->validation_corpus, error));
+        LLMC_TRY(llmc_corpus_hold_out(job->train_corpus, job->budget.options.length,
+                                      &job->validation_corpus, error));
     }
     LLMC_TRY(open_training_stream(job, error));
     LLMC_TRY(open_validation_stream(job, error));

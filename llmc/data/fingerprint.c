@@ -1,5 +1,6 @@
-// A fingerprint's first line is "1 TOKENS": the version, and the corpus's size after any holding
-// out. Each file then has a line "HASH TOKENS NAME". Checkpoints hold these: they must not change.
+// A fingerprint's first line is "2 LENGTH": the version, and the length that the corpus was split
+// by, or 0. In version 1 it is "1 TOKENS", with the tokens that were not held out. Each file then
+// has a line "HASH TOKENS NAME". Checkpoints hold these: they must not change.
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,27 +8,11 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/base/utf8.h"
+#include "llmc/data/format1.h"
 #include "llmc/data/store.h"
 
-// A large shard is sampled, so that starting takes the same time whatever the shards' size.
-enum { WHOLLY_HASHED_BLOCKS = 128, SAMPLED_BLOCKS = 16 };
-
-static llmc_status hash_part(const llmc_store *store, const llmc_part *part, uint64_t *hash,
-                             llmc_error *error) {
-    *hash = part->spooled_hash;
-    if (part->kind == LLMC_NOT_A_SHARD) return LLMC_OK;
-    int64_t blocks = llmc_ceil_div(part->tokens, LLMC_SCAN_WORDS);
-    bool sampled = blocks > WHOLLY_HASHED_BLOCKS;
-    uint32_t words[LLMC_SCAN_WORDS], bits = part->has_examples ? UINT32_MAX : LLMC_WORD_ID;
-    for (int64_t i = 0; i < (sampled ? SAMPLED_BLOCKS : blocks); i++) {
-        int64_t first = sampled ? (part->tokens - LLMC_SCAN_WORDS) * i / (SAMPLED_BLOCKS - 1)
-                                : i * LLMC_SCAN_WORDS;
-        int64_t count = llmc_min(LLMC_SCAN_WORDS, part->tokens - first);
-        LLMC_TRY(llmc_store_read(store, part->start + first, count, words, error));
-        for (int64_t j = 0; j < count; j++) *hash = llmc_hash_word(*hash, words[j] & bits);
-    }
-    return LLMC_OK;
-}
+// The last line stands for all the files that are left, so that a checkpoint stays small.
+enum { MAX_LINES = 4096 };
 
 static void write_name(llmc_buffer *out, const char *name) {
     for (size_t left = strlen(name), bytes; left > 0; left -= bytes, name += bytes) {
@@ -40,12 +25,19 @@ static void write_name(llmc_buffer *out, const char *name) {
 
 static llmc_status write_lines(const llmc_corpus *corpus, llmc_buffer *out, llmc_error *error) {
     const llmc_store *store = corpus->store;
-    llmc_buffer_printf(out, "1 %" PRId64 "\n", corpus->tokens);
-    for (const llmc_part *part = store->parts; part < store->parts + store->part_count; part++) {
-        uint64_t hash;
-        LLMC_TRY(hash_part(store, part, &hash, error));
-        llmc_buffer_printf(out, "%016" PRIx64 " %" PRId64 " ", hash, part->tokens);
-        write_name(out, llmc_path_name(part->path));
+    int64_t lines = store->is_format_1 ? store->part_count : llmc_min(store->part_count, MAX_LINES);
+    llmc_buffer_printf(out, "%d %" PRId64 "\n", store->is_format_1 ? 1 : 2,
+                       store->is_format_1 ? corpus->tokens : corpus->split_length);
+    for (int64_t i = 0; i < lines; i++) {
+        const llmc_part *part = &store->parts[i];
+        uint64_t hash = part->hash;
+        int64_t tokens = part->tokens, end = i + 1 < lines ? i + 1 : store->part_count;
+        for (int64_t j = i + 1; j < end; j++) {
+            hash = llmc_hash_word(hash, store->parts[j].hash);
+            tokens += store->parts[j].tokens;
+        }
+        llmc_buffer_printf(out, "%016" PRIx64 " %" PRId64 " ", hash, tokens);
+        write_name(out, llmc_path_name(part->shard.path));
     }
     return llmc_buffer_status(out, error);
 }
@@ -95,38 +87,43 @@ static llmc_status compare_file(const char *path, line now, line then, llmc_erro
                      then.tokens, now.tokens);
 }
 
-static llmc_status compare_lines(const llmc_corpus *corpus, const char *ours, const char *theirs,
+static llmc_status compare_lines(const llmc_store *store, const char *ours, const char *theirs,
                                  llmc_error *error) {
-    const llmc_store *store = corpus->store;
-    line head = {0}, now = {0}, then = {0};
+    line now = {0}, then = {0};
     next_line(&ours, &now);
-    if (!next_line(&theirs, &head) || head.hash != 1) {
+    if (!next_line(&theirs, &then) || then.hash != now.hash || then.tokens < 0 ||
+        then.tokens > (store->is_format_1 ? INT64_MAX : INT32_MAX)) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: its saved fingerprint has an unknown form",
                          store->name);
     }
-    for (const llmc_part *part = store->parts; next_line(&ours, &now); part++) {
+    for (int64_t i = 0; next_line(&ours, &now); i++) {
+        bool has_more = !*ours && i + 1 < store->part_count;
+        char files[LLMC_PATH_BYTES];
+        LLMC_TRY(llmc_path_format(files, error, "%s%s", store->parts[i].shard.path,
+                                  has_more ? ", with the files after it," : ""));
         if (!next_line(&theirs, &then)) {
-            return LLMC_FAIL(error, LLMC_ERROR_DATA, "the data has changed: %s is new", part->path);
+            return LLMC_FAIL(error, LLMC_ERROR_DATA, "the data has changed: %s is new", files);
         }
-        LLMC_TRY(compare_file(part->path, now, then, error));
+        LLMC_TRY(compare_file(files, now, then, error));
     }
-    if (next_line(&theirs, &then)) {
-        return LLMC_FAIL(error, LLMC_ERROR_DATA, "the data has changed: %.*s is gone from %s",
-                         then.name_length, then.name, store->name);
-    }
-    if (head.tokens == corpus->tokens) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                     "the data has changed: a slice of %s was %sheld out for validation before, "
-                     "so %s -j",
-                     store->name, head.tokens < corpus->tokens ? "" : "not ",
-                     head.tokens < corpus->tokens ? "leave out" : "give");
+    if (!next_line(&theirs, &then)) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "the data has changed: %.*s is gone from %s",
+                     then.name_length, then.name, store->name);
 }
 
 llmc_status llmc_corpus_compare(const llmc_corpus *corpus, const char *fingerprint,
                                 llmc_error *error) {
     char *ours;
     LLMC_TRY(llmc_corpus_fingerprint(corpus, &ours, error));
-    llmc_status status = compare_lines(corpus, ours, fingerprint, error);
+    llmc_status status = compare_lines(corpus->store, ours, fingerprint, error);
     free(ours);
     return status;
+}
+
+llmc_status llmc_corpus_split_as_before(llmc_corpus *corpus, const char *fingerprint,
+                                        llmc_corpus **held_out, llmc_error *error) {
+    *held_out = NULL;
+    int64_t number = strtoll(fingerprint + 1, NULL, 10); // after the version
+    if (corpus->store->is_format_1) return llmc_format_1_split(corpus, number, held_out, error);
+    return number > 0 ? llmc_corpus_hold_out(corpus, number, held_out, error) : LLMC_OK;
 }

@@ -50,12 +50,12 @@ static llmc_status add_word(packer *p, int64_t place, uint32_t word, llmc_error 
 
 llmc_status llmc_pack(llmc_packing *packing, const llmc_corpus *corpus, int64_t length,
                       llmc_error *error) {
-    packer p = {packing, length, .sequence = corpus->first, .document = corpus->first};
-    int64_t end = corpus->first + corpus->tokens;
+    packer p = {.packing = packing, .length = length};
+    int64_t end = corpus->tokens;
     uint32_t words[LLMC_SCAN_WORDS];
-    for (int64_t first = corpus->first; first < end; first += LLMC_SCAN_WORDS) {
+    for (int64_t first = 0; first < end; first += LLMC_SCAN_WORDS) {
         int64_t count = llmc_min(LLMC_SCAN_WORDS, end - first);
-        LLMC_TRY(llmc_store_read(corpus->store, first, count, words, error));
+        LLMC_TRY(llmc_corpus_read(corpus, first, count, words, error));
         for (int64_t i = 0; i < count; i++) LLMC_TRY(add_word(&p, first + i, words[i], error));
     }
     return close_sequence(&p, end, p.earlier_targets + p.document_targets, error);

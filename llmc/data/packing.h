@@ -6,7 +6,7 @@
 
 // The words of one sequence: up to its length, and one more for the last target.
 typedef struct llmc_span {
-    int64_t first; // in the store
+    int64_t first; // among the corpus's words; for plain text, a place in the store
     int32_t words, targets;
 } llmc_span;
 

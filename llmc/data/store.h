@@ -3,45 +3,89 @@
 #define LLMC_DATA_STORE_H
 
 #include "llmc/data/corpus.h"
-#include "llmc/data/paths.h"
 #include "llmc/data/shard.h"
 #include "llmc/data/spool.h"
 
+// ---- The store: the words of all the files, end to end. An offset in it is a "place".
+
 // One file's tokens.
 typedef struct llmc_part {
-    const char *path;
-    llmc_shard_kind kind; // LLMC_NOT_A_SHARD: its words are in the spool, from `spooled_at`
+    llmc_shard shard; // LLMC_NOT_A_SHARD: its words are in the spool, from `spooled_at`
     int64_t start, tokens, spooled_at;
-    uint64_t spooled_hash;
+    uint64_t hash;
     bool has_examples;
     int32_t delimiter; // marks the documents of a part with no examples; -1 if unknown
 } llmc_part;
 
-// What a corpus shares with the slice that is held out of it.
+// The tokenizer that some file's tokens came from, as a shard records it.
+typedef struct llmc_tokenizer_record {
+    const char *path; // of that file; NULL if no file has a record
+    int64_t vocabulary;
+    uint64_t hash;
+} llmc_tokenizer_record;
+
+// What a corpus shares with the one that is held out of it.
 typedef struct llmc_store {
     int users;
     char *name;
     llmc_paths files;
     llmc_part *parts; // one for each file
     int64_t part_count, tokens, vocabulary;
+    int64_t documents, longest_example; // counted only if it has examples
+    llmc_tokenizer_record tokenizer;
     llmc_spool spool;
-    bool has_text, has_examples;
+    bool has_text, has_examples, is_format_1;
     llmc_error warning;
 } llmc_store;
 
-struct llmc_corpus {
-    llmc_store *store;
-    int64_t first, tokens; // its slice of the store
-};
-
 enum { LLMC_SCAN_WORDS = 4096 }; // a block to read on the stack
 
-// Words as in shard.h, with their ids checked. Places count from the start of the store.
+const llmc_part *llmc_part_at(const llmc_store *store, int64_t place);
+// Words as in shard.h, with their ids checked.
 llmc_status llmc_store_read(const llmc_store *store, int64_t first, int64_t count, uint32_t *words,
                             llmc_error *error);
+// A hash of all of a small shard's words, or of 16 blocks of a large one's.
+llmc_status llmc_sample_shard(const llmc_store *store, const llmc_part *part, uint64_t *hash,
+                              llmc_error *error);
 
-static inline uint64_t llmc_hash_word(uint64_t hash, uint32_t word) {
-    return ((hash << 23 | hash >> 41) + word + 1) * 0x9e3779b97f4a7c15u;
+typedef struct llmc_document {
+    int64_t first, tokens;
+    bool is_example; // it starts with a prompt
+} llmc_document;
+
+typedef void llmc_document_visitor(void *user, llmc_document document);
+llmc_status llmc_visit_documents(const llmc_store *store, llmc_document_visitor *visit, void *user,
+                                 llmc_error *error);
+
+// ---- A corpus: some ranges of a store
+
+typedef struct llmc_range {
+    int64_t first, tokens; // in the store
+    int64_t start;         // the sum over the ranges before: of tokens, or in a stream of sequences
+} llmc_range;
+
+// In plain text, a range shares its last token with the range that follows it in the store: it is
+// the last target of one, and the first input of the other.
+struct llmc_corpus {
+    llmc_store *store;
+    llmc_buffer ranges; // of llmc_range, in order
+    int64_t tokens, examples;
+    int64_t split_length; // what llmc_corpus_hold_out was given; 0 if nothing is held out
+    bool is_held_out;
+};
+
+static inline int64_t llmc_range_count(const llmc_buffer *ranges) {
+    return (int64_t)(ranges->size / sizeof(llmc_range));
 }
+
+// Appends the store's words [first, end), if there are any.
+void llmc_add_range(llmc_buffer *ranges, int64_t first, int64_t end);
+// The last range whose `start` is at most `offset`.
+const llmc_range *llmc_range_at(const llmc_buffer *ranges, int64_t offset);
+// Words [first, first + count) of the corpus's ranges, end to end.
+llmc_status llmc_corpus_read(const llmc_corpus *corpus, int64_t first, int64_t count,
+                             uint32_t *words, llmc_error *error);
+// An empty corpus on the same store, to hold out; NULL when out of memory.
+llmc_corpus *llmc_corpus_create_held_out(const llmc_corpus *corpus);
 
 #endif

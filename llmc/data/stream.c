@@ -10,17 +10,17 @@
 enum { FEISTEL_ROUNDS = 6, LONGEST_SEQUENCE = 1 << 30 };
 
 struct llmc_stream {
+    const llmc_corpus *corpus;
     const llmc_store *store;
-    int64_t first, tokens; // of the corpus
     llmc_stream_options options;
     int64_t epoch_sequences;
     llmc_packing packing;     // of examples
-    int64_t *part_sequences;  // in llm.c's order, how many come before each part; otherwise NULL
+    llmc_buffer ranges;       // of plain text: llmc_range, each cut into sequences by itself
     llmc_buffer words, batch; // one sequence as it is stored, and the batch's three arrays
 };
 
-// A keyed bijection of [0, count): a Feistel network over enough bits, applied until it lands
-// there.
+// A permutation of [0, count) that needs no table: a Feistel network over enough bits, with cycle
+// walking until the result is in range.
 static int64_t permute(uint64_t key, int64_t index, int64_t count) {
     int half = 2;
     while ((int64_t)1 << 2 * half < count) half++;
@@ -34,78 +34,90 @@ static int64_t permute(uint64_t key, int64_t index, int64_t count) {
     return (int64_t)value;
 }
 
-static int64_t grouped_start(const llmc_stream *stream, int64_t index) {
-    int64_t part = 0;
-    for (int64_t count = stream->store->part_count; count > 1; count -= count / 2) {
-        if (stream->part_sequences[part + count / 2] <= index) part += count / 2;
+// The position within an epoch of the stream's `sequence`.
+static int64_t index_of(const llmc_stream *stream, int64_t sequence) {
+    int64_t count = stream->epoch_sequences, index = sequence % count;
+    if (stream->options.order != LLMC_ORDER_SHUFFLED) {
+        return stream->corpus->is_held_out ? permute(0, index, count) : index;
     }
-    return stream->store->parts[part].start +
-           (index - stream->part_sequences[part]) * stream->options.length;
+    uint64_t key = llmc_random(stream->options.seed, LLMC_KEY_DATA_ORDER);
+    return permute(llmc_random(key, (uint64_t)(sequence / count)), index, count);
 }
 
 static llmc_status find_span(const llmc_stream *stream, int64_t sequence, llmc_span *span,
                              llmc_error *error) {
-    int64_t index = sequence % stream->epoch_sequences, length = stream->options.length;
-    if (stream->options.order == LLMC_ORDER_SHUFFLED) {
-        uint64_t key = llmc_random(stream->options.seed, LLMC_KEY_DATA_ORDER);
-        uint64_t epoch = (uint64_t)(sequence / stream->epoch_sequences);
-        index = permute(llmc_random(key, epoch), index, stream->epoch_sequences);
-    }
+    int64_t index = index_of(stream, sequence), length = stream->options.length;
     if (stream->store->has_examples) {
         return llmc_spool_read(&stream->packing.spans, (uint64_t)index * sizeof *span, span,
                                sizeof *span, error);
     }
-    span->first =
-        stream->part_sequences ? grouped_start(stream, index) : stream->first + index * length;
-    span->words = (int32_t)llmc_min(length + 1, stream->first + stream->tokens - span->first);
+    const llmc_range *range = llmc_range_at(&stream->ranges, index);
+    int64_t offset = (index - range->start) * length;
+    span->first = range->first + offset;
+    span->words = (int32_t)llmc_min(length + 1, range->tokens - offset);
     span->targets = span->words - 1;
     return LLMC_OK;
+}
+
+static llmc_status read_span(const llmc_stream *stream, llmc_span span, uint32_t *words,
+                             llmc_error *error) {
+    if (stream->store->has_examples) {
+        return llmc_corpus_read(stream->corpus, span.first, span.words, words, error);
+    }
+    return llmc_store_read(stream->store, span.first, span.words, words, error);
 }
 
 // Whether llm.c would read this corpus: whole shards, each with at least one group.
 static bool suits_grouping(const llmc_stream *stream) {
     const llmc_store *store = stream->store;
-    bool suits = !store->has_text && stream->tokens == store->tokens;
-    for (int64_t i = 0; i < store->part_count && suits; i++) {
-        suits = (store->parts[i].tokens - 1) / stream->options.length >= stream->options.group;
-    }
-    return suits;
-}
-
-static llmc_status index_groups(llmc_stream *stream, llmc_error *error) {
-    const llmc_store *store = stream->store;
-    stream->part_sequences = malloc((size_t)store->part_count * sizeof(int64_t));
-    if (!stream->part_sequences) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (store->has_text || stream->corpus->tokens < store->tokens) return false;
     for (int64_t i = 0; i < store->part_count; i++) {
         int64_t whole = (store->parts[i].tokens - 1) / stream->options.length;
-        stream->part_sequences[i] = stream->epoch_sequences;
-        stream->epoch_sequences += whole - whole % stream->options.group;
+        if (whole < stream->options.group) return false;
     }
-    return LLMC_OK;
+    return true;
 }
 
-static llmc_status count_sequences(llmc_stream *stream, const llmc_corpus *corpus,
-                                   llmc_error *error) {
+static void add_sequences(llmc_stream *stream, int64_t first, int64_t tokens, int64_t sequences) {
+    if (sequences == 0) return;
+    llmc_range range = {first, tokens, .start = stream->epoch_sequences};
+    llmc_buffer_append(&stream->ranges, &range, sizeof range);
+    stream->epoch_sequences += sequences;
+}
+
+// A range of N tokens has N - 1 targets.
+static void cut_plain_text(llmc_stream *stream) {
     const llmc_store *store = stream->store;
     int64_t length = stream->options.length;
+    if (stream->options.order == LLMC_ORDER_GROUPED && suits_grouping(stream)) {
+        for (const llmc_part *part = store->parts; part < store->parts + store->part_count;
+             part++) {
+            int64_t whole = (part->tokens - 1) / length;
+            add_sequences(stream, part->start, part->tokens, whole - whole % stream->options.group);
+        }
+        return;
+    }
+    bool drops_last = store->is_format_1 && stream->options.order == LLMC_ORDER_SHUFFLED;
+    const llmc_range *ranges = (const llmc_range *)stream->corpus->ranges.bytes;
+    for (int64_t i = 0; i < llmc_range_count(&stream->corpus->ranges); i++) {
+        int64_t targets = ranges[i].tokens - 1;
+        add_sequences(stream, ranges[i].first, ranges[i].tokens,
+                      drops_last ? targets / length : llmc_ceil_div(targets, length));
+    }
+}
+
+static llmc_status count_sequences(llmc_stream *stream, llmc_error *error) {
+    const llmc_store *store = stream->store;
     if (store->has_examples) {
-        LLMC_TRY(llmc_pack(&stream->packing, corpus, length, error));
+        LLMC_TRY(llmc_pack(&stream->packing, stream->corpus, stream->options.length, error));
         stream->epoch_sequences = stream->packing.count;
         if (stream->epoch_sequences > 0) return LLMC_OK;
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: has no reply to learn from", store->name);
     }
-    if (stream->options.order == LLMC_ORDER_GROUPED && suits_grouping(stream)) {
-        return index_groups(stream, error);
-    }
-    bool pads = stream->options.order != LLMC_ORDER_SHUFFLED;
-    int64_t targets = llmc_max(stream->tokens - 1, 0);
-    stream->epoch_sequences = pads ? llmc_ceil_div(targets, length) : targets / length;
-    if (stream->epoch_sequences > 0) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DATA,
-                     "%s: has %" PRId64 " tokens%s, and needs at least %" PRId64 "%s", store->name,
-                     stream->tokens,
-                     stream->tokens < store->tokens ? " besides those held out for validation" : "",
-                     pads ? 2 : length + 1, pads ? "" : " for one sequence: lower -t, or add data");
+    cut_plain_text(stream);
+    if (stream->epoch_sequences > 0) return llmc_buffer_status(&stream->ranges, error);
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: has %" PRId64 " tokens, which is too few",
+                     store->name, stream->corpus->tokens);
 }
 
 static llmc_status check_delimiters(const llmc_store *store, llmc_error *error) {
@@ -113,7 +125,7 @@ static llmc_status check_delimiters(const llmc_store *store, llmc_error *error) 
         LLMC_REQUIRE(part->has_examples || part->delimiter >= 0, error,
                      "%s: the document mask needs to know which token starts a document: give "
                      "--tokenizer a tokenizer that has a BOS or an EOS",
-                     part->path);
+                     part->shard.path);
     }
     return LLMC_OK;
 }
@@ -126,10 +138,10 @@ llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_option
     if (options->document_mask) LLMC_TRY(check_delimiters(corpus->store, error));
     llmc_stream *made = malloc(sizeof *made);
     if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
-    *made = (llmc_stream){corpus->store, corpus->first, corpus->tokens, .options = *options};
+    *made = (llmc_stream){corpus, corpus->store, .options = *options};
     made->options.group = llmc_max(options->group, 1);
     made->options.document_mask |= corpus->store->has_examples;
-    llmc_status status = count_sequences(made, corpus, error);
+    llmc_status status = count_sequences(made, error);
     if (status == LLMC_OK) {
         *stream = made;
     } else {
@@ -141,7 +153,7 @@ llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_option
 void llmc_stream_close(llmc_stream *stream) {
     if (!stream) return;
     llmc_spool_free(&stream->packing.spans);
-    free(stream->part_sequences);
+    llmc_buffer_free(&stream->ranges);
     llmc_buffer_free(&stream->words);
     llmc_buffer_free(&stream->batch);
     free(stream);
@@ -183,7 +195,7 @@ llmc_status llmc_stream_read(llmc_stream *stream, int64_t first, int64_t count, 
     for (int64_t row = 0, at = 0; row < count; row++, at += length) {
         llmc_span span;
         LLMC_TRY(find_span(stream, first + row, &span, error));
-        LLMC_TRY(llmc_store_read(stream->store, span.first, span.words, words, error));
+        LLMC_TRY(read_span(stream, span, words, error));
         fill_row(stream, words, span.words, tokens + at, targets + at, starts + at);
     }
     *batch = (llmc_batch){.size = sizeof *batch,

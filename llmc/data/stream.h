@@ -9,12 +9,13 @@
 typedef struct llmc_stream llmc_stream; // one thread at a time; streams may share a corpus
 
 typedef enum llmc_order {
-    // Training: a new permutation of the sequences in each epoch.
+    // Training: each epoch is a new permutation of LLMC_ORDER_WHOLE's sequences.
     LLMC_ORDER_SHUFFLED = 0,
-    // Validation and `-a 1`: llm.c's order, in which each file gives whole groups of sequences and
-    // drops the rest. Where llm.c would refuse a file as too short, this is LLMC_ORDER_WHOLE.
+    // `-a 1`: llm.c's order, in which each file gives whole groups of sequences and drops the rest.
+    // Where llm.c would refuse a file as too short, this is LLMC_ORDER_WHOLE.
     LLMC_ORDER_GROUPED,
-    // Scoring: an epoch holds each target once, and its last sequence is padded.
+    // Scoring: an epoch holds each target once, with padding where the data ends. What was held out
+    // comes in one fixed permutation, so that its first sequences stand for all the corpus.
     LLMC_ORDER_WHOLE,
 } llmc_order;
 
@@ -26,7 +27,7 @@ typedef struct llmc_stream_options {
     bool document_mask; // give document_starts, with a document at each delimiter
 } llmc_stream_options;
 
-// Too little data is an error that says how much is needed. The corpus must outlive the stream.
+// A corpus with no target is an error. The corpus must outlive the stream.
 llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_options *options,
                              llmc_stream **stream, llmc_error *error);
 // Accepts NULL.

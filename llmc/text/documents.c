@@ -1,25 +1,9 @@
 #include "llmc/text/documents.h"
 
-#include <inttypes.h>
-#include <strings.h>
 #include <sys/stat.h>
 
-#include "llmc/base/file.h"
 #include "llmc/text/rows.h"
 #include "llmc/text/unicode.h"
-
-static bool may_warn(const llmc_error *warning) { return warning && !warning->message[0]; }
-
-static void warn_of_stray_bytes(const llmc_input *input, size_t length, llmc_error *warning) {
-    if (!may_warn(warning)) return;
-    const char *text = input->text.bytes, *stray = llmc_find_stray_byte(text, text + length);
-    if (stray == text + length) return;
-    llmc_set_message(warning,
-                     "%s:%" PRId64 ": byte 0x%02X is not UTF-8, and is kept as it is; if the file "
-                     "has another encoding, convert it with iconv",
-                     input->name, input->line + llmc_count_lines(text, (size_t)(stray - text)),
-                     (uint8_t)*stray);
-}
 
 static void begin_plain_text(llmc_queue *queue) {
     llmc_queue_begin(queue, false);
@@ -32,7 +16,6 @@ static llmc_status queue_plain_file(llmc_queue *queue, llmc_input *input, llmc_e
         size_t taken = input->text.size;
         LLMC_TRY(
             llmc_queue_text(queue, input->text.bytes, taken, input->at_end ? NULL : &taken, error));
-        warn_of_stray_bytes(input, taken, queue->job->warning);
         if (input->at_end) return LLMC_OK;
         llmc_input_drop(input, taken);
         LLMC_TRY(llmc_input_read_more(input, error));
@@ -40,7 +23,7 @@ static llmc_status queue_plain_file(llmc_queue *queue, llmc_input *input, llmc_e
     }
 }
 
-// As {" or [{" does.
+// Whether the text starts with {" or [{", apart from white space.
 static bool starts_like_rows(const llmc_buffer *head) {
     const char *end = head->bytes + head->size, *at = llmc_skip_space(head->bytes, end);
     if (at < end && *at == '[') at = llmc_skip_space(at + 1, end);
@@ -49,12 +32,7 @@ static bool starts_like_rows(const llmc_buffer *head) {
     return at < end && *at == '"';
 }
 
-static bool names_rows(const char *extension) {
-    return !strcasecmp(extension, ".jsonl") || !strcasecmp(extension, ".ndjson") ||
-           !strcasecmp(extension, ".json") || !strcasecmp(extension, ".jsonlines");
-}
-
-// 0 if a pipe hides it.
+// 0 if any input is a pipe, whose size is not known.
 static int64_t total_bytes(char *const *paths, int64_t count) {
     int64_t total = 0;
     for (int64_t i = 0; i < count; i++) {
@@ -70,13 +48,14 @@ static llmc_status queue_file(llmc_queue *queue, llmc_input *input, const char *
     LLMC_TRY(llmc_input_open(input, path, error));
     queue->name = input->name;
     queue->done_bytes = input->bytes_read;
-    const char *extension = strrchr(llmc_path_name(path), '.');
+    llmc_file_type type = llmc_type_of(path);
     bool looks_like_rows = starts_like_rows(&input->text);
-    if (extension ? names_rows(extension) : looks_like_rows) {
+    if (type == LLMC_TYPE_ROWS || (type == LLMC_TYPE_NONE && looks_like_rows)) {
         return llmc_queue_rows(queue, input, error);
     }
-    if (looks_like_rows && may_warn(queue->job->warning)) {
-        llmc_set_message(queue->job->warning,
+    llmc_error *warning = queue->job->warning;
+    if (looks_like_rows && warning && !warning->message[0]) {
+        llmc_set_message(warning,
                          "%s: is read as plain text; if it holds JSON rows, name it .jsonl", path);
     }
     return queue_plain_file(queue, input, error);
@@ -98,7 +77,7 @@ llmc_status llmc_tokenize_files(const llmc_text_job *job, char *const *paths, in
                                 llmc_error *error) {
     LLMC_TRY(llmc_require_encoding(job->tokenizer, error));
     llmc_queue queue = {.job = job, .total_bytes = total_bytes(paths, count)};
-    llmc_input input = {0};
+    llmc_input input = {.encoding = job->encoding, .takes_any_bytes = job->takes_any_bytes};
     llmc_status status = LLMC_OK;
     for (; queue.next.file < count && status == LLMC_OK; queue.next.file++) {
         status = queue_file(&queue, &input, paths[queue.next.file], error);

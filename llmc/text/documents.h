@@ -28,7 +28,9 @@ typedef struct llmc_text_job {
     void *sink_user;
     llmc_text_progress *progress; // optional
     void *progress_user;
-    llmc_error *warning; // optional, and empty at first: gets the first doubt about the input
+    llmc_error *warning;  // optional, and empty at first: gets the first doubt about the input
+    const char *encoding; // of the files, as iconv names it; NULL for UTF-8
+    bool takes_any_bytes; // see llmc/data/format1.h
 } llmc_text_job;
 
 // A path may name a pipe, and "-" is standard input.

@@ -42,7 +42,7 @@ const char *llmc_skip_space_backward(const char *text, const char *end) {
     return end;
 }
 
-const char *llmc_find_stray_byte(const char *text, const char *end) {
+const char *llmc_find_invalid_utf8(const char *text, const char *end) {
     while (text < end) {
         uint64_t eight = UINT64_MAX;
         if (end - text >= 8) memcpy(&eight, text, 8);

@@ -40,7 +40,7 @@ static inline bool llmc_is_continuation(char byte) { return ((uint8_t)byte & 0xc
 const char *llmc_skip_space(const char *text, const char *end);
 const char *llmc_skip_space_backward(const char *text, const char *end);
 // The first byte that is not UTF-8, or `end`.
-const char *llmc_find_stray_byte(const char *text, const char *end);
+const char *llmc_find_invalid_utf8(const char *text, const char *end);
 void llmc_append_character(llmc_buffer *out, uint32_t code);
 
 // NFC leaves such a character apart from all that comes before it.
