@@ -10,7 +10,7 @@
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
 
-enum { DEFAULT_LENGTH = 1024 };
+enum { DEFAULT_LENGTH = 1024, LENGTH_MULTIPLE = 64 };
 
 void llmc_close_inputs(llmc_inputs *inputs) {
     llmc_model_destroy(inputs->model);
@@ -41,25 +41,51 @@ static void show_progress(void *user, int64_t done_bytes, int64_t total_bytes, i
     llmc_show_text_progress(user, done_bytes, total_bytes, tokens);
 }
 
-llmc_status llmc_open_data(llmc_inputs *inputs, const char *pattern, llmc_corpus **corpus,
-                           llmc_error *error) {
+llmc_status llmc_open_data(llmc_inputs *inputs, const llmc_texts *patterns, llmc_paths *files,
+                           llmc_corpus_options options, llmc_corpus **corpus, llmc_error *error) {
     const llmc_model_source *source = &inputs->bundle.checkpoint.source;
-    llmc_corpus_options options = {.vocabulary = source->config.vocabulary,
-                                   .tokenizer = inputs->bundle.tokenizer,
-                                   .progress = show_progress,
-                                   .user = &(time_t){time(NULL)}};
-    LLMC_TRY(llmc_corpus_open(pattern, &options, corpus, error));
+    llmc_error name;
+    llmc_set_message(&name, "%s%s", patterns->count ? patterns->items[0] : files->paths[0],
+                     !patterns->count && files->count > 1 ? ", ..." : "");
+    for (int i = 1; i < patterns->count; i++) {
+        llmc_set_message(&name, "%s, %s", name.message, patterns->items[i]);
+    }
+    options.vocabulary = source->config.vocabulary;
+    options.tokenizer = inputs->bundle.tokenizer;
+    options.progress = show_progress;
+    options.user = &(time_t){time(NULL)};
+    LLMC_TRY(llmc_corpus_from_files(name.message, files, &options, corpus, error));
     llmc_corpus_info info = llmc_corpus_describe(*corpus);
     if (info.warning) llmc_note("warning: %s", info.warning);
     if (inputs->bundle.tokenizer || !info.has_text) return LLMC_OK;
     if (source->config.vocabulary != LLMC_BYTE_VOCABULARY) {
         LLMC_REQUIRE(!source->has_weights, error,
-                     "%s is text, and %s comes with no tokenizer: give --tokenizer", pattern,
+                     "%s is text, and %s comes with no tokenizer: give --tokenizer", info.name,
                      source->path);
         llmc_note("with no --tokenizer, text is read as bytes, for which --vocab-size %d is enough",
                   LLMC_BYTE_VOCABULARY);
     }
     return llmc_tokenizer_create_bytes(&inputs->bundle.tokenizer, error);
+}
+
+int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t longest,
+                         int64_t must_divide) {
+    int64_t needed = longest - 1; // an example's last token is only a target
+    if (needed <= length) return length;
+    if (!must_divide) return llmc_min(llmc_round_up(needed, LENGTH_MULTIPLE), config->max_length);
+    int64_t limit = llmc_min(must_divide, config->max_length);
+    for (int64_t longer = length + 1; longer <= limit && length < needed; longer++) {
+        if (must_divide % longer == 0) length = longer;
+    }
+    return length;
+}
+
+void llmc_note_cut_examples(const llmc_stream *stream, const char *name, int64_t length) {
+    int64_t count = llmc_stream_describe(stream).split_examples;
+    if (count == 0) return;
+    llmc_note("%s: %" PRId64 " %s longer than -t %" PRId64
+              " and cut, so that the end is predicted without the start",
+              name, count, count == 1 ? "example is" : "examples are", length);
 }
 
 // ---- A trained model

@@ -4,7 +4,7 @@
 
 #include "llmc/api/bundle.h"
 #include "llmc/cli/compute.h"
-#include "llmc/data/corpus.h"
+#include "llmc/data/stream.h"
 
 // Zeroed, nothing is open. It must not move while it is open.
 typedef struct llmc_inputs {
@@ -22,9 +22,17 @@ llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t
 
 // For a GPT-2 that has no tokenizer, takes llm.c's file from the current folder, if it is there.
 llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error);
-// Text for a model with no tokenizer is read as bytes, and the model then has that tokenizer.
-llmc_status llmc_open_data(llmc_inputs *inputs, const char *pattern, llmc_corpus **corpus,
-                           llmc_error *error);
+// Takes over the `files` that `patterns` gave, if any did. It fills in the model's part of
+// `options`. Text for a model with no tokenizer is read as bytes, and the model then has that
+// tokenizer.
+llmc_status llmc_open_data(llmc_inputs *inputs, const llmc_texts *patterns, llmc_paths *files,
+                           llmc_corpus_options options, llmc_corpus **corpus, llmc_error *error);
+// The default `length`, grown to hold an example of `longest` tokens as far as the model's context
+// allows. It divides `must_divide`, unless that is 0.
+int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t longest,
+                         int64_t must_divide);
+// Says how many of the stream's examples do not fit a sequence, if any.
+void llmc_note_cut_examples(const llmc_stream *stream, const char *name, int64_t length);
 
 // The flags of the commands that use a trained model.
 typedef struct llmc_use_flags {
