@@ -44,7 +44,9 @@ validation_files_are_not_trained_on() {
     ln -s in/b.txt link.txt
     train -x 1 -i in -j link.txt
     equal "$(tokens_of training)" "$(tokens_in in/a.txt)"
-    refused 2 'only the validation data' train -i in/b.txt -j link.txt
+    train -x 1 -v 1 -i in/b.txt -j link.txt
+    equal $(($(tokens_of training) + $(tokens_of validation))) "$(tokens_in in/b.txt)"
+    refused 2 'only the validation data' train -i in/b.txt -j in
     llmc tokenize --out all/set in
     refused 2 'was made from a file of the validation data' train -i all -j in/b.txt
     llmc tokenize --out val/set in/b.txt

@@ -310,12 +310,14 @@ static bool names_each_change(const char *saved) {
 
 static bool changed_data_is_named(void) {
     CHECK(names_each_change(FORMAT_1) && names_each_change(FORMAT_2));
-    // One token, far from those that a sample would read.
+    // A large shard with no checksum is sampled, up to its last token.
     char *saved;
-    CHECK(put_shard("long.bin", 4, 0, 1000000));
+    CHECK(put_shard("long.bin", 2, 0, 0) && overwrite("long.bin", 8, &(int32_t){2000000}, 4));
+    CHECK(truncate("long.bin", 1024 + 4000000) == 0);
     CHECK_OK(open_corpus("long.bin", GPT2));
     CHECK_OK(llmc_corpus_fingerprint(corpus, &saved, &error));
-    bool is_seen = overwrite("long.bin", 100000, "x", 1) && compare("long.bin", saved) != LLMC_OK;
+    bool is_seen =
+        overwrite("long.bin", 1024 + 3999998, "x", 1) && compare("long.bin", saved) != LLMC_OK;
     free(saved);
     return is_seen && strstr(error.message, "holds other tokens");
 }

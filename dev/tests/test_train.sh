@@ -73,19 +73,21 @@ overfitting_reads_what_validation_reads() {
 
 one_pass_is_the_default_length() {
     shard all.bin 16 {1..209}
-    train -i all.bin -j all.bin -v 100 -m -1
+    cp all.bin val.bin
+    train -i all.bin -j val.bin -v 100 -m -1
     says out 'step    7/7 '
-    train -i all.bin -j all.bin -d 64
+    train -i all.bin -j val.bin -d 64
     says out 'step    4/4 '
 }
 
 large_and_small_vocabularies() {
     shard wide.bin 32 65535 65536 128255 0 65535 65536 128255 0 65535
-    train -x 12 --vocab-size 128256 -i wide.bin -j wide.bin -b 1 -t 8 -l 0.05 -o run
+    train -x 12 --vocab-size 128256 -i wide.bin -b 1 -t 8 -l 0.05 -o run
     holds "$(metric run train loss | head -n 1) > 11.5 && $(metric run train loss | tail -n 1) < 4"
-    refused 1 wide.bin train -x 1 --vocab-size 128255 -i wide.bin -j wide.bin -b 1 -t 8
+    refused 1 wide.bin train -x 1 --vocab-size 128255 -i wide.bin -b 1 -t 8
     shard narrow.bin 16 0 1 1 0 1
-    train -x 2 --vocab-size 2 -i narrow.bin -j narrow.bin -t 1 -s 1 -v 1
+    cp narrow.bin copy.bin
+    train -x 2 --vocab-size 2 -i narrow.bin -j copy.bin -t 1 -s 1 -v 1
 }
 
 a_validation_shard_one_token_short() {
@@ -167,7 +169,7 @@ bad_files_are_named() {
     : >empty.bin
     head -c 1100 good.bin >cut.bin
     shard beyond.bin 16 {200..300}
-    shard little.bin 16 1 2 3
+    shard little.bin 16 1
     local file
     for file in page.bin empty.bin cut.bin beyond.bin little.bin absent.bin; do
         refused 1 $file train -i $file -j good.bin

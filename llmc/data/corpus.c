@@ -6,9 +6,10 @@
 #include "llmc/base/error.h"
 #include "llmc/data/store.h"
 
-// Shards are read whole for their checksums until this many bytes are, so that a run on a large
-// data set starts as soon as one on a small.
-#define VERIFIED_BYTES (512 * LLMC_MIB)
+// So that a run on a large data set starts as soon as one on a small, a shard is read whole for its
+// checksum only if it is small, or if its header has one to compare and it is among the first.
+#define SMALL_SHARD_BYTES (2 * LLMC_MIB + LLMC_SHARD_HEADER_BYTES)
+#define VERIFIED_BYTES (256 * LLMC_MIB)
 
 static llmc_status no_memory(const char *name, llmc_error *error) {
     return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", name);
@@ -195,14 +196,14 @@ static llmc_status inspect_files(llmc_store *store, const llmc_corpus_options *o
     return tokenize(store, t, options, error);
 }
 
-// Past VERIFIED_BYTES, a shard is known by its header's checksum, if any, and a sample of its
-// tokens.
+// A shard that is not read whole is known by its header's checksum, if any, and a sample.
 static llmc_status hash_shards(llmc_store *store, llmc_error *error) {
     uint64_t bytes = 0;
     for (llmc_part *part = store->parts; part < store->parts + store->part_count; part++) {
         if (part->shard.kind == LLMC_NOT_A_SHARD) continue;
         bytes += part->shard.size;
-        bool is_verified = bytes <= VERIFIED_BYTES;
+        bool is_verified = part->shard.size <= SMALL_SHARD_BYTES ||
+                           (part->shard.checksum && bytes <= VERIFIED_BYTES);
         if (is_verified) LLMC_TRY(llmc_shard_verify(&part->shard, error));
         if (!is_verified || store->is_format_1) {
             LLMC_TRY(llmc_sample_shard(store, part, &part->hash, error));

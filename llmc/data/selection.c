@@ -264,6 +264,14 @@ llmc_status llmc_select_training_files(const llmc_selection *selection, llmc_pat
     LLMC_TRY(select_all(&s, error));
     dropped overlap = {0}, tainted = {0};
     LLMC_TRY(drop_matches(files, SAME_FILE, validation, SAME_FILE, &overlap, error));
+    if (files->count == 0 && overlap.count == validation->count) {
+        llmc_paths none = *files;
+        *files = *validation;
+        *validation = none;
+        selection->note(
+            "-i and -j name the same files, so validation is on a part that is held out");
+        return LLMC_OK;
+    }
     LLMC_TRY(drop_matches(files, TEXT, validation, SOURCES, &overlap, error));
     LLMC_REQUIRE(files->count > 0, error,
                  "-i holds only the validation data of -j. Leave out -j, and a part of -i is held "

@@ -17,7 +17,8 @@ typedef struct llmc_selection {
 llmc_status llmc_select_scored_files(const llmc_selection *selection, llmc_paths *files,
                                      llmc_error *error);
 // For -i. It leaves out the files in `validation`, and the validation and test splits of a folder
-// or a glob. If `validation` is empty, it gets the validation split.
+// or a glob. If `validation` is empty, it gets the validation split. If it has just the same files,
+// it is emptied instead.
 llmc_status llmc_select_training_files(const llmc_selection *selection, llmc_paths *validation,
                                        llmc_paths *files, llmc_error *error);
 
