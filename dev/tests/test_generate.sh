@@ -44,7 +44,8 @@ a_model_with_no_tokenizer_prints_ids() {
 
 eval_counts_each_target_once() {
     shard ids.bin 16 {1..97}
-    train -x 5 -i ids.bin -j ids.bin -v 5 -m 3 -o run
+    cp ids.bin copy.bin
+    train -x 5 -i copy.bin -j ids.bin -v 5 -m 3 -o run
     local loss
     loss=$(score loss --model run --data ids.bin -t 16 -b 4)
     holds "($loss - $(metric run validation loss | tail -n 1)) ^ 2 < 1e-10"
