@@ -5,6 +5,7 @@
 //     options      recomputation, the heads and micro-batches against each other
 //     operations   each kernel against plain float64 loops
 //     cpu          GPT-2 124M on the GPU against the CPU
+//     fp8          small models in FP8 against the CPU, and against themselves when recomputed
 //
 // A model runs on one batch, and all that it computes goes into a trace (dev/parity/trace.h). A
 // check compares two traces, and names the first tensor to depart. See docs/testing.md.
@@ -145,6 +146,7 @@ static llmc_status run_parts(parity_suite *suite, const devices *tested, const p
     if ((all && IS_GPU) || flags->part == CPU) {
         LLMC_TRY(parity_check_against_cpu(suite, flags->model ? flags->model : "d12", error));
     }
+    if ((all && IS_GPU) || flags->part == FP8) LLMC_TRY(parity_check_fp8(suite, error));
     // llm.c's scripts look for this line.
     printf("\noverall okay: %d\n", suite->failures == 0);
     if (suite->failures == 0) return LLMC_OK;

@@ -1,6 +1,7 @@
 #include "dev/parity/checks.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "llmc/base/error.h"
 #include "llmc/base/random.h"
@@ -65,17 +66,23 @@ static trace_run relabelled(trace_run run, const char *label) {
     return run;
 }
 
+static llmc_status compare_levels(parity_suite *suite, const subject *s, const trace_run *base,
+                                  trace_comparison comparison, llmc_error *error) {
+    trace_run levels[] = {relabelled(*base, "recompute 1"), relabelled(*base, "recompute 2"),
+                          relabelled(*base, "recompute 3")};
+    for (int i = 0; i < 3; i++) levels[i].options.recompute = i + 1;
+    comparison.runs = levels;
+    comparison.count = 3;
+    comparison.same_bits = true;
+    return compare(suite, &s->source, comparison, error);
+}
+
 static llmc_status compare_variants(parity_suite *suite, const subject *s, const trace_run *base,
                                     const trace *plain, llmc_error *error) {
     char title[256];
     snprintf(title, sizeof title, "%.200s in %s against itself", s->name, base->label);
-    trace_run levels[] = {relabelled(*base, "recompute 1"), relabelled(*base, "recompute 2"),
-                          relabelled(*base, "recompute 3")};
-    for (int i = 0; i < 3; i++) levels[i].options.recompute = i + 1;
     trace_comparison comparison = {.title = title, .reference = plain, .count = 3, .brief = true};
-    comparison.runs = levels;
-    comparison.same_bits = true;
-    LLMC_TRY(compare(suite, &s->source, comparison, error));
+    LLMC_TRY(compare_levels(suite, s, base, comparison, error));
 
     trace_run others[] = {relabelled(*base, "lean head"), relabelled(*base, "full head"),
                           relabelled(*base, "micro-batches")};
@@ -83,7 +90,6 @@ static llmc_status compare_variants(parity_suite *suite, const subject *s, const
     others[1].options.head = LLMC_HEAD_FULL;
     others[2].one_sequence_at_a_time = true;
     comparison.runs = others;
-    comparison.same_bits = false;
     return compare(suite, &s->source, comparison, error);
 }
 
@@ -125,4 +131,76 @@ llmc_status parity_check_against_cpu(parity_suite *suite, const char *model, llm
     if (status == LLMC_OK) status = record_on_cpu(suite, &s, error);
     if (status == LLMC_OK) status = compare_all_runs(suite, &s, "the CPU", error);
     return close_subject(&s, status);
+}
+
+// The limits of FP8 would also pass a model that ran in bf16.
+static llmc_status check_fp8_is_used(parity_suite *suite, const subject *s, const trace_run *bf16,
+                                     const trace *in_fp8, llmc_error *error) {
+    static const char name[] = "gradient.block.0.qkv.weight";
+    trace in_bf16 = {0};
+    llmc_status status = trace_record(&in_bf16, &s->reference.task, &s->source, bf16, error);
+    if (status == LLMC_OK) {
+        bool differs = trace_find(&in_bf16, name)->checksum != trace_find(in_fp8, name)->checksum;
+        printf("%s %s in FP8 differs from %s\n", differs ? "ok" : "FAIL", s->name, bf16->label);
+        suite->failures += !differs;
+    }
+    trace_free(&in_bf16);
+    return status;
+}
+
+static llmc_status compare_fp8(parity_suite *suite, const subject *s, const trace_run *bf16,
+                               llmc_error *error) {
+    trace_run fp8 = *bf16;
+    snprintf(fp8.label, sizeof fp8.label, "%.*s fp8", (int)strcspn(bf16->label, " "), bf16->label);
+    fp8.options.precision = LLMC_PRECISION_FP8;
+    fp8.options.recompute = 0;
+    char title[256];
+    snprintf(title, sizeof title, "%s against the CPU", s->name);
+    trace_comparison comparison = {
+        .title = title, .reference = &s->reference, .runs = &fp8, .count = 1};
+    LLMC_TRY(compare(suite, &s->source, comparison, error));
+
+    trace plain = {0};
+    snprintf(title, sizeof title, "%s in %s against itself", s->name, fp8.label);
+    comparison = (trace_comparison){.title = title, .reference = &plain, .brief = true};
+    llmc_status status = trace_record(&plain, &s->reference.task, &s->source, &fp8, error);
+    if (status == LLMC_OK) status = compare_levels(suite, s, &fp8, comparison, error);
+    if (status == LLMC_OK) status = check_fp8_is_used(suite, s, bf16, &plain, error);
+    trace_free(&plain);
+    return status;
+}
+
+static bool runs_fp8(const trace_run *run) {
+    llmc_device_info info = {.size = sizeof info};
+    return run->options.precision == LLMC_PRECISION_BF16 &&
+           llmc_device_describe(run->device, &info, NULL) == LLMC_OK &&
+           info.compute_capability >= 89;
+}
+
+static llmc_status check_fp8_family(parity_suite *suite, llmc_family family, llmc_error *error) {
+    subject s = {.name = family == LLMC_FAMILY_GPT2 ? "a random GPT-2" : "a random Qwen3"};
+    s.source.config = (llmc_config){.family = family,
+                                    .vocabulary = 509,
+                                    .max_length = 200,
+                                    .layers = 2,
+                                    .width = 256,
+                                    .heads = 4,
+                                    .mlp_width = 688};
+    if (family != LLMC_FAMILY_GPT2) s.source.config.kv_heads = 2;
+    llmc_status status = llmc_config_complete(&s.source.config, error);
+    if (status == LLMC_OK) status = record_on_cpu(suite, &s, error);
+    for (int i = 0; i < suite->run_count && status == LLMC_OK; i++) {
+        if (runs_fp8(&suite->runs[i])) status = compare_fp8(suite, &s, &suite->runs[i], error);
+    }
+    trace_free(&s.reference);
+    return status;
+}
+
+llmc_status parity_check_fp8(parity_suite *suite, llmc_error *error) {
+    if (suite->run_count == 0 || !runs_fp8(&suite->runs[suite->run_count - 1])) {
+        printf("skip fp8: it needs bf16 among the precisions, and compute capability 8.9\n");
+        return LLMC_OK;
+    }
+    LLMC_TRY(check_fp8_family(suite, LLMC_FAMILY_GPT2, error));
+    return check_fp8_family(suite, LLMC_FAMILY_QWEN3, error);
 }

@@ -5,8 +5,8 @@
 #include "dev/parity/trace.h"
 #include "llmc/cli/options.h"
 
-enum { ALL, REFERENCES, OPTIONS, OPERATIONS, CPU }; // --only; ALL serves the next flags too
-enum { ONLY_BEST = 1, ONLY_PORTABLE };              // --kernels
+enum { ALL, REFERENCES, OPTIONS, OPERATIONS, CPU, FP8 }; // --only; ALL serves the next flags too
+enum { ONLY_BEST = 1, ONLY_PORTABLE };                   // --kernels
 
 typedef struct parity_flags {
     int part, kernels;
@@ -36,5 +36,8 @@ parity_check parity_check_reference;
 parity_check parity_check_options;
 // Every run against the CPU, on a random batch of 2 x 256 tokens.
 llmc_status parity_check_against_cpu(parity_suite *suite, const char *model, llmc_error *error);
+// Each bf16 run, in FP8 instead: small random models against the CPU, and recomputation bit for
+// bit.
+llmc_status parity_check_fp8(parity_suite *suite, llmc_error *error);
 
 #endif

@@ -21,6 +21,10 @@ static const limit TIGHT[TRACE_KINDS] = {
     [TRACE_NORM] = {1e-5, 5e-2},         [TRACE_UPDATE] = {1e-4, 1e-1},
 };
 
+// An FP8 product errs by 4% forward and 6% backward (see dev/tests/ops/fp8_linear.c), and a
+// gradient of two blocks has been through up to eight of each. All else is held to bf16's limits.
+#define FP8_GRADIENT_LIMIT 0.3
+
 typedef struct verdict {
     bool measured;
     double error, limit;
@@ -28,7 +32,11 @@ typedef struct verdict {
 
 static bool departs(verdict v) { return v.measured && !(v.error <= v.limit); }
 
-static bool is_bf16(const trace_run *run) { return run->options.precision == LLMC_PRECISION_BF16; }
+static bool is_fp8(const trace_run *run) { return run->options.precision == LLMC_PRECISION_FP8; }
+
+static bool is_bf16(const trace_run *run) {
+    return run->options.precision == LLMC_PRECISION_BF16 || is_fp8(run);
+}
 
 static double distance(const trace_entry *got, const trace_entry *wanted) {
     if (got->buckets != wanted->buckets) return INFINITY;
@@ -48,7 +56,7 @@ static bool has_kind(const trace *t, trace_kind kind) {
     return false;
 }
 
-static verdict judge(const trace_comparison *c, int run, const char *name, trace_kind kind) {
+static verdict verdict_on(const trace_comparison *c, int run, const char *name, trace_kind kind) {
     const trace_entry *got = trace_find(&c->traces[run], name);
     const trace_entry *wanted = trace_find(c->reference, name);
     if (!got || !wanted) {
@@ -61,6 +69,9 @@ static verdict judge(const trace_comparison *c, int run, const char *name, trace
     if (c->same_bits) {
         return (verdict){true, error == 0 && got->checksum != wanted->checksum ? 1e-99 : error, 0};
     }
+    if (is_fp8(&c->runs[run]) && kind == TRACE_GRADIENT) {
+        return (verdict){true, error, FP8_GRADIENT_LIMIT};
+    }
     double own = is_bf16(&c->runs[run]) ? wanted->bf16_limit : wanted->fp32_limit;
     limit of_kind = (c->tight ? TIGHT : USUAL)[kind];
     double common = is_bf16(&c->runs[run]) ? of_kind.bf16 : of_kind.fp32;
@@ -72,7 +83,7 @@ const trace_entry *trace_first_departure(const trace_comparison *comparison, int
     for (int side = 0; side < 2; side++) {
         for (int64_t i = 0; i < both[side]->count; i++) {
             const trace_entry *entry = &both[side]->entries[i];
-            if (departs(judge(comparison, run, entry->name, entry->kind))) return entry;
+            if (departs(verdict_on(comparison, run, entry->name, entry->kind))) return entry;
         }
     }
     return NULL;
@@ -111,7 +122,7 @@ static void print_row(const trace_comparison *c, int64_t first) {
         if (strcmp(row_of(c, &t->entries[i]).text, row.text) != 0) continue;
         if (i < first) return;
         for (int run = 0; run < c->count; run++) {
-            verdict v = judge(c, run, t->entries[i].name, t->entries[i].kind);
+            verdict v = verdict_on(c, run, t->entries[i].name, t->entries[i].kind);
             if (is_worse(v, worst[run])) worst[run] = v;
         }
     }
@@ -159,7 +170,7 @@ int trace_report(const trace_comparison *c) {
         const trace_entry *entry = trace_first_departure(c, run);
         printf("%s %s, %s", entry ? "FAIL" : "ok", c->title, c->runs[run].label);
         if (entry) {
-            verdict v = judge(c, run, entry->name, entry->kind);
+            verdict v = verdict_on(c, run, entry->name, entry->kind);
             printf(": the first to depart is %s, by %.2e against a limit of %.2e", entry->name,
                    v.error, v.limit);
             failures++;

@@ -2,7 +2,7 @@
 #include "dev/parity/checks.h"
 
 static const llmc_option FLAGS[] = {
-    {NULL, "--only", LLMC_CHOICE(parity_flags, part, "all|references|options|operations|cpu"),
+    {NULL, "--only", LLMC_CHOICE(parity_flags, part, "all|references|options|operations|cpu|fp8"),
      "all", "one part alone"},
     {NULL, "--precision", LLMC_CHOICE(parity_flags, precision, "all|fp32|bf16"), "all",
      "of the models; bf16 needs a GPU"},
@@ -24,6 +24,7 @@ static const llmc_syntax SYNTAX = {
                "  options     recomputation, heads and micro-batches against each other\n"
                "  operations  each operation against float64 and the CPU (by default, on a GPU)\n"
                "  cpu         GPT-2 124M, or MODEL, against the CPU (likewise)\n"
+               "  fp8         small random models in FP8 against the CPU (likewise)\n"
                "Given a MODEL, it checks that against REFERENCE: an llm.c debug state, or a file\n"
                "from dev/reference/make_reference.py, by default MODEL/reference.safetensors.",
     .groups = {{"Flags", FLAGS, 0}},

@@ -25,7 +25,7 @@ fi
 if [[ ! -x $root/test_gpt2cu ]]; then
     echo "skip test_gpt2cu: not built, for want of the CUDA Toolkit"
 else
-    for part in references options cpu; do
+    for part in references options cpu fp8; do
         "$root/test_gpt2cu" --only "$part" >log 2>&1
         status=$?
         cat log
