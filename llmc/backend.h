@@ -2,8 +2,9 @@
 //
 // Activations and weights have the operation's `dtype` (fp32 or bf16), gradients of weights are
 // fp32, and matrices are dense and row-major. With `accumulate`, gradients of weights are added
-// to; otherwise they are overwritten. The operations of ops.h arrive checked, with every default
-// filled in, from llmc/api/ or from the model.
+// to; otherwise they are overwritten. Each of them is optional: with NULL, as for a frozen tensor,
+// the work for it is skipped. The operations of ops.h arrive checked, with every default filled in,
+// from llmc/api/ or from the model.
 #ifndef LLMC_BACKEND_H
 #define LLMC_BACKEND_H
 
@@ -32,7 +33,7 @@ typedef struct llmc_embedding {
     void *out;                  // [rows, width]
 
     const void *dout;
-    float *dtoken_table, *dposition_table; // always added to; the second is optional
+    float *dtoken_table, *dposition_table; // always added to
 } llmc_embedding;
 
 // sum = x + branch, rounded to dtype; out = norm(sum) * weight + bias
@@ -52,8 +53,7 @@ typedef struct llmc_norm {
     const void *dout;
     const void *dresidual; // optional, added to dx
     void *dx;              // may be `dresidual` or `dout`
-    float *dweight;
-    float *dbias; // optional
+    float *dweight, *dbias;
     bool accumulate;
 } llmc_norm;
 
@@ -87,8 +87,7 @@ typedef struct llmc_linear_backward {
     const void *preactivation;  // [rows, inputs], or twice as wide for SwiGLU
     bool recompute_in;          // `in` was not kept: write it from `preactivation` first
     void *din;                  // with an activation, the gradient of `preactivation`
-    float *dweight;
-    float *dbias; // optional
+    float *dweight, *dbias;
     bool accumulate;
 } llmc_linear_backward;
 
@@ -108,8 +107,7 @@ typedef struct llmc_fp8_linear {
     llmc_activation after; // backward reads `out`, and `dout` is the gradient of after(out)
     const void *dout;
     void *din; // [rows, inputs]
-    float *dweight;
-    float *dbias; // optional
+    float *dweight, *dbias;
     bool accumulate;
 } llmc_fp8_linear;
 

@@ -153,6 +153,10 @@ typedef struct llmc_model_options {
     int32_t ranks;            // for llmc_plan_memory with no group; 0: 1
     bool shard_optimizer;     // ZeRO-1: the ranks divide the moments and the master weights
     bool vocabulary_parallel; // each rank holds some rows of the LM head and a tied embedding
+
+    // Optional, [llmc_tensor_count], and copied. A frozen tensor never changes in training, and has
+    // no gradient, master copy or moments: those read as zeros, and writes to them are dropped.
+    const bool *frozen;
 } llmc_model_options;
 
 // Bytes of one arena. The parts sum to `total`.
@@ -178,8 +182,9 @@ LLMC_API llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc
 
 typedef struct llmc_model llmc_model;
 
-// Allocates all that the model will ever need, with zeros for weights. A model that does not fit
-// gives LLMC_ERROR_MEMORY before anything is allocated. `options` may be NULL.
+// Allocates all that the model will ever need. A model that does not fit gives LLMC_ERROR_MEMORY
+// before anything is allocated. `options` may be NULL. Its weights are zeros, and it refuses to
+// train until they are loaded, randomized or written.
 LLMC_API llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
                                        const llmc_model_options *options, llmc_model **model,
                                        llmc_error *error);
@@ -219,6 +224,9 @@ typedef struct llmc_batch {
     // In a group, marks a step's last micro-batch, so that gradients are summed over the ranks
     // during its backward pass and not after it.
     bool ends_step;
+    // Optional, [sequences, length]: a finite factor of any sign on each token's loss, and so on
+    // its gradient. A step's loss is still divided by the number of counted targets.
+    const float *token_weights;
 } llmc_batch;
 
 typedef struct llmc_score {
@@ -227,7 +235,8 @@ typedef struct llmc_score {
     int64_t counted_tokens;
 } llmc_score;
 
-// The plain cross-entropy of a batch. `token_losses`, [sequences, length], is optional.
+// The cross-entropy of a batch, times its token_weights, with no smoothing or z-loss.
+// `token_losses`, [sequences, length], is optional.
 LLMC_API llmc_status llmc_model_evaluate(llmc_model *model, const llmc_batch *batch,
                                          llmc_score *score, float *token_losses, llmc_error *error);
 

@@ -15,8 +15,8 @@ const char *trace_kind_name(trace_kind kind) {
 llmc_status trace_allocate_batch(trace *t, int64_t sequences, int64_t length, llmc_error *error) {
     int32_t *tokens = t->owned_tokens = calloc((size_t)(2 * sequences * length), sizeof *tokens);
     if (!tokens) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
-    t->task.batch = (llmc_batch){sizeof(llmc_batch),          sequences, length, tokens,
-                                 tokens + sequences * length, NULL,      false};
+    t->task.batch = (llmc_batch){sizeof(llmc_batch), sequences, length, tokens,
+                                 .targets = tokens + sequences * length};
     return LLMC_OK;
 }
 
@@ -93,7 +93,7 @@ llmc_status trace_add_tensors(trace *t, trace_kind kind, const llmc_config *conf
                               llmc_tensor_reader reader, llmc_error *error) {
     // Tensors are numbered: embeddings, head and final norm, then the blocks.
     int64_t total = llmc_tensor_count(config);
-    int64_t embeddings = config->family == LLMC_FAMILY_GPT2 ? 2 : 1;
+    int64_t embeddings = llmc_tensor_find(config, LLMC_TENSOR_POSITION_EMBEDDING, 0) < 0 ? 1 : 2;
     int64_t outside = llmc_tensor_find(config, LLMC_TENSOR_ATTENTION_NORM_WEIGHT, 0);
     for (int64_t i = embeddings; i < total + embeddings; i++) {
         int64_t tensor = i < outside ? i : i < total ? total - 1 - (i - outside) : i - total;

@@ -10,12 +10,13 @@ enum { RANKS = 3, VOCABULARY = 41, LENGTH = 6, BATCH = 2, MAX_ELEMENTS = 1024, S
 static const llmc_config CONFIG = {sizeof CONFIG, LLMC_FAMILY_GPT2, VOCABULARY, LENGTH,
                                    .layers = 2,   .width = 12,      .heads = 2};
 
-// Ranks differ in shape, and the last counts no target.
+// Ranks differ in shape, one weighs its tokens, and the last counts no target.
 static const int32_t TOKENS[] = {3, 40, 0, 13, 14, 27, 26, 3, 9, 33, 20, 1, 5};
 static const int32_t IGNORED[] = {LLMC_IGNORE_INDEX, LLMC_IGNORE_INDEX};
+static const float WEIGHTS[] = {0.5f, -1, 0, 2, 1};
 static const llmc_batch BATCHES[RANKS] = {
     {sizeof(llmc_batch), BATCH, LENGTH, TOKENS, .targets = TOKENS + 1},
-    {sizeof(llmc_batch), 1, 5, TOKENS + 4, .targets = TOKENS},
+    {sizeof(llmc_batch), 1, 5, TOKENS + 4, .targets = TOKENS, .token_weights = WEIGHTS},
     {sizeof(llmc_batch), 1, 2, TOKENS, .targets = IGNORED},
 };
 enum { TARGETS = BATCH * LENGTH + 5 };
@@ -73,8 +74,8 @@ static bool step_matches(const rank *own, int64_t step) {
 static bool checkpoints_match(const rank *own) {
     llmc_error error;
     char folder[32];
-    snprintf(folder, sizeof folder, "run%d%d", own->options.shard_optimizer,
-             own->options.vocabulary_parallel);
+    snprintf(folder, sizeof folder, "run%d%d%d", own->options.shard_optimizer,
+             own->options.vocabulary_parallel, own->options.frozen != NULL);
     llmc_run_position at = {sizeof at, .step = own->index == 1 ? -1 : STEPS};
     CHECK_FAILS(llmc_model_save(own->shared, NULL, folder, &at, &error), LLMC_ERROR_ARGUMENT,
                 "rank 1: a count");
@@ -123,13 +124,16 @@ static void *run_rank(void *user) {
 }
 
 static bool every_mode_matches_one_process(void) {
-    for (int mode = 0; mode < 4; mode++) {
+    // The token embedding, a bias and a matrix of each block.
+    static const bool FROZEN[28] = {[0] = true, [3] = true, [6] = true, [26] = true};
+    for (int mode = 0; mode < 8; mode++) {
         rank ranks[RANKS];
         pthread_t threads[RANKS];
         for (int32_t i = 0; i < RANKS; i++) {
-            ranks[i] = (rank){i, .options = {sizeof(llmc_model_options), .batch = BATCH,
-                                             .shard_optimizer = mode & 1,
-                                             .vocabulary_parallel = mode & 2}};
+            ranks[i] =
+                (rank){i, .options = {sizeof(llmc_model_options), .batch = BATCH,
+                                      .shard_optimizer = mode & 1, .vocabulary_parallel = mode & 2,
+                                      .frozen = mode & 4 ? FROZEN : NULL}};
             if (pthread_create(&threads[i], NULL, run_rank, &ranks[i]) != 0) abort();
         }
         for (int i = 0; i < RANKS; i++) pthread_join(threads[i], NULL);

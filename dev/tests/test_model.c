@@ -137,6 +137,8 @@ static bool refuses_bad_batches(llmc_model *model) {
     REFUSES_BATCH(batch.targets = negative, LLMC_ERROR_DATA, "target 0 is id -1");
     REFUSES_BATCH(batch.document_starts = ahead, LLMC_ERROR_ARGUMENT, "document_starts[1] is 2");
     REFUSES_BATCH(batch.document_starts = late, LLMC_ERROR_ARGUMENT, "document_starts[0] is 1");
+    const float infinite[] = {1, INFINITY};
+    REFUSES_BATCH(batch.token_weights = infinite, LLMC_ERROR_DATA, "token_weights[1] is inf");
     return true;
 }
 
@@ -170,6 +172,184 @@ static bool packed_documents_are_as_if_alone(llmc_model *model) {
     return true;
 }
 
+static bool the_two_passes_come_in_turn(llmc_model *model) {
+    llmc_batch batch = part_of_text(0, LENGTH);
+    llmc_step_summary apart, together;
+    CHECK_FAILS(llmc_model_backward(model, &error), LLMC_ERROR_ARGUMENT,
+                "llmc_model_forward first");
+    CHECK_OK(llmc_model_forward(model, &batch, 0, &error));
+    llmc_model_discard_step(model);
+    CHECK_OK(llmc_model_forward(model, &batch, 0, &error));
+    const char *words = "must follow llmc_model_forward";
+    CHECK_FAILS(llmc_model_forward(model, &batch, 0, &error), LLMC_ERROR_ARGUMENT, words);
+    CHECK_FAILS(llmc_model_evaluate(model, &batch, NULL, NULL, &error), LLMC_ERROR_ARGUMENT, words);
+    CHECK_FAILS(llmc_model_summarize_step(model, NULL, &error), LLMC_ERROR_ARGUMENT, words);
+    float logits[50];
+    CHECK_OK(llmc_model_read_activations(model, LLMC_PROBE_LOGITS, 0, 3, 1, logits, &error));
+    CHECK_FAILS(llmc_model_read_activations(model, LLMC_PROBE_MLP_NORM, 2, 0, 1, logits, &error),
+                LLMC_ERROR_ARGUMENT, "no layer 2");
+    CHECK_FAILS(llmc_model_read_activations(model, LLMC_PROBE_LOGITS, 0, LENGTH, 1, logits, &error),
+                LLMC_ERROR_ARGUMENT, "the last batch has 12");
+    CHECK_OK(llmc_model_backward(model, &error));
+    CHECK(take_step(model, &apart));
+    CHECK_OK(llmc_model_accumulate(model, &batch, 0, &error));
+    CHECK(take_step(model, &together));
+    CHECK(apart.loss == together.loss && apart.gradient_norm == together.gradient_norm);
+    return true;
+}
+
+enum { MAX_ELEMENTS = 2 * 96 * 24, MAX_TENSORS = 32 };
+
+typedef struct tensor_values {
+    int64_t count;
+    float at[MAX_ELEMENTS];
+} tensor_values;
+
+static bool read_tensor(llmc_model *model, llmc_tensor_state state, int64_t tensor,
+                        tensor_values *values) {
+    llmc_tensor_info info = {.size = sizeof info};
+    CHECK_OK(llmc_tensor_describe(llmc_model_config(model), tensor, &info, &error));
+    values->count = info.rows * info.columns;
+    CHECK(values->count <= MAX_ELEMENTS);
+    CHECK_OK(llmc_model_read(model, state, tensor, 0, values->count, values->at, &error));
+    return true;
+}
+
+// The gradient of the embedding, which has been through every layer, is the weighted sum of those
+// of the tokens taken alone.
+static bool token_weights_scale_losses_and_gradients(llmc_model *model) {
+    static const float WEIGHTS[LENGTH] = {1, 0, 2.5f, -1, 0.25f, 1, 1, 0, 3, -0.5f, 1, 2};
+    llmc_batch batch = part_of_text(0, LENGTH), alone = batch;
+    tensor_values gradient, wanted = {0};
+    llmc_step_summary summary;
+    double loss = 0;
+    for (int token = 0; token < LENGTH; token++) {
+        int32_t targets[LENGTH];
+        for (int i = 0; i < LENGTH; i++) targets[i] = i == token ? TEXT[i + 1] : LLMC_IGNORE_INDEX;
+        alone.targets = targets;
+        CHECK_OK(llmc_model_accumulate(model, &alone, LENGTH, &error));
+        CHECK(read_tensor(model, LLMC_STATE_GRADIENT, 0, &gradient) && take_step(model, &summary));
+        loss += WEIGHTS[token] * summary.loss;
+        for (int i = 0; i < gradient.count; i++) wanted.at[i] += WEIGHTS[token] * gradient.at[i];
+    }
+    batch.token_weights = WEIGHTS;
+    CHECK_OK(llmc_model_accumulate(model, &batch, 0, &error));
+    CHECK(read_tensor(model, LLMC_STATE_GRADIENT, 0, &gradient) && take_step(model, &summary));
+    CHECK(fabs(summary.loss - loss) < 1e-5);
+    for (int i = 0; i < gradient.count; i++) CHECK(fabsf(gradient.at[i] - wanted.at[i]) < 1e-5f);
+    llmc_score score = {.size = sizeof score};
+    CHECK_OK(llmc_model_evaluate(model, &batch, &score, NULL, &error));
+    CHECK(score.counted_tokens == LENGTH && fabs(score.loss_sum / LENGTH - loss) < 1e-5);
+    return true;
+}
+
+static bool same_values(const tensor_values *a, const tensor_values *b) {
+    return a->count == b->count && memcmp(a->at, b->at, (size_t)a->count * sizeof(float)) == 0;
+}
+
+// With no clipping, a first step moves each tensor that trains as if none were frozen.
+static bool frozen_step_matches(llmc_model *partly, llmc_model *wholly, const bool *frozen) {
+    static tensor_values before[MAX_TENSORS];
+    int64_t tensors = llmc_tensor_count(llmc_model_config(partly));
+    llmc_batch batch = part_of_text(0, LENGTH);
+    llmc_update update = {sizeof update, 1, .learning_rate = 1e-2f, .weight_decay = 0.1f};
+    llmc_model *both[] = {wholly, partly};
+    llmc_step_summary summary = {.size = sizeof summary};
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(llmc_model_randomize(both[i], 1, &error));
+        for (int64_t t = 0; t < tensors; t++) {
+            CHECK(read_tensor(both[i], LLMC_STATE_WEIGHT, t, &before[t]));
+        }
+        CHECK_OK(llmc_model_accumulate(both[i], &batch, 2 * LENGTH, &error));
+        CHECK_OK(llmc_model_accumulate(both[i], &batch, 2 * LENGTH, &error));
+        CHECK_OK(llmc_model_summarize_step(both[i], &summary, &error));
+        CHECK_OK(llmc_model_update(both[i], &update, &error));
+    }
+    double squares = 0;
+    for (int64_t t = 0; t < tensors; t++) {
+        for (int state = LLMC_STATE_WEIGHT; state <= LLMC_STATE_SECOND_MOMENT; state++) {
+            tensor_values got, wanted = {.count = before[t].count};
+            if (!frozen[t]) CHECK(read_tensor(wholly, state, t, &wanted));
+            if (frozen[t] && state == LLMC_STATE_WEIGHT) wanted = before[t];
+            CHECK(read_tensor(partly, state, t, &got) && same_values(&got, &wanted));
+            if (state != LLMC_STATE_GRADIENT) continue;
+            for (int i = 0; i < got.count; i++) squares += (double)got.at[i] * got.at[i];
+        }
+    }
+    CHECK(squares > 0 && fabs(summary.gradient_norm / sqrt(squares) - 1) < 1e-6);
+    return true;
+}
+
+// Each tensor is frozen in one of the patterns, with and without its neighbours.
+static bool frozen_tensors_stay_on(llmc_device *device) {
+    bool passed = true;
+    for (int pattern = 0; passed && pattern < 12; pattern++) {
+        llmc_config config = TINY;
+        config.family = pattern % 2 ? LLMC_FAMILY_QWEN3 : LLMC_FAMILY_GPT2;
+        config.untied_head = pattern >= 6;
+        bool frozen[MAX_TENSORS];
+        for (int t = 0; t < MAX_TENSORS; t++) frozen[t] = t % 3 != pattern % 3;
+        llmc_model_options options = {sizeof options, .recompute = pattern / 3};
+        llmc_model *partly = NULL, *wholly = NULL;
+        passed = llmc_model_create(device, &config, &options, &wholly, &error) == LLMC_OK;
+        options.frozen = frozen;
+        passed = passed &&
+                 llmc_model_create(device, &config, &options, &partly, &error) == LLMC_OK &&
+                 frozen_step_matches(partly, wholly, frozen);
+        llmc_model_destroy(partly);
+        llmc_model_destroy(wholly);
+    }
+    llmc_device_close(device);
+    return passed;
+}
+
+static bool frozen_tensors_stay_and_the_rest_train(void) {
+    llmc_device *cpu;
+    CHECK_OK(llmc_cpu_open(NULL, &cpu, &error));
+    return frozen_tensors_stay_on(cpu);
+}
+
+static int run_frozen_on_the_gpu(void) {
+    const char *name = "frozen_tensors_stay_on_the_gpu";
+    llmc_device *gpu;
+    if (llmc_cuda_open(NULL, &gpu, &error) == LLMC_OK) {
+        return report_test(name, frozen_tensors_stay_on(gpu));
+    }
+    printf("skip %s: %s\n", name, error.message);
+    return 0;
+}
+
+static bool frozen_tensors_take_no_training_memory(void) {
+    llmc_config config = GPT2;
+    CHECK_OK(llmc_config_complete(&config, &error));
+    bool frozen[256];
+    memset(frozen, true, sizeof frozen);
+    llmc_model_options options = {sizeof options, .frozen = frozen};
+    llmc_memory_plan plan = {.size = sizeof plan};
+    CHECK_FAILS(llmc_plan_memory(&H100, &config, &options, &plan, &error), LLMC_ERROR_ARGUMENT,
+                "every tensor is frozen");
+    frozen[llmc_tensor_find(&config, LLMC_TENSOR_ATTENTION_OUT_WEIGHT, 5)] = false;
+    CHECK_OK(llmc_plan_memory(&H100, &config, &options, &plan, &error));
+    uint64_t bytes = 768 * 768 * sizeof(float);
+    CHECK(plan.gradients == bytes && plan.master_weights == bytes && plan.moments == 2 * bytes);
+    return true;
+}
+
+static bool a_model_with_no_weights_does_not_train(void) {
+    llmc_device *cpu;
+    llmc_model *model;
+    CHECK_OK(llmc_cpu_open(NULL, &cpu, &error));
+    CHECK_OK(llmc_model_create(cpu, &TINY, NULL, &model, &error));
+    llmc_batch batch = part_of_text(0, LENGTH);
+    CHECK_FAILS(llmc_model_accumulate(model, &batch, 0, &error), LLMC_ERROR_ARGUMENT,
+                "llmc_model_load or llmc_model_randomize");
+    CHECK_OK(llmc_model_write(model, LLMC_STATE_WEIGHT, 0, 0, 1, &(float){1}, &error));
+    CHECK_OK(llmc_model_accumulate(model, &batch, 0, &error));
+    llmc_model_destroy(model);
+    llmc_device_close(cpu);
+    return true;
+}
+
 static bool holds_for_every_family(bool (*test)(llmc_model *)) {
     llmc_device *cpu;
     CHECK_OK(llmc_cpu_open(NULL, &cpu, &error));
@@ -194,5 +374,10 @@ int main(void) {
     failed += RUN(nothing_grows_with_rows_times_vocabulary_or_length_squared);
     failed += RUN(refuses_bad_configs) + RUN(refuses_bad_options);
     failed += RUN_ON_MODELS(refuses_bad_batches) + RUN_ON_MODELS(packed_documents_are_as_if_alone);
+    failed += RUN_ON_MODELS(the_two_passes_come_in_turn);
+    failed += RUN_ON_MODELS(token_weights_scale_losses_and_gradients);
+    failed += RUN(frozen_tensors_stay_and_the_rest_train) + run_frozen_on_the_gpu();
+    failed += RUN(frozen_tensors_take_no_training_memory);
+    failed += RUN(a_model_with_no_weights_does_not_train);
     return failed != 0;
 }

@@ -34,7 +34,9 @@ llmc_status llmc_cpu_embedding_backward(const llmc_context *context, const llmc_
         int64_t count = llmc_min(COLUMN_TILE, width - first);
         for (int64_t row = 0; row < op->rows; row++) {
             const float *dout = (const float *)op->dout + row * width + first;
-            add_to(op->dtoken_table + op->tokens[row] * width + first, dout, count);
+            if (op->dtoken_table) {
+                add_to(op->dtoken_table + op->tokens[row] * width + first, dout, count);
+            }
             if (!op->dposition_table) continue;
             int64_t position = llmc_position_of(&op->positions, row);
             add_to(op->dposition_table + position * width + first, dout, count);

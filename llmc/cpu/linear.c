@@ -90,7 +90,7 @@ llmc_status llmc_cpu_linear_backward(const llmc_context *context, const llmc_lin
                          .c = op->dweight,
                          .c_stride = op->inputs,
                          .accumulate = op->accumulate};
-    llmc_gemm_parallel(kernels, &dweight);
+    if (op->dweight) llmc_gemm_parallel(kernels, &dweight);
     input_gradient(kernels, op);
     return LLMC_OK;
 }

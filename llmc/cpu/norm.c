@@ -82,9 +82,11 @@ llmc_status llmc_cpu_norm_backward(const llmc_context *context, const llmc_norm 
     }
 #pragma omp parallel if (op->rows * op->width > LLMC_PARALLEL_ELEMENTS)
     {
+        if (op->dweight) {
 #pragma omp for
-        for (int64_t first = 0; first < op->width; first += COLUMN_TILE) {
-            weight_gradient(op, first, llmc_min(COLUMN_TILE, op->width - first));
+            for (int64_t first = 0; first < op->width; first += COLUMN_TILE) {
+                weight_gradient(op, first, llmc_min(COLUMN_TILE, op->width - first));
+            }
         }
 #pragma omp for nowait
         for (int64_t row = 0; row < op->rows; row++) {

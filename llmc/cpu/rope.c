@@ -91,7 +91,10 @@ llmc_status llmc_cpu_rope_backward(const llmc_context *context, const llmc_rope 
     for (int64_t group = 0; group < ROW_GROUPS; group++) backward_group(context, op, group);
     if (!op->q_weight) return LLMC_OK;
     const float *sums = context->workspace;
-    llmc_sum_columns(sums, ROW_GROUPS, size, 2 * size, op->dq_weight, op->accumulate);
-    llmc_sum_columns(sums + size, ROW_GROUPS, size, 2 * size, op->dk_weight, op->accumulate);
+    float *dweights[] = {op->dq_weight, op->dk_weight};
+    for (int i = 0; i < 2; i++) {
+        if (!dweights[i]) continue;
+        llmc_sum_columns(sums + i * size, ROW_GROUPS, size, 2 * size, dweights[i], op->accumulate);
+    }
     return LLMC_OK;
 }

@@ -147,7 +147,7 @@ llmc_status embedding_forward(const llmc_context *context, const llmc_embedding 
 
 llmc_status embedding_backward(const llmc_context *context, const llmc_embedding *op,
                                llmc_error *error) {
-    LLMC_TRY(add_to_table(context, op, false, error));
+    if (op->dtoken_table) LLMC_TRY(add_to_table(context, op, false, error));
     return op->dposition_table ? add_to_table(context, op, true, error) : LLMC_OK;
 }
 

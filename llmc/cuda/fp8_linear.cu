@@ -347,10 +347,10 @@ llmc_status fp8_backward(const llmc_context *context, const llmc_fp8_linear *op,
     LLMC_REQUIRE(!op->before || !op->after, error,
                  "an FP8 linear layer takes one activation at most");
     Operands of(context, op);
-    if (!op->kept) of.in.transposed = of.space.in;
+    if (op->dweight && !op->kept) of.in.transposed = of.space.in;
     of.weight.transposed = of.space.weight;
     of.dout.out = of.space.dout;
-    of.dout.transposed = of.space.dout_transposed;
+    if (op->dweight) of.dout.transposed = of.space.dout_transposed;
     if (op->dbias) of.dout.column_sums = of.space.bias_sums;
     LLMC_TRY(cast_to_fp8(context, {of.dout, of.in, of.weight}, of.space.amaxes, error));
     if (op->dbias) {
@@ -366,7 +366,7 @@ llmc_status fp8_backward(const llmc_context *context, const llmc_fp8_linear *op,
                    op->kept ? op->kept : of.space.in, op->dweight);
     dweight.out_dtype = LLMC_F32;
     dweight.accumulate = op->accumulate;
-    LLMC_TRY(matmul(context, dweight, error));
+    if (op->dweight) LLMC_TRY(matmul(context, dweight, error));
     return matmul(context,
                   product_of(op->rows, op->inputs, op->outputs, of.dout, of.dout.out, of.weight,
                              of.weight.transposed, op->din),

@@ -109,6 +109,7 @@ llmc_status input_gradient(const llmc_context *context, const llmc_linear_backwa
 // dweight (outputs, inputs) = dout^T (outputs, rows) @ in (rows, inputs), in fp32
 llmc_status weight_gradient(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
+    if (!op->dweight) return LLMC_OK;
     Matmul dweight = {.dtype = op->dtype,
                       .m = op->outputs,
                       .n = op->inputs,

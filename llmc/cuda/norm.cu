@@ -267,8 +267,13 @@ llmc_status norm_backward(const llmc_context *context, const llmc_norm *op, llmc
 
     ColumnSums sums = {LLMC_F32,      partial,     blocks,        op->width,
                        2 * op->width, op->dweight, op->accumulate};
-    sums.next_out = op->dbias;
-    return short_column_sums(context, sums, error);
+    if (op->dweight) {
+        sums.next_out = op->dbias;
+    } else {
+        sums.values = partial + op->width;
+        sums.out = op->dbias;
+    }
+    return sums.out ? short_column_sums(context, sums, error) : LLMC_OK;
 }
 
 } // namespace llmc

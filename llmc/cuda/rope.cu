@@ -164,6 +164,7 @@ llmc_status norm_heads_backward(const llmc_context *context, const Heads<T> &hea
         llmc_min(6 * processors_of(context), llmc_ceil_div(op.rows * heads.count, NORM_WARPS));
     LLMC_TRY(launch(context, error, "q/k norm backward", norm_backward_kernel<T>,
                     {unsigned(blocks), NORM_WARPS * WARP}, heads, partial));
+    if (!dweight) return LLMC_OK;
     return short_column_sums(context,
                              {LLMC_F32, partial, blocks * NORM_WARPS, op.head_size, op.head_size,
                               dweight, op.accumulate},

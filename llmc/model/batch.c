@@ -34,11 +34,19 @@ llmc_status llmc_take_tokens(llmc_model *model, const int32_t *tokens, int64_t c
 static llmc_status keep_targets(const llmc_model *model, const llmc_batch *batch,
                                 llmc_rank_batch *kept, llmc_error *error) {
     kept->counted = 0;
+    kept->is_weighted = batch->token_weights != NULL;
     for (int64_t i = 0; i < kept->rows; i++) {
+        kept->at[i].weight = 0;
         kept->at[i].target = batch->targets[i];
         if (batch->targets[i] == LLMC_IGNORE_INDEX) continue;
         LLMC_TRY(check_id(model, "target", batch->targets, i, error));
         kept->counted++;
+        if (!kept->is_weighted) continue;
+        kept->at[i].weight = batch->token_weights[i];
+        if (!isfinite(kept->at[i].weight)) {
+            return LLMC_FAIL(error, LLMC_ERROR_DATA, "token_weights[%lld] is %g; it must be finite",
+                             (long long)i, kept->at[i].weight);
+        }
     }
     return LLMC_OK;
 }
@@ -47,8 +55,13 @@ llmc_status llmc_upload_targets(llmc_model *model, const llmc_rank_batch *batch,
                                 llmc_error *error) {
     int64_t *labels = model->host_staging;
     for (int64_t i = 0; i < batch->rows; i++) labels[i] = batch->at[i].target;
-    return model->backend->upload(&model->context, model->labels, labels,
-                                  (size_t)batch->rows * sizeof *labels, error);
+    LLMC_TRY(model->backend->upload(&model->context, model->labels, labels,
+                                    (size_t)batch->rows * sizeof *labels, error));
+    if (!batch->is_weighted) return LLMC_OK;
+    float *weights = model->host_staging;
+    for (int64_t i = 0; i < batch->rows; i++) weights[i] = batch->at[i].weight;
+    return model->backend->upload(&model->context, model->token_weights, weights,
+                                  (size_t)batch->rows * sizeof *weights, error);
 }
 
 static llmc_status upload_documents(llmc_model *model, const int32_t *starts, llmc_pass *pass,

@@ -115,7 +115,7 @@ void llmc_count_traffic(const llmc_model *model, llmc_memory_plan *plan) {
     // output and that one's gradient.
     uint64_t hidden_states = model->config.untied_head ? 1 : 3;
     uint64_t row = (uint64_t)model->config.width * (hidden_states * bytes + sizeof(float)) +
-                   ranks * sizeof(llmc_row_statistics) + 2 * sizeof(int32_t);
+                   ranks * sizeof(llmc_row_statistics) + 2 * sizeof(int32_t) + sizeof(float);
     plan->sent_per_micro_batch =
         (ranks - 1) * (uint64_t)(model->options.batch * model->options.length) * row;
 }

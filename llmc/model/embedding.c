@@ -87,7 +87,8 @@ llmc_status llmc_embed_backward(llmc_model *model, const void *dout, llmc_error 
     }
     llmc_embedding op = embedding_of(model);
     op.dout = dout;
-    if (token_table(model)->placement != LLMC_VOCAB_PARALLEL) {
+    if (!op.dtoken_table && !op.dposition_table) return LLMC_OK;
+    if (!op.dtoken_table || token_table(model)->placement != LLMC_VOCAB_PARALLEL) {
         return model->backend->embedding_backward(&model->context, &op, error);
     }
     for (int32_t root = 0; root < model->ranks; root++) {

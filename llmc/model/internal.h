@@ -25,14 +25,14 @@ typedef enum llmc_placement {
 typedef struct llmc_parameter {
     llmc_tensor_info info; // name, role, layer and shape
     const struct llmc_parameter *bias;
+    bool frozen; // and so with no gradient or state
     llmc_placement placement;
-    int32_t owner;        // the rank, if it is LLMC_OWNED
-    int64_t stored_rows;  // on each rank, with padding
-    int64_t offset;       // among the weights and the gradients
-    int64_t state_offset; // among the master weights and the moments
-    // Both are NULL for a tensor that the model lacks.
-    void *weight;
-    float *gradient;
+    int32_t owner;       // the rank, if it is LLMC_OWNED
+    int64_t stored_rows; // on each rank, with padding
+    // Among the weights, among the gradients, and among the master weights or either moment.
+    int64_t offset, gradient_offset, state_offset;
+    void *weight;    // NULL for a tensor that the model lacks
+    float *gradient; // likewise, and for a frozen one
 } llmc_parameter;
 
 // Neighbours in the table whose gradients are reduced by one collective.
@@ -114,10 +114,13 @@ struct llmc_model {
     int64_t bucket_count;
     // The table points into these. All but `weights` are fp32; `master` is NULL in fp32.
     void *weights, *gradients, *master, *first_moment, *second_moment;
-    int64_t weight_elements, state_elements;
+    int64_t weight_elements, gradient_elements, state_elements;
+    bool *frozen;     // the copy that options.frozen points at
+    bool has_weights; // they were randomized or written
 
     llmc_pass pass;
     void *tokens, *labels, *document_starts; // (B, T): int32, int64, int32
+    void *token_weights;                     // (B, T), fp32
     void *host_batches;                      // see llmc_rank_batch
     void *host_staging;                      // 8 bytes for each token
     void *rope_table;                        // see llmc_rope
@@ -238,8 +241,10 @@ llmc_status llmc_take_tokens(llmc_model *model, const int32_t *tokens, int64_t c
 // A rank's micro-batch, on the host. Only a vocabulary-parallel model has the other ranks'.
 typedef struct llmc_rank_batch {
     int64_t rows, counted;
+    bool is_weighted;
     struct {
         int32_t token, target;
+        float weight;
     } at[];
 } llmc_rank_batch;
 size_t llmc_rank_batch_bytes(const llmc_model *model);

@@ -55,7 +55,7 @@ static head_call training_call(const llmc_model *model, int64_t step_tokens) {
     call.logits.dx = call.loss.shards ? model->vocab_parallel.partial_dx : model->dresidual;
     call.logits.dx_dtype = call.loss.shards ? LLMC_F32 : model->dtype;
     call.logits.dweight = llmc_head_parameter(model)->gradient;
-    call.logits.accumulate = model->micro_batches > 0;
+    call.logits.accumulate = call.logits.dweight && model->micro_batches > 0;
     call.logits.workspace_limit =
         llmc_head_workspace_limit(options->head_workspace_limit, options->head, true);
     call.loss.reduction = LLMC_REDUCTION_MEAN;
@@ -75,7 +75,8 @@ llmc_status llmc_head_workspace(const llmc_model *model, const llmc_device_info 
     static const _Alignas(LLMC_ALIGNMENT) char placeholder;
     void *any = (void *)&placeholder;
     head_call calls[] = {scoring_call(model), training_call(model, 0)};
-    calls[1].logits.dx = calls[1].logits.dweight = any;
+    calls[1].logits.dx = any;
+    calls[1].logits.dweight = llmc_head_parameter(model)->frozen ? NULL : any;
 
     *bytes = 0;
     for (int i = 0; i < (model->options.inference_only ? 1 : 2); i++) {
@@ -91,7 +92,11 @@ llmc_status llmc_head_workspace(const llmc_model *model, const llmc_device_info 
     return LLMC_OK;
 }
 
-static llmc_status linear_cross_entropy(llmc_model *model, head_call call, llmc_error *error) {
+// On a rank's micro-batch, whose targets are on the device.
+static llmc_status linear_cross_entropy(llmc_model *model, head_call call, int32_t rank,
+                                        llmc_error *error) {
+    if (llmc_batch_of_rank(model, rank)->is_weighted)
+        call.loss.token_weights = model->token_weights;
     const llmc_context *context = &model->head_context;
     // Fewer rows than planned can split into fewer, larger chunks.
     if (workspace_of(&context->device->info, &call) > context->workspace_bytes) {
@@ -135,7 +140,7 @@ static llmc_status vocab_parallel_turn(llmc_model *model, int32_t root, head_cal
     }
     LLMC_TRY(llmc_upload_targets(model, batch, error));
     LLMC_TRY(llmc_exchange_rows(model, LLMC_BROADCAST, root, call.logits.x, model->dtype, error));
-    llmc_status status = linear_cross_entropy(model, call, error);
+    llmc_status status = linear_cross_entropy(model, call, root, error);
     // If the all-gather failed, the group's message names the link, and the loss's does not.
     if (status != LLMC_OK) LLMC_TRY(llmc_group_join(model->group, model->context.stream, error));
     if (status != LLMC_OK || !call.logits.dx) return status;
@@ -151,7 +156,7 @@ static llmc_status vocab_parallel_turn(llmc_model *model, int32_t root, head_cal
 }
 
 static llmc_status run(llmc_model *model, head_call call, llmc_error *error) {
-    if (!call.loss.shards) return linear_cross_entropy(model, call, error);
+    if (!call.loss.shards) return linear_cross_entropy(model, call, model->rank, error);
     for (int32_t root = 0; root < model->ranks; root++) {
         LLMC_TRY(vocab_parallel_turn(model, root, call, error));
     }

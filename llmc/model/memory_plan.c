@@ -68,7 +68,7 @@ static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
     if (model->dtype != LLMC_F32 && !model->options.no_master_weights) {
         memory->master_weights = keep(plan, &model->master, state_bytes);
     }
-    memory->gradients = keep(plan, &model->gradients, 4 * elements);
+    memory->gradients = keep(plan, &model->gradients, 4 * model->gradient_elements);
     memory->moments = keep(plan, &model->first_moment, state_bytes);
     memory->moments += keep(plan, &model->second_moment, state_bytes);
 }
@@ -95,6 +95,7 @@ static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
     *kept += keep(plan, &model->tokens, rows * 4);
     *kept += keep(plan, &model->labels, rows * 8);
     *kept += keep(plan, &model->document_starts, rows * 4);
+    *kept += keep(plan, &model->token_weights, rows * 4);
     *kept += keep(plan, &model->losses, rows * 4);
     *kept += keep(plan, &model->totals, sizeof(llmc_totals));
     *kept +=

@@ -17,6 +17,14 @@ static llmc_status split_vocabulary(llmc_model *model, llmc_error *error) {
     return LLMC_OK;
 }
 
+static llmc_status copy_frozen(llmc_model *model, llmc_error *error) {
+    size_t bytes = (size_t)llmc_tensor_count(&model->config) * sizeof *model->frozen;
+    model->frozen = malloc(bytes);
+    if (!model->frozen) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    model->options.frozen = memcpy(model->frozen, model->options.frozen, bytes);
+    return LLMC_OK;
+}
+
 // All that needs no device.
 static llmc_status plan_model(llmc_model *model, const llmc_device_info *target,
                               const llmc_config *config, const llmc_model_options *options,
@@ -37,12 +45,14 @@ static llmc_status plan_model(llmc_model *model, const llmc_device_info *target,
     if (model->options.vocabulary_parallel && model->ranks > 1) {
         LLMC_TRY(split_vocabulary(model, error));
     }
+    if (model->options.frozen) LLMC_TRY(copy_frozen(model, error));
     LLMC_TRY(llmc_make_parameters(model, error));
     return llmc_make_plan(model, target, plan, error);
 }
 
 static void free_host_memory(llmc_model *model) {
     free(model->parameters);
+    free(model->frozen);
     free(model->updated);
     free(model->by_role);
     free(model->buckets);

@@ -37,7 +37,8 @@ llmc_rows llmc_updated_rows(const llmc_model *model, const llmc_parameter *param
 // Vectors are too small to be worth a collective each.
 static void choose_placement(const llmc_model *model, llmc_parameter *parameter) {
     const llmc_tensor_info *info = &parameter->info;
-    bool zero = model->options.shard_optimizer && model->ranks > 1 && info->is_matrix;
+    bool zero =
+        model->options.shard_optimizer && model->ranks > 1 && info->is_matrix && !parameter->frozen;
     parameter->stored_rows = info->rows;
     if (model->vocab_parallel.bounds && parameter == llmc_head_parameter(model)) {
         parameter->placement = LLMC_VOCAB_PARALLEL;
@@ -59,6 +60,7 @@ static llmc_status list_tensors(llmc_model *model, bool matrices, llmc_error *er
         if (info.is_matrix != matrices) continue;
         llmc_parameter *parameter = &model->parameters[model->parameter_count++];
         parameter->info = info;
+        parameter->frozen = model->frozen && model->frozen[tensor];
         llmc_parameters_of(model, info.layer)[info.role] = parameter;
     }
     return LLMC_OK;
@@ -128,12 +130,17 @@ static llmc_status fill_table(llmc_model *model, int64_t *owned, llmc_error *err
     for (int64_t i = 0; i < model->parameter_count; i++) {
         llmc_parameter *parameter = &model->parameters[i];
         parameter->offset = model->weight_elements;
-        parameter->state_offset = model->state_elements;
         model->weight_elements += stored_elements(parameter);
+        if (parameter->frozen) continue;
+        parameter->gradient_offset = model->gradient_elements;
+        model->gradient_elements += stored_elements(parameter);
+        parameter->state_offset = model->state_elements;
         model->state_elements += state_elements(model, parameter);
         add_to_bucket(model, parameter);
     }
     model->state_elements += slack; // so that one memory plan holds for every rank
+    LLMC_REQUIRE(model->gradient_elements > 0 || model->options.inference_only, error,
+                 "every tensor is frozen: leave one to train, or set inference_only");
     return LLMC_OK;
 }
 
@@ -185,7 +192,8 @@ void llmc_bind_parameters(llmc_model *model) {
     for (int64_t i = 0; i < model->parameter_count; i++) {
         llmc_parameter *parameter = &model->parameters[i];
         parameter->weight = llmc_element(model->weights, model->dtype, parameter->offset);
-        parameter->gradient = floats_at(model->gradients, parameter->offset);
-        if (parameter->gradient) model->updated[i] = updated_part(model, parameter);
+        if (parameter->frozen || !model->gradients) continue;
+        parameter->gradient = floats_at(model->gradients, parameter->gradient_offset);
+        model->updated[i] = updated_part(model, parameter);
     }
 }

@@ -52,6 +52,10 @@ typedef struct span {
     int64_t first, count;
 } span;
 
+static bool has_master(const llmc_model *model, const llmc_parameter *parameter) {
+    return model->master && !parameter->frozen;
+}
+
 static llmc_status make_request(llmc_model *model, llmc_tensor_state state, int64_t tensor,
                                 int64_t first, int64_t count, request *made, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
@@ -65,9 +69,10 @@ static llmc_status make_request(llmc_model *model, llmc_tensor_state state, int6
                  (int)state);
     LLMC_REQUIRE(state == LLMC_STATE_WEIGHT || !model->options.inference_only, error,
                  "a model for inference only has no gradients or moments");
-    *made = (request){.parameter = llmc_parameters_of(model, info.layer)[info.role],
+    const llmc_parameter *parameter = llmc_parameters_of(model, info.layer)[info.role];
+    *made = (request){.parameter = parameter,
                       .state = state,
-                      .master = state == LLMC_STATE_WEIGHT && model->master,
+                      .master = state == LLMC_STATE_WEIGHT && has_master(model, parameter),
                       .first = first,
                       .stop = first + count};
     return LLMC_OK;
@@ -120,6 +125,10 @@ llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t 
     request asked;
     LLMC_TRY(make_request(model, state, tensor, first, count, &asked, error));
     LLMC_REQUIRE(values || model->group, error, "values is NULL");
+    if (asked.parameter->frozen && state != LLMC_STATE_WEIGHT) {
+        if (values) memset(values, 0, (size_t)count * sizeof *values);
+        return LLMC_OK;
+    }
     if (!is_on_every_rank(&asked)) return gather_from_ranks(model, &asked, values, error);
     span from = span_of(model, &asked, model->rank);
     if (!values || count == 0) return LLMC_OK;
@@ -137,10 +146,14 @@ llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t
     request asked;
     LLMC_TRY(make_request(model, state, tensor, first, count, &asked, error));
     LLMC_REQUIRE(values, error, "values is NULL");
+    if (asked.parameter->frozen && state != LLMC_STATE_WEIGHT) return LLMC_OK;
     span precise = span_of(model, &asked, model->rank);
     LLMC_TRY(write_span(model, precise, first, values, error));
     if (state == LLMC_STATE_GRADIENT) model->summarized = false;
-    if (state == LLMC_STATE_WEIGHT) model->cached_tokens = 0;
+    if (state == LLMC_STATE_WEIGHT) {
+        model->cached_tokens = 0;
+        model->has_weights = true;
+    }
     if (!asked.master) return LLMC_OK;
 
     // The bf16 weights are rounded from the master on the device, where this rank has all of it.
@@ -168,6 +181,7 @@ static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_er
 llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
     model->cached_tokens = 0;
+    model->has_weights = true;
     for (int64_t i = 0; i < model->parameter_count; i++) {
         const llmc_tensor_info *info = &model->parameters[i].info;
         llmc_role role = llmc_role_of(&model->config, info->role);
@@ -177,7 +191,7 @@ llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *e
                           .key = llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), tensor)};
         request all = {.parameter = &model->parameters[i], .stop = info->rows * info->columns};
         LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
-        all.master = model->master != NULL;
+        all.master = has_master(model, all.parameter);
         if (all.master) LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
     }
     return LLMC_OK;

@@ -15,6 +15,8 @@ llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64
                                llmc_error *error) {
     LLMC_TRY(llmc_take_batch(model, batch, error));
     LLMC_REQUIRE(model->gradients, error, "this model was made for inference only");
+    LLMC_REQUIRE(model->has_weights, error,
+                 "this model has no weights yet: call llmc_model_load or llmc_model_randomize");
     LLMC_REQUIRE(step_tokens == 0 || step_tokens >= model->pass.counted, error,
                  "step_tokens is %lld, but this batch alone counts %lld", (long long)step_tokens,
                  (long long)model->pass.counted);
@@ -54,7 +56,7 @@ llmc_status llmc_model_accumulate(llmc_model *model, const llmc_batch *batch, in
 
 static llmc_status summarize_one_process(llmc_model *model, llmc_error *error) {
     llmc_totals *totals = model->totals, host;
-    llmc_sum squares = {.count = model->weight_elements,
+    llmc_sum squares = {.count = model->gradient_elements,
                         .values = model->gradients,
                         .squares = true,
                         .out = &totals->squares};
@@ -70,7 +72,7 @@ llmc_status llmc_model_summarize_step(llmc_model *model, llmc_step_summary *summ
     LLMC_TRY(llmc_check_between_passes(model, error));
     LLMC_TRY(LLMC_CHECK_SIZE(summary, error));
     LLMC_REQUIRE(model->micro_batches > 0, error,
-                 "no step is under way: call llmc_model_accumulate first");
+                 "no step is under way: call llmc_model_accumulate, or its two halves, first");
     if (!model->summarized) {
         LLMC_TRY(model->group ? llmc_summarize_ranks(model, error)
                               : summarize_one_process(model, error));

@@ -24,7 +24,8 @@ typedef struct linear {
 // In FP8, the activation is fused into the cast of the next matmul's input.
 static llmc_fp8_linear fp8_linear_of(const llmc_model *model, const llmc_parameter *weight,
                                      linear tensors) {
-    bool keeps_cast = tensors.before && model->options.recompute == LLMC_RECOMPUTE_NOTHING;
+    bool keeps_cast =
+        tensors.before && weight->gradient && model->options.recompute == LLMC_RECOMPUTE_NOTHING;
     return (llmc_fp8_linear){
         .rows = model->pass.rows,
         .inputs = weight->info.columns,
@@ -83,7 +84,7 @@ static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weig
         .weight = weight->weight,
         .activation = tensors.before,
         .preactivation = tensors.preactivation,
-        .recompute_in = tensors.before && lacks_in,
+        .recompute_in = tensors.before && lacks_in && weight->gradient, // only dweight reads it
         .din = tensors.din,
         .dweight = weight->gradient,
         .dbias = weight->bias->gradient,
@@ -319,7 +320,7 @@ llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
 
 // ---------------------------------------------------------------------------------------------
 // Backward. `dresidual` carries the residual stream's gradient down through the blocks, and each
-// layer also makes its own weight's gradient.
+// layer also makes its own weight's gradient, unless that is frozen.
 
 static llmc_status mlp_backward(llmc_model *model, int64_t layer, llmc_error *error) {
     llmc_activation activation = llmc_family_of(&model->config)->activation;

@@ -7,7 +7,8 @@ typedef struct embedding_spec {
     int64_t sequences, length, width, vocabulary;
     bool positions;
     int64_t first, document_length;
-    double repeated; // the share of tokens that are one of three
+    double repeated;                      // the share of tokens that are one of three
+    bool frozen_tokens, frozen_positions; // no gradient for that table
 } embedding_spec;
 
 static int32_t *make_tokens(op_suite *suite, const embedding_spec *spec, int64_t rows) {
@@ -71,11 +72,14 @@ static void check_embedding(op_suite *suite, const void *untyped) {
     op_expect(suite, out, wanted, (op_limits){0});
 
     op_tensor *dout = op_input(suite, "dout", dtype, rows, width, 1);
-    op_tensor *dtable = op_gradient(suite, "dtoken_table", spec->vocabulary, width, true);
-    op_tensor *dpositions =
-        spec->positions ? op_gradient(suite, "dposition_table", places, width, true) : NULL;
+    op_tensor *dtable = spec->frozen_tokens
+                            ? NULL
+                            : op_gradient(suite, "dtoken_table", spec->vocabulary, width, true);
+    op_tensor *dpositions = spec->positions && !spec->frozen_positions
+                                ? op_gradient(suite, "dposition_table", places, width, true)
+                                : NULL;
     embedding.dout = dout->data;
-    embedding.dtoken_table = dtable->data;
+    embedding.dtoken_table = op_data(dtable);
     embedding.dposition_table = op_data(dpositions);
     OP_RUN_SLOT(suite, embedding_backward, &embedding, dtable, dpositions);
     expect_scattered(suite, dtable, dout, wide_tokens);
@@ -88,6 +92,8 @@ void op_embedding_cases(op_suite *suite) {
         {OP_SMALL, 3, 17, 13, 257, .positions = true, .repeated = 0.3},
         {OP_SMALL, 2, 40, 64, 100, .positions = true, .document_length = 9},
         {OP_SMALL, 3, 200, 72, 50, .repeated = 0.9},
+        {OP_SMALL, 3, 17, 24, 50, .positions = true, .frozen_tokens = true},
+        {OP_SMALL, 3, 17, 24, 50, .positions = true, .frozen_positions = true},
         {OP_USUAL, 1, 1, 768, 300, .positions = true, .first = 37},
         {OP_USUAL, 2, 5, 100, 31, .positions = true, .first = 3},
         {OP_USUAL, 5, 33, 7, 11, .positions = true, .document_length = 2},
@@ -110,6 +116,8 @@ void op_embedding_cases(op_suite *suite) {
         op_number(&text, "first", (double)spec->first);
         op_number(&text, "documents", (double)spec->document_length);
         op_number(&text, "repeated", spec->repeated);
+        op_flag(&text, "frozen_tokens", spec->frozen_tokens);
+        op_flag(&text, "frozen_positions", spec->frozen_positions);
         op_layer_case(suite, spec->tier, check_embedding, spec, &text);
     }
 }

@@ -19,6 +19,7 @@ typedef struct fp8_spec {
     double spike;     // in deviations: one element of the spiked operand
     operand spiked;
     bool bias, accumulate, zero_dout;
+    bool frozen; // the layer is run again, with no dweight
 } fp8_spec;
 
 typedef struct fp8_case {
@@ -82,7 +83,7 @@ static void run_layer(op_suite *suite, const fp8_case *c, fp8_results into) {
                           .after = spec->after,
                           .dout = c->dout->data,
                           .din = into.din->data,
-                          .dweight = into.dweight->data,
+                          .dweight = op_data(into.dweight),
                           .dbias = op_data(into.dbias),
                           .accumulate = spec->accumulate};
     op_reserve_workspaces(suite, llmc_cuda_sizing.fp8_linear(&op), 1);
@@ -177,6 +178,17 @@ static void check_keeping(op_suite *suite, const fp8_case *c, fp8_results recast
     if (recast.dbias) op_expect(suite, again.dbias, op_fetch(suite, recast.dbias), (op_limits){0});
 }
 
+static void check_frozen(op_suite *suite, const fp8_case *c, fp8_results trained) {
+    fp8_results frozen = {.out = op_place_like(suite, trained.out)};
+    frozen.din = op_place_like(suite, trained.din);
+    frozen.dbias = op_place_like(suite, trained.dbias);
+    run_layer(suite, c, frozen);
+    suite->now.step = "no dweight";
+    op_expect(suite, frozen.din, op_fetch(suite, trained.din), (op_limits){0});
+    if (frozen.dbias)
+        op_expect(suite, frozen.dbias, op_fetch(suite, trained.dbias), (op_limits){0});
+}
+
 static bool has_fp8(const op_suite *suite) {
     return suite->device->backend->fp8_forward && suite->device->info.compute_capability >= 89;
 }
@@ -187,6 +199,7 @@ static void check_fp8_linear(op_suite *suite, const void *spec) {
     fp8_results results = place_results(suite, &c);
     run_layer(suite, &c, results);
     expect_results(suite, &c, results);
+    if (c.spec->frozen) check_frozen(suite, &c, results);
     if (c.spec->rows >= FEWEST_KEPT_ROWS) check_keeping(suite, &c, results);
 }
 
@@ -198,6 +211,7 @@ static void add_case(op_suite *suite, op_tier tier, const fp8_spec *spec) {
               (long long)spec->rows, (long long)spec->inputs, (long long)spec->outputs);
     op_flag(&text, "bias", spec->bias);
     op_flag(&text, "accumulate", spec->accumulate);
+    op_flag(&text, "frozen", spec->frozen);
     op_flag(&text, "zero_dout", spec->zero_dout);
     op_number(&text, "magnitude", spec->magnitude);
     op_number(&text, SPIKES[spec->spiked], spec->spike);
@@ -254,6 +268,8 @@ void op_fp8_linear_cases(op_suite *suite) {
             // Over so few columns, the rounding beside a spike does not average out.
             if (spec.spiked && spec.outputs < 128) continue;
             add_case(suite, j < SMALL_VARIANTS ? SHAPES[i].tier : OP_USUAL, &spec);
+            spec.frozen = true;
+            if (i == 0 && j < SMALL_VARIANTS) add_case(suite, OP_SMALL, &spec);
         }
     }
 }

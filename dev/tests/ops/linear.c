@@ -7,6 +7,7 @@ typedef struct linear_spec {
     llmc_activation activation;
     bool bias, accumulate, out_is_f32;
     bool extreme; // the bias takes preactivations to +-10, +-50 and +-1e4
+    bool frozen;  // the backward pass is run again, with no dweight
 } linear_spec;
 
 typedef struct linear_case {
@@ -82,7 +83,7 @@ static void run_backward(op_suite *suite, const linear_case *c, const op_tensor 
                                      .preactivation = op_data(c->preactivation),
                                      .recompute_in = in != c->activated,
                                      .din = into.din->data,
-                                     .dweight = into.dweight->data,
+                                     .dweight = op_data(into.dweight),
                                      .dbias = op_data(into.dbias),
                                      .accumulate = spec->accumulate};
     OP_RUN_SLOT(suite, linear_backward, &backward, backward.recompute_in ? in : NULL, into.din,
@@ -126,6 +127,16 @@ static void check_recomputation(op_suite *suite, const linear_case *c, gradients
     if (kept.dbias) op_expect(suite, again.dbias, op_fetch(suite, kept.dbias), (op_limits){0});
 }
 
+static void check_frozen(op_suite *suite, const linear_case *c, gradients trained) {
+    gradients frozen = {.din = op_place_like(suite, trained.din)};
+    frozen.dbias = op_place_like(suite, trained.dbias);
+    run_backward(suite, c, c->activated, frozen);
+    suite->now.step = "no dweight";
+    op_expect(suite, frozen.din, op_fetch(suite, trained.din), (op_limits){0});
+    if (frozen.dbias)
+        op_expect(suite, frozen.dbias, op_fetch(suite, trained.dbias), (op_limits){0});
+}
+
 static void check_linear(op_suite *suite, const void *untyped) {
     const linear_spec *spec = untyped;
     llmc_dtype dtype = suite->now.dtype;
@@ -146,6 +157,7 @@ static void check_linear(op_suite *suite, const void *untyped) {
     if (spec->bias) kept.dbias = op_gradient(suite, "dbias", width, 1, spec->accumulate);
     run_backward(suite, &c, c.activated, kept);
     expect_backward(suite, &c, kept);
+    if (spec->frozen) check_frozen(suite, &c, kept);
     if (spec->activation && !follows) check_recomputation(suite, &c, kept);
 }
 
@@ -156,6 +168,7 @@ static void add_case(op_suite *suite, op_tier tier, const linear_spec *spec) {
     op_flag(&text, "bias", spec->bias);
     op_flag(&text, "accumulate", spec->accumulate);
     op_flag(&text, "out_is_f32", spec->out_is_f32);
+    op_flag(&text, "frozen", spec->frozen);
     op_flag(&text, "extreme", spec->extreme);
     op_layer_case(suite, tier, check_linear, spec, &text);
 }
@@ -204,6 +217,8 @@ void op_linear_cases(op_suite *suite) {
             spec.width = SHAPES[i].width;
             spec.hidden = SHAPES[i].hidden;
             add_case(suite, j < 4 ? SHAPES[i].tier : OP_USUAL, &spec);
+            spec.frozen = true;
+            if (SHAPES[i].tier == OP_SMALL && j < 3) add_case(suite, OP_SMALL, &spec);
         }
     }
     for (int activation = LLMC_ACTIVATION_GELU; activation <= LLMC_ACTIVATION_SWIGLU;

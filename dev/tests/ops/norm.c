@@ -10,6 +10,7 @@ typedef struct norm_spec {
     double mean, deviation;
     bool layer_norm, bias, branch, in_place, dresidual, accumulate;
     dx_place dx;
+    bool frozen; // no dweight
 } norm_spec;
 
 typedef struct norm_case {
@@ -86,18 +87,20 @@ static void check_backward(op_suite *suite, norm_case *c) {
     op_tensor *dx = dresidual && spec->dx == DX_OVER_DRESIDUAL ? dresidual : dout;
     if (spec->dx == DX_APART) dx = op_output(suite, "dx", dtype, rows, width);
     dx->name = "dx";
-    op_tensor *dweight = op_gradient(suite, "dweight", width, 1, spec->accumulate);
+    op_tensor *dweight =
+        spec->frozen ? NULL : op_gradient(suite, "dweight", width, 1, spec->accumulate);
     op_tensor *dbias = spec->bias ? op_gradient(suite, "dbias", width, 1, spec->accumulate) : NULL;
     c->norm.dout = dout->data;
     c->norm.dresidual = op_data(dresidual);
     c->norm.dx = dx->data;
-    c->norm.dweight = dweight->data;
+    c->norm.dweight = op_data(dweight);
     c->norm.dbias = op_data(dbias);
     c->norm.accumulate = spec->accumulate;
     OP_RUN_SLOT(suite, norm_backward, &c->norm, dx, dweight, dbias);
 
     double *wanted_dx = dresidual ? op_initial(suite, dresidual) : op_doubles(suite, rows * width);
-    double *wanted_dweight = op_initial(suite, dweight), *floors = op_doubles(suite, rows);
+    double *wanted_dweight = dweight ? op_initial(suite, dweight) : op_doubles(suite, width);
+    double *floors = op_doubles(suite, rows);
     for (int64_t row = 0; row < rows; row++) {
         floors[row] =
             op_normalize_backward(wanted_dx + row * width, wanted_dweight,
@@ -134,6 +137,7 @@ static void add_case(op_suite *suite, op_tier tier, const norm_spec *spec) {
     op_flag(&text, "dx=dresidual", spec->dx == DX_OVER_DRESIDUAL);
     op_flag(&text, "dx=dout", spec->dx == DX_OVER_DOUT);
     op_flag(&text, "accumulate", spec->accumulate);
+    op_flag(&text, "frozen", spec->frozen);
     op_layer_case(suite, tier, check_norm, spec, &text);
 }
 
@@ -176,6 +180,8 @@ void op_norm_cases(op_suite *suite) {
             spec.rows = SHAPES[i].rows;
             spec.width = SHAPES[i].width;
             add_case(suite, j < 2 ? SHAPES[i].tier : OP_USUAL, &spec);
+            spec.frozen = true;
+            if (SHAPES[i].tier == OP_SMALL && j < 2) add_case(suite, OP_SMALL, &spec);
         }
     }
 }

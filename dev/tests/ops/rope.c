@@ -9,6 +9,7 @@ typedef struct rope_spec {
     int64_t sequences, length, heads, kv_heads, head_size;
     int64_t first, document_length;
     bool norm, accumulate;
+    bool frozen[2]; // no gradient for the weight of q, of k
 } rope_spec;
 
 typedef struct rope_case {
@@ -73,6 +74,8 @@ static void check_backward(op_suite *suite, rope_case *c) {
     op_tensor *heads = make_heads(suite, c, "dqkv", 1), *dweights[2] = {NULL, NULL};
     double *sums[2] = {NULL, NULL};
     for (int k = 0; spec->norm && k < 2; k++) {
+        sums[k] = op_doubles(suite, size);
+        if (spec->frozen[k]) continue;
         dweights[k] = op_gradient(suite, k ? "dk_weight" : "dq_weight", size, 1, spec->accumulate);
         sums[k] = op_initial(suite, dweights[k]);
     }
@@ -147,10 +150,15 @@ void op_rope_cases(op_suite *suite) {
         {OP_USUAL, 2, 5, 2, 2, 100, .first = 0},
         {OP_GPU, 2, 515, 8, 2, 64, .document_length = 150},
     };
-    for (size_t i = 0; i < 3 * LLMC_COUNT(SPECS); i++) {
-        rope_spec spec = SPECS[i / 3];
-        spec.norm = i % 3 > 0;
-        spec.accumulate = i % 3 > 1;
+    enum { PLAIN, NORM, ACCUMULATE, FROZEN_Q, FROZEN_K, VARIANTS };
+    for (size_t i = 0; i < VARIANTS * LLMC_COUNT(SPECS); i++) {
+        rope_spec spec = SPECS[i / VARIANTS];
+        size_t variant = i % VARIANTS;
+        if (variant >= FROZEN_Q && spec.tier != OP_SMALL) continue;
+        spec.norm = variant != PLAIN;
+        spec.accumulate = variant == ACCUMULATE;
+        spec.frozen[0] = variant == FROZEN_Q;
+        spec.frozen[1] = variant == FROZEN_K;
         op_text text = {{0}};
         op_append(&text, "B=%lld T=%lld heads=%lld:%lld size=%lld", (long long)spec.sequences,
                   (long long)spec.length, (long long)spec.heads, (long long)spec.kv_heads,
@@ -159,6 +167,8 @@ void op_rope_cases(op_suite *suite) {
         op_number(&text, "documents", (double)spec.document_length);
         op_flag(&text, "qk_norm", spec.norm);
         op_flag(&text, "accumulate", spec.accumulate);
+        op_flag(&text, "frozen_q", spec.frozen[0]);
+        op_flag(&text, "frozen_k", spec.frozen[1]);
         op_layer_case(suite, spec.tier, check_rope, &spec, &text);
     }
 }

@@ -58,11 +58,10 @@ static int64_t activated_width(llmc_activation activation, int64_t width) {
     return activation == LLMC_ACTIVATION_SWIGLU ? width / 2 : width;
 }
 
-// One product forward, and two backward.
+// One product in either direction, and one more for a weight's gradient.
 static llmc_cost linear(const char *kind, int64_t rows, int64_t inputs, int64_t outputs,
-                        llmc_activation activation, llmc_direction direction) {
-    llmc_cost cost = {.flops = (direction == LLMC_FORWARD ? 2 : 4) * (double)rows * (double)inputs *
-                               (double)outputs};
+                        llmc_activation activation, llmc_direction direction, bool dweight) {
+    llmc_cost cost = {.flops = (dweight ? 4 : 2) * (double)rows * (double)inputs * (double)outputs};
     snprintf(cost.name, sizeof cost.name, "%s %" PRId64 "->%" PRId64 " %s%s", kind, inputs, outputs,
              DIRECTIONS[direction], ACTIVATIONS[activation]);
     return cost;
@@ -70,7 +69,7 @@ static llmc_cost linear(const char *kind, int64_t rows, int64_t inputs, int64_t 
 
 llmc_cost llmc_cost_of_linear_forward(const llmc_linear_forward *op) {
     llmc_cost cost =
-        linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_FORWARD);
+        linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_FORWARD, false);
     int64_t activated = op->activation ? activated_width(op->activation, op->outputs) : 0;
     cost.bytes = bytes_of(op->dtype, op->rows, op->inputs + op->outputs + activated) +
                  bytes_of(op->dtype, op->outputs, op->inputs);
@@ -78,25 +77,26 @@ llmc_cost llmc_cost_of_linear_forward(const llmc_linear_forward *op) {
 }
 
 llmc_cost llmc_cost_of_linear_backward(const llmc_linear_backward *op) {
-    llmc_cost cost =
-        linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_BACKWARD);
+    llmc_cost cost = linear("linear", op->rows, op->inputs, op->outputs, op->activation,
+                            LLMC_BACKWARD, op->dweight);
     int64_t din = preactivation_width(op->activation, op->inputs);
     cost.bytes =
         bytes_of(op->dtype, op->rows, op->outputs + op->inputs + (op->activation ? 2 : 1) * din) +
-        bytes_of(op->dtype, op->outputs, op->inputs) +
-        gradient_bytes(op->outputs, op->inputs, op->accumulate);
+        bytes_of(op->dtype, op->outputs, op->inputs);
+    if (op->dweight) cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
     return cost;
 }
 
 llmc_cost llmc_cost_of_fp8_linear(const llmc_fp8_linear *op, llmc_direction direction) {
     llmc_activation folded = direction == LLMC_FORWARD ? op->before : op->after;
-    llmc_cost cost = linear("fp8 linear", op->rows, op->inputs, op->outputs, folded, direction);
+    llmc_cost cost = linear("fp8 linear", op->rows, op->inputs, op->outputs, folded, direction,
+                            direction == LLMC_BACKWARD && op->dweight);
     int64_t widths = preactivation_width(op->before, op->inputs) + op->outputs;
     cost.fp8 = true;
     cost.bytes = bytes_of(LLMC_BF16, op->outputs, op->inputs);
     if (direction == LLMC_BACKWARD) {
         widths += op->inputs + (op->after ? activated_width(op->after, op->outputs) : 0);
-        cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
+        if (op->dweight) cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
     }
     cost.bytes += bytes_of(LLMC_BF16, op->rows, widths);
     return cost;
