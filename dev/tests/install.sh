@@ -25,7 +25,7 @@ installs_under_destdir_and_uninstalls() {
     lacks stage/opt/llmc/lib/pkgconfig/llmc.pc stage
     says <(readelf -d stage/opt/llmc/lib/libllmc.so) '[libllmc.so.1]'
     make -sC "$root" uninstall PREFIX=/opt/llmc DESTDIR="$PWD/stage"
-    equal "$(files_in stage)" ''
+    prints_nothing files_in stage
 }
 
 each_header_stands_alone_in_c99_and_cxx() {
@@ -44,9 +44,12 @@ exports_are_the_headers_functions_and_are_in_the_manual() {
         grep -oE 'llmc_\w+\(' | tr -d '(' | sort >declared
     holds "$(wc -l <declared) > 40"
     nm -D --defined-only --format=just-symbols "$prefix/lib/libllmc.so" | sort | diff - declared
-    equal "$(grep -oE 'llmc_\w+' "$root/docs/c-api.md" | sort -u | comm -13 - declared)" ''
+    grep -oE 'llmc_\w+' "$root/docs/c-api.md" | sort -u >documented
+    prints_nothing comm -13 documented declared
     # Weak symbols are C++ templates' and merge with a program's own.
-    equal "$(nm -g --defined-only "$prefix/lib/libllmc.a" | awk '$2 ~ /[TDBR]/ && $3 !~ /llmc/')" ''
+    nm -g --defined-only "$prefix/lib/libllmc.a" >symbols
+    # shellcheck disable=SC2016 # the fields are awk's
+    prints_nothing awk '$2 ~ /[TDBR]/ && $3 !~ /llmc/' symbols
 }
 
 the_fused_loss_example_learns_linked_either_way() {
@@ -58,6 +61,14 @@ the_fused_loss_example_learns_linked_either_way() {
     LD_LIBRARY_PATH='' ./static | cmp - out
     equal "$(head -n 1 out)" "$(awk 'BEGIN { printf "loss %.4f", log(4096) }')"
     holds "$(tail -n 1 out | cut -d' ' -f2) < 4"
+}
+
+the_weighted_example_learns_its_weights() {
+    shared "$root/examples/weighted_tokens.c" -o weighted
+    ./weighted | tr -d , >out
+    equal "$(wc -l <out)" 3
+    local weight loss
+    while read -r _ _ _ weight _ loss; do holds "(exp(-$loss) - $weight) ^ 2 < 0.01 ^ 2"; done <out
 }
 
 the_finetuning_example_shares_checkpoints_with_the_trainer() {
@@ -98,6 +109,6 @@ the_archive_builds_and_runs_the_demo_with_no_sources() {
 
 run_tests installs_under_destdir_and_uninstalls each_header_stands_alone_in_c99_and_cxx \
     exports_are_the_headers_functions_and_are_in_the_manual \
-    the_fused_loss_example_learns_linked_either_way \
+    the_fused_loss_example_learns_linked_either_way the_weighted_example_learns_its_weights \
     the_finetuning_example_shares_checkpoints_with_the_trainer nothing_leaks \
     the_archive_builds_and_runs_the_demo_with_no_sources

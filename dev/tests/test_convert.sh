@@ -131,7 +131,7 @@ signals_and_second_copies_leave_all_or_nothing() {
         kill -TERM $! && kill -CONT $!
         wait $! || status=$?
         equal "$status" 143
-        equal "$(ls -A ${destination%/new})" ''
+        prints_nothing ls -A ${destination%/new}
 
         start_big $destination
         kill -KILL $!
@@ -139,7 +139,7 @@ signals_and_second_copies_leave_all_or_nothing() {
         [[ ! -e $destination/config.json ]]
         llmc convert model $destination
         diff -r whole $destination
-        equal "$(find . -name '*.llmc-*')" ''
+        prints_nothing find . -name '*.llmc-*'
     done
 }
 

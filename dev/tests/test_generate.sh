@@ -14,7 +14,7 @@ a_learned_text_comes_back_and_ends() {
     equal "$(generate --prompt f --temperature 0 --ids)" '103 256'
     equal "$(generate --prompt a --temperature 0 --max-tokens 2)" bc
     equal "$(generate --prompt d --temperature 0 --max-tokens 1)" $'\xef\xbf\xbd'
-    equal "$(generate --prompt a --max-tokens 0)" ''
+    prints_nothing generate --prompt a --max-tokens 0
     holds "$(score perplexity -e run -i rows.jsonl) < 1.5"
 }
 

@@ -65,7 +65,7 @@ only_a_terminal_gets_the_progress_line() {
     TERM=xterm script -qec "$command" /dev/null >terminal
     grep -aqE '\[#{10}\.{10}\] 2/4 \| [0-9]+ s left \| loss ' terminal
     # Whatever follows a progress line starts by erasing it.
-    equal "$(grep -aoP '\| loss [\d.]+\e\[K(?!\r)' terminal || true)" ''
+    equal "$(grep -c -aoP '\| loss [\d.]+\e\[K(?!\r)' terminal || true)" 0
     TERM=xterm script -qec "$command | cat" /dev/null >piped
     says piped 'step    4/4'
     lacks piped $'\e'

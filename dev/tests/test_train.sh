@@ -226,7 +226,7 @@ a_run_that_does_not_fit_says_what_would() {
     local advice tried=0
     while read -ra advice; do
         llmc plan -e d48 "${advice[@]}" 2>complaint >out
-        equal "$(cat complaint)" ''
+        prints_nothing cat complaint
         tried=$((tried + 1))
     done < <(grep '^  -b' err)
     holds "$tried >= 2"

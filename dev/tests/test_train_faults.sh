@@ -17,7 +17,7 @@ fail_each() {
         lacks err 'is damaged:'
         same_checkpoint whole run 5
         [[ $1 == append ]] || same_run whole run 5
-        equal "$(find run -name '*.tmp' -o -name '*.llmc-*')" ''
+        prints_nothing find run -name '*.tmp' -o -name '*.llmc-*'
         equal "$(readlink run/latest)" step_00000005
     done
     lacks err 'fault injected'
@@ -39,7 +39,7 @@ each_call_of_a_save_may_fail() {
 
 a_failed_write_on_the_thread_stops_the_run() {
     refused 1 'step 2 was not saved' with_fault write 4 train -x 100000000 -n 2 -o run
-    equal "$(saved_steps run)" ''
+    prints_nothing saved_steps run
 }
 
 a_file_size_limit_is_reported() {
@@ -130,7 +130,7 @@ bad_steps_in_a_row_stop_the_run() {
 
 overflowed_weights_are_not_saved() {
     refused 1 'have overflowed' train -x 3 -n 1 -l 3e38 -c 3e38 -o run
-    equal "$(saved_steps run)" ''
+    prints_nothing saved_steps run
 }
 
 bad_data_late_in_a_run_saves_first() {

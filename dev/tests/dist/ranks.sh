@@ -30,7 +30,7 @@ tcp_ranks_match_with_every_head() {
     matches_alone by_tcp 2 plain "${flags[@]}" -r 3
     matches_alone by_tcp 3 lean "${flags[@]}" -z 1 --vocab-parallel --head lean -r 2
     matches_alone by_tcp 2 full "${flags[@]}" --vocab-parallel --head full -r 0
-    equal "$(cat rank1.out rank1.err)" ''
+    prints_nothing cat rank1.out rank1.err
     report_differences
 }
 
@@ -109,7 +109,7 @@ launchers_are_read_from_the_environment() {
     ranks_exit 0 0 0
     says rank0.out 'each of 3 ranks'
     same_steps one srun
-    equal "$(ls meeting)" ''
+    prints_nothing ls meeting
 
     SLURM_NTASKS=8 SLURM_PROCID=0 alone batch_script
     lacks batch_script.out ranks

@@ -84,9 +84,26 @@ refused() {
 # says FILE WORDS, lacks FILE WORDS, equal GOT WANTED
 says() { grep -qF -- "$2" "$1" || { echo "no \"$2\" in: $(cat "$1")" && false; }; }
 lacks() { [[ -r $1 ]] && ! grep -F -- "$2" "$1"; }
-equal() { [[ $1 == "$2" ]] || { echo "got \"$1\", wanted \"$2\"" && false; }; }
-# holds CONDITION, on numbers
-holds() { awk "BEGIN { exit !($1) }" || { echo "false: $1" && false; }; }
+equal() {
+    # A command that crashed also gives the empty string.
+    [[ -n $2 ]] || { echo "nothing to compare with: use prints_nothing" && return 1; }
+    [[ $1 == "$2" ]] || { echo "got \"$1\", wanted \"$2\"" && false; }
+}
+
+# prints_nothing COMMAND...: and succeeds
+prints_nothing() {
+    local output
+    output=$("$@") || { echo "failed: $*" && return 1; }
+    [[ -z $output ]] || { echo "$* printed: $output" && false; }
+}
+
+# holds CONDITION, on numbers. To awk, a word such as null, nan or inf would be a variable worth 0.
+holds() {
+    if sed -E 's/[a-z]+\(//g; s/[0-9.]e[-+]?[0-9]//g' <<<"$1" | grep -q '[[:alpha:]]'; then
+        echo "not on finite numbers: $1" && return 1
+    fi
+    awk "BEGIN { exit !($1) }" || { echo "false: $1" && false; }
+}
 
 # metric RUN EVENT KEY: a value a line
 metric() { sed -n "/\"event\": \"$2\"/s/.*\"$3\": \([^,}]*\).*/\1/p" "$1/metrics.jsonl"; }
