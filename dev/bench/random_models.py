@@ -1,45 +1,28 @@
 """transformers models with random fp32 weights, and their optimizer step."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-GPT2 = {  # layers, heads, width
-    "d12": (12, 12, 768),
-    "d48": (48, 25, 1600),
-    "d6": (6, 6, 384),
-}
-LLAMA_FAMILY = {  # model type, vocabulary, layers, width, MLP width, heads, KV heads
-    "qwen2.5-0.5b": ("qwen2", 151936, 24, 896, 4864, 14, 2),
-    "llama3.2-1b": ("llama", 128256, 16, 2048, 8192, 32, 8),
-    "tiny": ("qwen2", 300, 2, 32, 64, 4, 2),
-}
+SHAPES = json.loads((Path(__file__).parents[1] / "model_shapes.json").read_text())
+GPT2 = [name for name, shape in SHAPES.items() if shape["model_type"] == "gpt2"]
 
 
 def build(name: str, device: str, one_layer: bool = False) -> Any:
     """`name` is the trainer's name for the model."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    if name in GPT2:
-        layers, heads, width = GPT2[name]
-        no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-        kind, vocabulary = "gpt2", 50304
-        fields: dict[str, Any] = {"activation_function": "gelu_pytorch_tanh", **no_dropout}
-    else:
-        kind, vocabulary, layers, width, mlp_width, heads, kv_heads = LLAMA_FAMILY[name]
-        fields = {"intermediate_size": mlp_width, "num_key_value_heads": kv_heads}
-    config = AutoConfig.for_model(
-        kind,
-        vocab_size=vocabulary,
-        num_hidden_layers=1 if one_layer else layers,
-        hidden_size=width,
-        num_attention_heads=heads,
-        tie_word_embeddings=True,
-        use_cache=False,
-        **fields,
-    )
+    fields = SHAPES[name] | {"use_cache": False}
+    if name in GPT2:  # as PyTorch runs it fastest
+        fields |= {"vocab_size": 50304, "activation_function": "gelu_pytorch_tanh"}
+        fields |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    if one_layer:
+        fields["num_hidden_layers"] = 1
+    config = AutoConfig.for_model(**fields)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config)
 

@@ -7,6 +7,7 @@ under transformers' bf16 autocast; for the slice, over many batches (see pooled.
 from __future__ import annotations
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -23,16 +24,8 @@ from traces import Settings, write_reference
 SEQUENCES, LENGTH = 2, 256
 SLICE, SLICE_LAYERS, SLICE_VOCABULARY, SLICE_BATCHES = "gpt2-slice", 2, 2048, 16
 
-LLAMA = samples.llama3_rope(32.0, 8192) | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
-TIED = {"tie_word_embeddings": True}
-RANDOM_MODELS = {
-    "llama3.2-1b": ("llama", samples.shape(128256, 16, 2048, (32, 8), 8192, **LLAMA, **TIED)),
-    "qwen2.5-0.5b": (
-        "qwen2",
-        samples.shape(151936, 24, 896, (14, 2), 4864, rope_theta=1e6, **TIED),
-    ),
-    "gpt2-124m": ("gpt2", {}),
-}
+SHAPES = json.loads((ROOT / "dev" / "model_shapes.json").read_text())
+RANDOM_MODELS = {"llama3.2-1b": "llama3.2-1b", "qwen2.5-0.5b": "qwen2.5-0.5b", "gpt2-124m": "d12"}
 
 
 def make_slice(folder: Path) -> None:
@@ -60,9 +53,10 @@ def compare(arguments: argparse.Namespace, *operands: Path | str) -> tuple[bool,
 
 
 def write_random(name: str, folder: Path, arguments: argparse.Namespace) -> None:
-    family, config = RANDOM_MODELS[name]
+    config = dict(SHAPES[RANDOM_MODELS[name]])
+    family = config.pop("model_type")
     if arguments.layers:
-        config = config | {"num_hidden_layers": arguments.layers}
+        config["num_hidden_layers"] = arguments.layers
     with torch.device(arguments.device):
         model = samples.random_model(family, config, lively=False)
     samples.save_in_bf16(model, folder)
