@@ -1,6 +1,7 @@
-"""The manual's examples, on the CPU."""
+"""The manual's examples, and those in examples/."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,9 @@ def test_the_manuals_examples():
     names = {}
     exec("\n".join(blocks), names)
     assert names["weight"].grad.any() and names["out"].shape == (4, 128, 8, 64)
+
+
+def test_the_grpo_example_learns():
+    pytest.importorskip("transformers")
+    rewards = runpy.run_path(str(ROOT / "examples/grpo.py"))["main"]()
+    assert rewards[0] < 0.6 and rewards[-1] > 0.9
