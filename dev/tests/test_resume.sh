@@ -3,14 +3,6 @@
 # shellcheck source=dev/tests/trainer/harness.sh
 source dev/tests/trainer/harness.sh
 
-# go_back FROM TO STEP: a copy of a run, as if killed after that step's checkpoint and more logging
-go_back() {
-    rm -rf "$2"
-    cp -r "$1" "$2"
-    local path
-    for path in "$2"/{step,DONE}_*; do ((10#${path##*_} <= $3)) || rm -r "$path"; done
-}
-
 the_last_step_is_always_saved() {
     train -x 3 -o alone
     equal "$(saved_steps alone)" 3

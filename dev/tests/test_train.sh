@@ -64,6 +64,7 @@ only_replies_count_across_micro_batches() {
     train -x 4 -i rows.jsonl -t 32 -b 4 -o whole
     train -x 4 -i rows.jsonl -t 32 -b 1 -d 128 -o pieces
     close_losses whole pieces 1e-5
+    says out '1 file, 40 examples, '
 }
 
 overfitting_reads_what_validation_reads() {
@@ -78,6 +79,39 @@ one_pass_is_the_default_length() {
     says out 'step    7/7 '
     train -i all.bin -j val.bin -d 64
     says out 'step    4/4 '
+}
+
+a_pass_ends_with_a_partial_step() {
+    shard all.bin 16 {1..209} # 13 sequences
+    cp all.bin copy.bin
+    local flags=(-i all.bin -j copy.bin -l 0)
+    train "${flags[@]}" -b 4 -o whole
+    equal "$(metric whole train tokens | xargs)" '64 128 192 208'
+    train "${flags[@]}" -b 3 -d 480 -o small
+    equal "$(metric small train tokens | xargs)" 208
+    # At a rate of 0, the one step's loss is the loss on all the data.
+    local loss
+    loss=$(llmc eval -e small -i all.bin -t 16 --json | sed 's/.*"loss": \([^,]*\).*/\1/')
+    holds "($(metric small train loss) - $loss) ^ 2 < 1e-10"
+    train "${flags[@]}" -b 4 --epochs 2.5 -o more
+    equal "$(metric more train tokens | tail -n 1)" $((33 * 16))
+    says out 'one pass          1 file, 13 sequences'
+    says out 'passes            2.538'
+    refused 2 '-x and --epochs' train -x 1 --epochs 1
+}
+
+validation_scores_each_token_once() {
+    shard held.bin 16 {1..150}
+    local batches
+    for batches in -1 20; do
+        train -x 1 -j held.bin -b 4 -v 1 -m $batches -o run$batches
+        says <(llmc eval -e run$batches -i held.bin -b 4 -t 16 --json) \
+            "\"loss\": $(metric run$batches validation loss | tail -n 1 | cut -c 1-12)"
+    done
+    shard first.bin 16 {1..65}
+    train -x 0 -j held.bin -b 4 -v 1 -m 1 -o one_batch
+    train -x 0 -j first.bin -b 4 -v 1 -m -1 -o its_tokens
+    equal "$(metric one_batch validation loss)" "$(metric its_tokens validation loss)"
 }
 
 large_and_small_vocabularies() {
@@ -152,7 +186,7 @@ wrong_calls_name_the_flag() {
     refused 2 'bf16 needs a GPU' train --precision bf16
     refused 2 'needs -pr' train -pn 2
     refused 2 'must be below' train -pn 2 -pr 2
-    refused 2 'need a place to meet' train -pn 2 -pr 1
+    refused 2 'need a rendezvous' train -pn 2 -pr 1
     refused 2 'needs -ps' train -pn 2 -pr 1 -pi tcp
     refused 2 'needs -pf' train -pn 2 -pr 1 -pi fs
     refused 2 'times the ranks' llmc plan -e llama.json -b 2 -t 16 -d 32 --ranks 2
@@ -240,7 +274,8 @@ a_run_that_does_not_fit_says_what_would() {
 run_tests lines_keep_llm_c_formats the_demo_runs_and_learns runs_repeat_and_seeds_differ \
     a_step_is_the_same_however_it_is_computed each_option_reaches_the_weights \
     only_replies_count_across_micro_batches overfitting_reads_what_validation_reads \
-    one_pass_is_the_default_length large_and_small_vocabularies a_validation_shard_one_token_short \
+    one_pass_is_the_default_length a_pass_ends_with_a_partial_step validation_scores_each_token_once \
+    large_and_small_vocabularies a_validation_shard_one_token_short \
     a_shard_over_2_gib start_up_reads_no_more_of_larger_shards \
     hellaswag_is_scored_or_said_to_be_absent wrong_calls_name_the_flag bad_files_are_named \
     pretrained_weights_never_meet_the_wrong_tokens help_lists_every_flag \

@@ -7,12 +7,17 @@
 // ---- The run's length. One in passes is counted in tokens, so it does not depend on a step's
 // size.
 
-// Checkpoint format 1 ended its one pass with the last whole step.
-static int64_t format_1_steps(const llmc_train_job *job, const llmc_trainer_state *saved,
-                              int64_t pass_tokens) {
+// Checkpoint format 1 ended its one pass with the last whole step, and did not store that its
+// length was a pass: a recalled -x that comes to one is taken for it.
+static void keep_format_1_pass(llmc_train_job *job, const llmc_trainer_state *saved,
+                               int64_t pass_tokens) {
     llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
-    int64_t left = (info.has_examples ? pass_tokens : info.tokens) - saved->tokens;
-    return saved->step + llmc_max(left, 0) / llmc_step_tokens(&job->budget);
+    int64_t *steps = &job->flags.schedule.steps;
+    int64_t left = llmc_max((info.has_examples ? pass_tokens : info.tokens) - saved->tokens, 0);
+    int64_t old_step_tokens = llmc_max(saved->tokens / llmc_max(saved->step, 1), 1);
+    bool was_a_pass = !LLMC_IS_GIVEN(&job->flags, schedule.steps) && left > 0 &&
+                      *steps == saved->step + left / old_step_tokens;
+    if (*steps < 0 || was_a_pass) *steps = saved->step + left / llmc_step_tokens(&job->budget);
 }
 
 static llmc_status count_steps(llmc_train_job *job, llmc_error *error) {
@@ -21,8 +26,8 @@ static llmc_status count_steps(llmc_train_job *job, llmc_error *error) {
     bool goes_on = job->resumes && saved->fingerprint; // llm.c's checkpoints count no tokens
     int64_t length = job->budget.options.length, step_tokens = llmc_step_tokens(&job->budget);
     int64_t pass = llmc_stream_describe(job->train_stream).epoch_sequences;
-    if (goes_on && !saved->settings.size && flags->schedule.steps < 0 && flags->epochs == 0) {
-        flags->schedule.steps = format_1_steps(job, saved, pass * length);
+    if (goes_on && !saved->settings.size && flags->epochs == 0) {
+        keep_format_1_pass(job, saved, pass * length);
     }
     job->schedule.steps = flags->schedule.steps;
     if (flags->schedule.steps >= 0) return LLMC_OK;

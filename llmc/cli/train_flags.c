@@ -218,7 +218,8 @@ static void reconcile_device(llmc_train_flags *flags) {
     }
 }
 
-static llmc_status recall(llmc_train_flags *flags, const llmc_buffer *stored, llmc_error *error) {
+llmc_status llmc_recall_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
+                                    llmc_error *error) {
     llmc_syntax syntax = llmc_train_syntax(LLMC_FOR_TRAINING);
     if (llmc_read_words(&syntax, stored->bytes, stored->size, &flags->given, flags, error) ||
         check(flags, error)) {
@@ -226,7 +227,7 @@ static llmc_status recall(llmc_train_flags *flags, const llmc_buffer *stored, ll
                          error->message);
     }
     reconcile_device(flags);
-    flags->is_demo = !flags->train_data.count && !flags->validation_data.count;
+    flags->schedule.kind = (llmc_schedule_kind)flags->schedule_kind;
     return LLMC_OK;
 }
 
@@ -251,7 +252,9 @@ static llmc_status take_default_files(llmc_train_flags *flags, llmc_error *error
 
 llmc_status llmc_complete_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
                                       llmc_error *error) {
-    LLMC_TRY(stored->size ? recall(flags, stored, error) : take_default_files(flags, error));
     flags->schedule.kind = (llmc_schedule_kind)flags->schedule_kind;
+    if (!stored->size) return take_default_files(flags, error);
+    LLMC_TRY(llmc_recall_train_flags(flags, stored, error));
+    flags->is_demo = !flags->train_data.count && !flags->validation_data.count;
     return LLMC_OK;
 }

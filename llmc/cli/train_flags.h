@@ -57,8 +57,10 @@ llmc_syntax llmc_train_syntax(llmc_train_use use);
 // Parses and checks. `device` is the default of --device.
 llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, char **argv,
                                       llmc_train_flags *flags);
-// Fills in what was not given: from a run's stored words, which must outlive the flags; or with
-// none, from llm.c's default files or the demo.
+// Sets the flags that were not given from a run's stored words, which must outlive them.
+llmc_status llmc_recall_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
+                                    llmc_error *error);
+// The same; or with no words, takes llm.c's default files or the demo's settings.
 llmc_status llmc_complete_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
                                       llmc_error *error);
 

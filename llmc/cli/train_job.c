@@ -174,7 +174,9 @@ static llmc_status compare_inputs(const llmc_train_job *job, llmc_error *error) 
         {"the model's softcap", job->budget.config.softcap},
         {"the hash of the starting weights", as_number(weights)},
         {"the training data's tokens", (double)train.tokens},
+        {"the hash of the training data", as_number(train.hash)},
         {"the validation data's tokens", (double)validation.tokens},
+        {"the hash of the validation data", as_number(validation.hash)},
         {"HellaSwag's examples", job->hellaswag ? (double)llmc_hellaswag_count(job->hellaswag) : 0},
     };
     return compare_numbers(job->group, "", numbers, LLMC_COUNT(numbers), error);

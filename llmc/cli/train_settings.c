@@ -13,22 +13,59 @@
 // Pretraining's rate undoes in a few steps much of what a trained model knows.
 #define FINE_TUNING_RATE 2e-5
 #define FINE_TUNING_FINAL_FRACTION 0.1
+#define FROM_SCRATCH ", from scratch"
 enum { MAX_FINE_TUNING_WARMUP = 100 };
 
 // ---- Recalling
 
-// A run that ended before its first checkpoint has its settings in run.json alone.
-static llmc_status read_run_file(llmc_train_job *job, llmc_error *error) {
+// Release 0.1 stored no settings, but its run.json shows the main ones, in sentences.
+static void migrate_format_1(const llmc_json *shown, llmc_buffer *words) {
+    static const struct {
+        const char *label, *pattern, *flags[4];
+    } ROWS[] = {
+        {"steps", "%31s of %31s tokens, in %*s x %31s", {"steps", "step-tokens", "batch-size"}},
+        {"learning rate",
+         "%31[^,], %31[^,], warm-up %31[^,], final fraction %31s",
+         {"learning-rate", "schedule", "warmup-steps", "final-lr-fraction"}},
+        {"AdamW",
+         "betas %31s and %31[^,], weight decay %31[^,], clip %31s",
+         {"beta1", "beta2", "weight-decay", "grad-clip"}},
+    };
+    for (size_t i = 0; i < LLMC_COUNT(ROWS); i++) {
+        char values[4][32];
+        const char *text = llmc_json_string(llmc_json_get(shown, ROWS[i].label), "");
+        int count = sscanf(text, ROWS[i].pattern, values[0], values[1], values[2], values[3]);
+        for (int j = 0; j < count; j++) {
+            llmc_buffer_printf(words, "--%s=%s%c", ROWS[i].flags[j], values[j], '\0');
+        }
+    }
+    const char *model = llmc_json_string(llmc_json_get(shown, "model"), NULL);
+    if (!model) return;
+    size_t length =
+        strlen(model) - (llmc_ends_with(model, FROM_SCRATCH) ? strlen(FROM_SCRATCH) : 0);
+    llmc_buffer_printf(words, "--model=%.*s%c", (int)length, model, '\0');
+}
+
+// The settings are in the checkpoint; or in run.json, if the run ended before its first one.
+// `*is_whole` is false if there are none, or only those that release 0.1 showed.
+static llmc_status find_settings(llmc_train_job *job, bool *is_whole, llmc_error *error) {
+    const llmc_buffer *stored = &job->inputs.bundle.checkpoint.state.settings;
+    *is_whole = stored->size > 0;
+    if (*is_whole) llmc_buffer_append(&job->recalled, stored->bytes, stored->size);
+    if (*is_whole || !job->flags.resume) return LLMC_OK;
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, job->flags.folder, LLMC_RUN_FILE, error));
     if (!llmc_is_file(path)) return LLMC_OK;
-    llmc_json_document document = {0};
-    llmc_status status = llmc_json_load(&document, path, LLMC_JSON_MAX_BYTES, error);
-    if (status == LLMC_OK &&
-        !llmc_settings_from_json(&job->recalled, llmc_json_get(document.root, "flags"))) {
-        job->recalled.size = 0;
+    llmc_json_document run = {0};
+    llmc_status status = llmc_json_load(&run, path, LLMC_JSON_MAX_BYTES, error);
+    if (status == LLMC_OK) {
+        *is_whole = llmc_settings_from_json(&job->recalled, llmc_json_get(run.root, "flags"));
+        if (!*is_whole) job->recalled.size = 0;
+        if (!*is_whole && job->resumes) {
+            migrate_format_1(llmc_json_get(run.root, "settings"), &job->recalled);
+        }
     }
-    llmc_json_free(&document);
+    llmc_json_free(&run);
     return status;
 }
 
@@ -52,7 +89,7 @@ static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *erro
     return llmc_check_same_shape(saved, &asked, flags->folder, error);
 }
 
-// Format 1, llm.c and llmc_model_save store no settings, so the command line has to give them.
+// Format 1, llm.c and llmc_model_save store no settings, so the command line gives the rest.
 static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *error) {
     llmc_train_flags *flags = &job->flags;
     const llmc_trainer_state *saved = &job->inputs.bundle.checkpoint.state;
@@ -62,7 +99,9 @@ static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *erro
                  "with, -i among them",
                  flags->folder);
     if (!job->resumes) return LLMC_OK;
-    llmc_note("this checkpoint holds no settings, so they come from the flags and the defaults");
+    llmc_note("this checkpoint holds no settings: %sthey come from the flags and the defaults",
+              job->recalled.size ? "but for the length, the batch and the optimizer's, " : "");
+    LLMC_TRY(llmc_recall_train_flags(flags, &job->recalled, error));
     if (!saved->fingerprint || !saved->fingerprint[0]) return LLMC_OK;
     if (!LLMC_IS_GIVEN(flags, length)) flags->length = saved->length;
     if (!LLMC_IS_GIVEN(flags, seed)) flags->seed = saved->seed;
@@ -72,13 +111,13 @@ static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *erro
 llmc_status llmc_job_recall_settings(llmc_train_job *job, llmc_error *error) {
     llmc_train_flags *flags = &job->flags;
     llmc_bundle *bundle = &job->inputs.bundle;
-    const llmc_buffer *stored = &bundle->checkpoint.state.settings;
+    bool is_whole;
     bool has_begun = job->resumes || (flags->resume && llmc_log_exists(flags->folder));
-    if (stored->size) llmc_buffer_append(&job->recalled, stored->bytes, stored->size);
-    if (flags->resume && !job->resumes) LLMC_TRY(read_run_file(job, error));
+    LLMC_TRY(find_settings(job, &is_whole, error));
     LLMC_TRY(llmc_buffer_status(&job->recalled, error));
-    LLMC_TRY(llmc_complete_train_flags(flags, &job->recalled, error));
-    if (has_begun && !job->recalled.size) LLMC_TRY(resume_without_settings(job, error));
+    LLMC_TRY(
+        llmc_complete_train_flags(flags, is_whole ? &job->recalled : &(llmc_buffer){0}, error));
+    if (has_begun && !is_whole) LLMC_TRY(resume_without_settings(job, error));
     if (!job->resumes) return LLMC_OK;
     // The checkpoint has its own copy of the tokenizer that the run began with.
     const char *tokenizer = LLMC_IS_GIVEN(flags, tokenizer) ? flags->tokenizer : NULL;
@@ -115,19 +154,32 @@ static void corpus_row(llmc_buffer *json, const char *label, const llmc_corpus *
     row(json, label, "%s: %" PRId64 " tokens", info.name, info.tokens);
 }
 
-static void passes_row(llmc_buffer *json, const llmc_train_job *job) {
-    llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
+// Over the whole run, of which a resumed part may have had steps of another size.
+static double count_passes(const llmc_train_job *job, int64_t pass_sequences) {
     const llmc_trainer_state *saved = &job->inputs.bundle.checkpoint.state;
+    double tokens = (double)job->end_tokens;
+    if (!job->end_tokens) {
+        bool goes_on = job->resumes && saved->fingerprint;
+        int64_t steps_left = job->schedule.steps - (goes_on ? saved->step : 0);
+        tokens = (double)steps_left * (double)llmc_step_tokens(&job->budget);
+        if (goes_on) tokens += (double)saved->tokens;
+    }
+    return tokens / (double)(pass_sequences * job->budget.options.length);
+}
+
+static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
+
+static void pass_rows(llmc_buffer *json, const llmc_train_job *job) {
+    llmc_corpus_info info = llmc_corpus_describe(job->train_corpus);
     int64_t sequences = llmc_stream_describe(job->train_stream).epoch_sequences;
-    row(json, "one pass", "%" PRId64 " file%s, %" PRId64 " sequences", info.files,
-        info.files == 1 ? "" : "s", sequences);
-    if (job->flags.overfit) return;
-    int64_t steps_done = job->resumes && saved->tokens ? saved->step : 0;
-    double tokens = job->end_tokens ? (double)job->end_tokens
-                                    : (steps_done ? (double)saved->tokens : 0) +
-                                          (double)(job->schedule.steps - steps_done) *
-                                              (double)llmc_step_tokens(&job->budget);
-    row(json, "passes", "%.4g", tokens / (double)(sequences * job->budget.options.length));
+    char examples[48] = "";
+    if (info.has_examples) {
+        snprintf(examples, sizeof examples, "%" PRId64 " example%s, ", info.examples,
+                 plural(info.examples));
+    }
+    row(json, "one pass", "%" PRId64 " file%s, %s%" PRId64 " sequence%s", info.files,
+        plural(info.files), examples, sequences, plural(sequences));
+    if (!job->flags.overfit) row(json, "passes", "%.4g", count_passes(job, sequences));
 }
 
 static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
@@ -136,7 +188,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     const llmc_config *config = &job->budget.config;
     const llmc_schedule *schedule = &job->schedule;
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
-    row(json, "model", "%s%s", flags->model, source->has_weights ? "" : ", from scratch");
+    row(json, "model", "%s%s", flags->model, source->has_weights ? "" : FROM_SCRATCH);
     row(json, "shape",
         "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
         llmc_family_name(config->family), config->layers, config->width, config->heads,
@@ -146,7 +198,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
                                      : "none");
     corpus_row(json, "training data", job->train_corpus);
     if (job->validation_corpus) corpus_row(json, "validation data", job->validation_corpus);
-    passes_row(json, job);
+    pass_rows(json, job);
     row(json, "steps", "%" PRId64 " of %" PRId64 " tokens, in %" PRId64 " x %" PRId64 " x %" PRId64,
         schedule->steps, llmc_step_tokens(&job->budget),
         job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
@@ -220,8 +272,9 @@ static const char *recalled_model(const llmc_train_job *job) {
 }
 
 static void note_change(void *user, const llmc_option *option, const char *was, const char *now) {
-    (void)user;
-    llmc_note("%s changes from %s to %s", option->long_name, was, now);
+    const llmc_train_job *job = user;
+    bool is_known = job->inputs.bundle.checkpoint.state.settings.size || strcmp(was, "unset") != 0;
+    if (is_known) llmc_note("%s changes from %s to %s", option->long_name, was, now);
 }
 
 // -e and --tokenizer may be paths or names. A folder that shares a preset's name is no model.
@@ -229,8 +282,9 @@ static llmc_status store_settings(llmc_train_job *job, llmc_error *error) {
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
     llmc_train_flags stored = job->flags;
     llmc_buffer model = {0}, tokenizer = {0};
-    bool is_folder = llmc_is_folder(stored.model) && source->has_weights && !job->resumes;
-    if (is_folder || llmc_is_model_folder(stored.model) || llmc_is_file(stored.model)) {
+    bool is_path = llmc_is_file(stored.model) || llmc_is_model_folder(stored.model) ||
+                   (llmc_is_folder(stored.model) && source->has_weights);
+    if (is_path && !job->resumes) {
         llmc_write_absolute(&model, stored.model);
         stored.model = model.bytes;
     }
@@ -246,7 +300,7 @@ static llmc_status store_settings(llmc_train_job *job, llmc_error *error) {
     llmc_buffer_free(&tokenizer);
     LLMC_TRY(llmc_buffer_status(words, error));
     if (!job->recalled.size) return LLMC_OK;
-    return llmc_compare_words(&syntax, &job->recalled, words, note_change, NULL, error);
+    return llmc_compare_words(&syntax, &job->recalled, words, note_change, job, error);
 }
 
 llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error) {

@@ -124,7 +124,7 @@ a_pods_variables_yield_to_mpirun() {
 a_command_typed_in_a_slurm_shell_runs_alone() {
     command -v script >/dev/null || skip "no script(1), to make a terminal"
     export SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0 SLURM_PTY_PORT=1
-    local command="$trainer ${RUN[*]} -x 1 -pf meeting --rank-timeout 0.2"
+    local command="$trainer ${RUN[*]} -i rows.jsonl -x 1 -pf meeting --rank-timeout 0.2"
     SLURM_TASK_PID=$$ script -qec "$command" /dev/null >out
     lacks out ranks
     refused 1 'rank 1 did not arrive' script -qec "SLURM_TASK_PID=\$\$ $command" /dev/null
@@ -229,7 +229,7 @@ ranks_that_differ_are_refused() {
 ranks_that_would_drift_apart_are_refused() {
     local change
     for change in '-u 2' '-q 0.5' '-k wsd' '-c 0.5' '--beta1 0.5' '--beta2 0.5' '--grad-clip 0.5' '-sl 3' \
-        '-sg 3' '--label-smoothing 0.5' '--z-loss 0.5' '--softcap 9' '-a 1' --document-mask; do
+        '-sg 3' '--label-smoothing 0.5' '--z-loss 0.5' '--softcap 9' '-a 1' --document-mask '-r 2' '-nk 1'; do
         # shellcheck disable=SC2086 # a flag and its value
         pair -j rows.jsonl -- $change
         ranks_exit 2 2
@@ -239,6 +239,45 @@ ranks_that_would_drift_apart_are_refused() {
     pair -- -e two_heads.json
     ranks_exit 2 2
     says rank0.err "rank 1: the model's heads: 2 here, but 1 on rank 0"
+}
+
+ranks_with_other_tokens_or_weights_are_refused() {
+    alone base -x 1
+    alone other -x 1 --seed 7
+    pair -e base -- -e other
+    ranks_exit 2 2
+    says rank0.err 'rank 1: the hash of the starting weights'
+    sed 's/"1"/"2"/' rows.jsonl >changed.jsonl # with as many tokens
+    first_data=rows.jsonl pair -- -i changed.jsonl
+    ranks_exit 2 2
+    says rank0.err 'rank 1: the hash of the training data'
+    head -n 20 rows.jsonl >held.jsonl
+    head -n 20 changed.jsonl >held_changed.jsonl
+    local flags=(-pn 2 -ps "127.0.0.1:$(free_port)" -v 1)
+    start_rank 0 -pr 0 "${flags[@]}" -j held.jsonl
+    start_rank 1 -pr 1 "${flags[@]}" -j held_changed.jsonl
+    ranks_exit 2 2
+    says rank0.err 'rank 1: the hash of the validation data'
+}
+
+# The last step leaves the third rank nothing, and so does validation's last batch.
+ranks_share_a_partial_step() {
+    shard all.bin 16 {0..255} {0..224} # 15 sequences
+    cp all.bin copy.bin
+    local flags=(-i all.bin -j copy.bin -x -1 -v 1 -m -1)
+    alone one "${flags[@]}"
+    by_tcp 3 three "${flags[@]}" -z 1 --vocab-parallel
+    equal "$(metric three train tokens | xargs)" '384 480'
+    same_steps one three
+    close_metric one three 1e-4 validation loss
+}
+
+a_resume_on_fewer_ranks_takes_the_same_steps() {
+    by_tcp 2 two -d -1 -n 2 -z 1 --vocab-parallel
+    cp -r two one
+    rm -r one/*_00000004
+    "$trainer" -o one -y 1 >one.out
+    same_steps two one
 }
 
 all_ranks_skip_a_step() {
@@ -334,7 +373,8 @@ else
         a_pods_variables_yield_to_mpirun a_command_typed_in_a_slurm_shell_runs_alone \
         jobs_on_neighbouring_master_ports_stay_apart a_name_that_other_machines_cannot_reach_is_refused_at_once \
         a_rank_that_never_comes_is_named rank_0_listens_only_where_told ranks_that_differ_are_refused \
-        ranks_that_would_drift_apart_are_refused \
+        ranks_that_would_drift_apart_are_refused ranks_with_other_tokens_or_weights_are_refused \
+        ranks_share_a_partial_step a_resume_on_fewer_ranks_takes_the_same_steps \
         all_ranks_skip_a_step a_signal_to_one_rank_stops_and_saves_all bad_data_on_one_rank_ends_all \
         a_full_disk_ends_all a_rank_that_dies_ends_the_others an_mpi_rank_that_hangs_ends_the_others
 fi

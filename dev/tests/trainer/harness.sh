@@ -109,6 +109,14 @@ holds() {
 metric() { sed -n "/\"event\": \"$2\"/s/.*\"$3\": \([^,}]*\).*/\1/p" "$1/metrics.jsonl"; }
 saved_steps() { find "$1" -name 'step_*' | sort | sed 's/.*step_0*\(.\)/\1/' | xargs; }
 
+# go_back FROM TO STEP: a copy of a run, as if killed after that step's checkpoint and more logging
+go_back() {
+    rm -rf "$2"
+    cp -r "$1" "$2"
+    local path
+    for path in "$2"/{step,DONE}_*; do ((10#${path##*_} <= $3)) || rm -r "$path"; done
+}
+
 # same_checkpoint RUN RUN STEP: bit for bit, but for the settings that each has stored
 same_checkpoint() {
     local step
