@@ -5,6 +5,7 @@
 #include "llmc/checkpoint/checkpoint.h"
 #include "llmc/checkpoint/checksums.h"
 #include "llmc/checkpoint/log.h"
+#include "llmc/cli/train_flags.h"
 #include "llmc/data/corpus.h"
 
 #define SOUND_CHECKPOINT "dev/fuzz/seeds/checkpoint"
@@ -46,6 +47,8 @@ static void resume(void) {
     FUZZ_REQUIRE(checkpoint.state.step >= 0 && checkpoint.state.position >= 0);
     llmc_corpus_compare(corpus, checkpoint.state.fingerprint, &(llmc_error){""});
     llmc_window_add(&checkpoint.state.losses, 1);
+    llmc_train_flags flags = {.folder = "run"};
+    llmc_recall_train_flags(&flags, &checkpoint.state.settings, &(llmc_error){""});
     llmc_checkpoint_load(&checkpoint, model, NULL);
     llmc_checkpoint_close(&checkpoint);
 }

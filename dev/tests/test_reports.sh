@@ -71,6 +71,14 @@ only_a_terminal_gets_the_progress_line() {
     lacks piped $'\e'
 }
 
+a_long_validation_shows_its_progress() {
+    command -v script >/dev/null || skip 'no script(1) to make a terminal'
+    zero_shard held.bin 800001
+    TERM=xterm script -qec "'$trainer' ${TINY[*]} -x 0 -j held.bin -v 1 -m -1" /dev/null >terminal
+    grep -aqE '\] [0-9]+/50000 scored' terminal
+    says terminal $'\r\e[Kval loss'
+}
+
 a_profile_accounts_for_the_step_and_changes_nothing() {
     train -x 3 -d 64 -o plain
     train -x 3 -d 64 -v 1 -o run --profile --peak-tflops 1e-6
@@ -89,4 +97,5 @@ a_profile_accounts_for_the_step_and_changes_nothing() {
 run_tests a_report_has_every_part a_resume_keeps_each_sample_once \
     a_run_in_progress_is_read_up_to_its_last_whole_line \
     llm_c_logs_are_read_and_repeated_steps_replaced wrong_reports_are_refused \
-    only_a_terminal_gets_the_progress_line a_profile_accounts_for_the_step_and_changes_nothing
+    only_a_terminal_gets_the_progress_line a_long_validation_shows_its_progress \
+    a_profile_accounts_for_the_step_and_changes_nothing

@@ -203,10 +203,19 @@ format_1_still_opens() {
     equal "$(grep recent_losses run/step_00000023/trainer.json | wc -w)" 24
 }
 
+# Likewise. The run has a length in passes, gradient accumulation, a softcap and a hold-out.
+format_2_still_opens() {
+    cp -r "$root/dev/tests/fixtures/checkpoint-format-2" run
+    train_with_only -i text.txt -y 1 -o run
+    equal "$(metric run train tokens | xargs)" '1344 1408 1472 1504'
+    holds "($(metric run train loss | tail -n 1) - 3.858616) ^ 2 < 1e-8"
+    holds "($(metric run validation loss) - 3.729585) ^ 2 < 1e-8"
+}
+
 run_tests the_last_step_is_always_saved \
     resumes_from_every_step_with_unequal_shards every_family_resumes \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \
     changes_are_named changes_of_rope_scaling_are_named a_fresh_run_leaves_an_earlier_one_alone \
     markers_choose_the_checkpoint one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish \
-    continues_a_run_of_llm_c format_1_still_opens
+    continues_a_run_of_llm_c format_1_still_opens format_2_still_opens

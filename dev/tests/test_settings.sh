@@ -58,6 +58,9 @@ a_run_with_no_checkpoint_starts_again_as_it_began() {
     go_back whole run 0
     resume run
     same_run whole run 3
+    go_back whole other 0
+    resume other -e whole -i text.txt -x 1 -v 0 -s 0
+    says out 'lr 2.00e-05'
 }
 
 the_demo_resumes_as_the_demo() {

@@ -52,7 +52,9 @@ static llmc_status find_settings(llmc_train_job *job, bool *is_whole, llmc_error
     const llmc_buffer *stored = &job->inputs.bundle.checkpoint.state.settings;
     *is_whole = stored->size > 0;
     if (*is_whole) llmc_buffer_append(&job->recalled, stored->bytes, stored->size);
-    if (*is_whole || !job->flags.resume) return LLMC_OK;
+    // With nothing saved, a command that names both a model and data is a new run.
+    bool is_new = !job->resumes && job->flags.model && job->flags.train_data.count;
+    if (*is_whole || !job->flags.resume || is_new) return LLMC_OK;
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, job->flags.folder, LLMC_RUN_FILE, error));
     if (!llmc_is_file(path)) return LLMC_OK;
@@ -99,8 +101,8 @@ static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *erro
                  "with, -i among them",
                  flags->folder);
     if (!job->resumes) return LLMC_OK;
-    llmc_note("this checkpoint holds no settings: %sthey come from the flags and the defaults",
-              job->recalled.size ? "but for the length, the batch and the optimizer's, " : "");
+    llmc_note("this checkpoint holds no settings, so a flag that is left out has its default%s",
+              job->recalled.size ? ", unless run.json shows its value" : "");
     LLMC_TRY(llmc_recall_train_flags(flags, &job->recalled, error));
     if (!saved->fingerprint || !saved->fingerprint[0]) return LLMC_OK;
     if (!LLMC_IS_GIVEN(flags, length)) flags->length = saved->length;
