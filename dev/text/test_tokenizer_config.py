@@ -4,6 +4,7 @@
 import json
 import random
 import subprocess
+from typing import Any
 
 import kinds
 import pytest
@@ -28,7 +29,7 @@ def decoder(*tokens):
 END = token("<|endoftext|>")
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
 NAMED = {"pad_token": "<pad>", "image_token": "<img>", "additional_special_tokens": ["<b>", "<a>"]}
-CASES = {
+CASES: dict[str, tuple[Any, ...]] = {
     "decoder": ("gpt2", GENERIC | decoder(token("<b>"), token("the"), token("<a>", lstrip=True))),
     "changed flags": ("gpt2", GENERIC | decoder(token("<|endoftext|>", rstrip=True))),
     "named": ("gpt2", GENERIC | NAMED),
