@@ -36,8 +36,9 @@ class Call {
             b_type = CUDA_R_8F_E4M3;
             set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, op.fp8.b_unscale);
             set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, op.fp8.a_unscale);
-            // The tensor cores' own sums keep fewer bits than fp32: enough for a bf16 result.
-            set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(op.out_dtype != LLMC_F32));
+            // Fast accumulation truncates, which shrinks a long sum whose terms share a sign. The
+            // backward pass has the longest sums, so only the forward pass uses it.
+            set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(!op.fp8.a_is_gradient));
         }
         lay_out(&first, op.b, op.k, op.n, b_type);
         lay_out(&second, op.a, op.m, op.k, a_type);
