@@ -74,7 +74,7 @@ splits_are_known_by_whole_words() {
     cp text.txt in/wiki.train.txt
     cp small.txt in/wiki.valid.txt
     for name in a-test-of-will.txt train.py test.py; do echo "$name" >in/$name; done
-    train -x 1 -v 1 -i in -o run
+    train -x 1 -v 1 -i in -i in -o run
     equal "$(tokens_of training)" "$(tokens_in in/a-* in/*.py text.txt)"
     equal "$(tokens_of validation)" "$(tokens_in small.txt)"
     rm in/a-* in/*.py

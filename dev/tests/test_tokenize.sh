@@ -123,6 +123,8 @@ expect csv_by_name refuses 1 'a.csv: is a CSV file' --ids 'tables/*.csv'
 expect csv_in_a_folder_is_text gives <(tokenize --ids - <tables/a.csv) tables
 expect missing_file refuses 1 'absent.txt: No such file' --ids absent.txt
 expect no_mode refuses 2 'exactly one of' "$rows"
+: >failed.jsonl
+expect empty_rows_warn refuses 0 'failed.jsonl: is empty' --ids "$rows" failed.jsonl
 cp "$rows" rows.txt
 expect rows_named_as_text_warn refuses 0 'rows.txt: is read as plain text' --ids rows.txt
 

@@ -1,4 +1,4 @@
-"""The one-line conversions that llmc gives for CSV, TSV and Parquet files, run as it prints them."""
+"""The conversions that llmc gives for CSV, TSV and Parquet files, run as it prints them."""
 
 import csv
 import gzip
@@ -25,16 +25,22 @@ def write_table(path):
         return
     opener = gzip.open if path.suffix == ".gz" else open
     with opener(path, "wt", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, list(ROWS[0]), delimiter="\t" if path.suffix == ".tsv" else ",")
+        writer = csv.DictWriter(
+            file, list(ROWS[0]), delimiter="\t" if path.suffix == ".tsv" else ","
+        )
         writer.writeheader()
         writer.writerows(ROWS)
 
 
 def tokenize(folder, name):
-    return subprocess.run([LLMC, "tokenize", "--ids", name], cwd=folder, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [LLMC, "tokenize", "--ids", name], cwd=folder, capture_output=True, text=True, check=False
+    )
 
 
-@pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz", "rows.tsv", "rows.parquet", "it's $(mine).CSV"])
+@pytest.mark.parametrize(
+    "name", ["rows.csv", "rows.csv.gz", "rows.tsv", "rows.parquet", "it's $(mine).CSV"]
+)
 def test_the_conversion_gives_the_same_tokens(tmp_path, name):
     write_table(tmp_path / name)
     refused = tokenize(tmp_path, name)

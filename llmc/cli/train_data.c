@@ -46,12 +46,15 @@ static llmc_status open_files(llmc_train_job *job, llmc_corpus_options options, 
     llmc_selection of_i = {i->items, i->count, llmc_print_notice};
     llmc_selection of_j = {j->items, flags->overfit ? 0 : j->count, llmc_print_notice};
 
-    LLMC_TRY(llmc_select_scored_files(&of_j, validation, error));
     if (options.is_format_1) {
         LLMC_TRY(llmc_format_1_add_files(train, i->items[i->count - 1], error));
+        for (int k = 0; k < of_j.count; k++) {
+            LLMC_TRY(llmc_format_1_add_files(validation, j->items[k], error));
+        }
     } else if (overfits_validation) {
         LLMC_TRY(llmc_select_scored_files(&of_i, train, error));
     } else {
+        LLMC_TRY(llmc_select_scored_files(&of_j, validation, error));
         LLMC_TRY(llmc_select_training_files(&of_i, validation, train, error));
     }
     LLMC_TRY(llmc_open_data(&job->inputs, i, train, options, &job->train_corpus, error));

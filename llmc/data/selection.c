@@ -195,8 +195,9 @@ static llmc_status check_mixture(const selector *s, const char *pattern, const l
     return LLMC_OK;
 }
 
+// Drops the splits that are not wanted from `found`, and moves any validation split to `moved_to`.
 static llmc_status part_splits(const selector *s, llmc_paths *found, const split_name *names,
-                               llmc_error *error) {
+                               llmc_paths *moved_to, llmc_error *error) {
     int64_t held_out = 0;
     for (int64_t i = 0; i < found->count; i++) held_out += names[i].split > TRAIN;
     // With nothing else there, these are the files that the user meant.
@@ -204,7 +205,7 @@ static llmc_status part_splits(const selector *s, llmc_paths *found, const split
     dropped moved = {0}, unused = {0};
     for (int64_t i = 0; i < found->count; i++) {
         if (s->validation && names[i].split == VALIDATION) {
-            LLMC_TRY(llmc_paths_append(s->validation, found->paths[i], error));
+            LLMC_TRY(llmc_paths_append(moved_to, found->paths[i], error));
             drop(&moved, found, i);
         } else if (s->is_training ? names[i].split > TRAIN : names[i].split == TRAIN) {
             drop(&unused, found, i);
@@ -218,11 +219,24 @@ static llmc_status part_splits(const selector *s, llmc_paths *found, const split
     return LLMC_OK;
 }
 
+// Appends those of `found` that `list` does not have yet.
+static llmc_status append_new(const selector *s, llmc_paths *list, llmc_paths *found,
+                              llmc_error *error) {
+    dropped repeats = {0};
+    LLMC_TRY(drop_matches(found, SAME_FILE, list, SAME_FILE, &repeats, error));
+    tell(s->selection, &repeats, "given twice, and read once");
+    for (int64_t i = 0; i < found->count; i++) {
+        LLMC_TRY(llmc_paths_append(list, found->paths[i], error));
+    }
+    return LLMC_OK;
+}
+
+// The two lists are empty, and the caller frees them.
 static llmc_status select_from(const selector *s, const char *pattern, llmc_paths *found,
-                               llmc_error *error) {
+                               llmc_paths *validation, llmc_error *error) {
     LLMC_TRY(llmc_paths_add(found, pattern, LLMC_FOLDER_ALL, error));
     LLMC_TRY(llmc_refuse_tables(pattern, found->paths, found->count, error));
-    dropped sources = {0}, repeats = {0};
+    dropped sources = {0};
     LLMC_TRY(drop_matches(found, TEXT, found, SOURCES, &sources, error));
     tell(s->selection, &sources, "read only through the shards that hold the same text");
 
@@ -230,23 +244,19 @@ static llmc_status select_from(const selector *s, const char *pattern, llmc_path
     if (!names) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", pattern);
     name_splits(found, names);
     llmc_status status = check_mixture(s, pattern, found, names, error);
-    if (status == LLMC_OK) status = part_splits(s, found, names, error);
+    if (status == LLMC_OK) status = part_splits(s, found, names, validation, error);
     free(names);
     LLMC_TRY(status);
-
-    LLMC_TRY(drop_matches(found, SAME_FILE, s->files, SAME_FILE, &repeats, error));
-    tell(s->selection, &repeats, "given twice, and read once");
-    for (int64_t i = 0; i < found->count; i++) {
-        LLMC_TRY(llmc_paths_append(s->files, found->paths[i], error));
-    }
-    return LLMC_OK;
+    if (validation->count > 0) LLMC_TRY(append_new(s, s->validation, validation, error));
+    return append_new(s, s->files, found, error);
 }
 
 static llmc_status select_all(const selector *s, llmc_error *error) {
     for (int i = 0; i < s->selection->count; i++) {
-        llmc_paths found = {.run_folder = s->files->run_folder};
-        llmc_status status = select_from(s, s->selection->patterns[i], &found, error);
+        llmc_paths found = {.run_folder = s->files->run_folder}, validation = {0};
+        llmc_status status = select_from(s, s->selection->patterns[i], &found, &validation, error);
         llmc_paths_free(&found);
+        llmc_paths_free(&validation);
         LLMC_TRY(status);
     }
     return LLMC_OK;

@@ -50,11 +50,15 @@ static llmc_status queue_file(llmc_queue *queue, llmc_input *input, const char *
     queue->done_bytes = input->bytes_read;
     llmc_file_type type = llmc_type_of(path);
     bool looks_like_rows = starts_like_rows(&input->text);
+    llmc_error *warning = queue->job->warning;
+    bool may_warn = warning && !warning->message[0];
+    if (may_warn && type == LLMC_TYPE_ROWS && input->text.size == 0) {
+        llmc_set_message(warning, "%s: is empty", path);
+    }
     if (type == LLMC_TYPE_ROWS || (type == LLMC_TYPE_NONE && looks_like_rows)) {
         return llmc_queue_rows(queue, input, error);
     }
-    llmc_error *warning = queue->job->warning;
-    if (looks_like_rows && warning && !warning->message[0]) {
+    if (may_warn && looks_like_rows) {
         llmc_set_message(warning,
                          "%s: is read as plain text; if it holds JSON rows, name it .jsonl", path);
     }

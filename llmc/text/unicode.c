@@ -42,14 +42,23 @@ const char *llmc_skip_space_backward(const char *text, const char *end) {
     return end;
 }
 
+// Whether the next 32 bytes are there, and are all ASCII.
+static bool starts_with_ascii(const char *text, const char *end) {
+    uint64_t words[4];
+    if (end - text < (ptrdiff_t)sizeof words) return false;
+    memcpy(words, text, sizeof words);
+    return !((words[0] | words[1] | words[2] | words[3]) & 0x8080808080808080u);
+}
+
 const char *llmc_find_invalid_utf8(const char *text, const char *end) {
     while (text < end) {
-        uint64_t eight = UINT64_MAX;
-        if (end - text >= 8) memcpy(&eight, text, 8);
-        bool all_ascii = !(eight & 0x8080808080808080u);
-        size_t bytes = all_ascii ? 8 : llmc_utf8_length(text, (size_t)(end - text));
-        if (bytes == 0) break;
-        text += bytes;
+        while (starts_with_ascii(text, end)) text += 32;
+        // A character at a time, through the 32 bytes that were not.
+        for (const char *stop = end - text > 32 ? text + 32 : end; text < stop;) {
+            size_t bytes = (uint8_t)*text < 0x80 ? 1 : llmc_utf8_length(text, (size_t)(end - text));
+            if (bytes == 0) return text;
+            text += bytes;
+        }
     }
     return text;
 }
