@@ -192,6 +192,7 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
 
 // ---- tensors.c: what a config makes of each role
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct llmc_role {
     const char *name;
     bool present, in_block, is_matrix;

@@ -111,8 +111,11 @@ static void add_to_bucket(llmc_model *model, const llmc_parameter *parameter) {
         model->buckets[model->bucket_count++] = own;
         return;
     }
-    const llmc_bucket *last = model->bucket_count ? &model->buckets[model->bucket_count - 1] : NULL;
-    bool extends = last && last->stage == own.stage && last->first->placement == LLMC_REPLICATED;
+    bool extends = false;
+    if (model->bucket_count > 0) {
+        const llmc_bucket *last = &model->buckets[model->bucket_count - 1];
+        extends = last->stage == own.stage && last->first->placement == LLMC_REPLICATED;
+    }
     if (!extends) model->buckets[model->bucket_count++] = own;
     model->buckets[model->bucket_count - 1].elements += stored_elements(parameter);
 }
