@@ -9,8 +9,8 @@
 //         print and log
 //
 // The llmc_model_* calls are the public ones of llmc/llmc.h, so your own program can do the same;
-// llmc/model/ has the transformer behind them, and llmc/cuda/ its kernels. The llmc_job_* calls are
-// the command line's chores (flags, files, signals, printing), listed in llmc/cli/train_job.h.
+// llmc/model/transformer.c has the passes behind them, and llmc/cuda/ the kernels. The llmc_job_*
+// calls are the command line's chores (flags, files, signals, printing): see llmc/cli/train_job.h.
 //
 // B is the sequences in a micro-batch (-b), T the tokens in a sequence (-t), and V the vocabulary.
 // With many GPUs, each has a process of its own, a "rank", and every rank runs this file.
@@ -200,6 +200,7 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
     }
     LLMC_TRY(llmc_model_wait(model, error)); // so that the step's time includes its update
     step.seconds = llmc_seconds() - started;
+    // A finite loss with a gradient that overflows may come from an untrained embedding row.
     if (step.skipped == LLMC_SKIPPED_NON_FINITE && isfinite(step.loss)) {
         LLMC_TRY(llmc_job_check_embeddings(job, error));
     }

@@ -27,7 +27,7 @@ function inspect(frame) {
     overflow: page.documentElement.scrollWidth - frame.clientWidth,
     foreign: all('script, [src], [href], #planted').length,
     title: page.title, text: page.body.innerText, curves: Object.fromEntries(curves),
-    samples: all('pre').map(pre => pre.textContent),
+    samples: all('#samples pre').map(pre => pre.textContent),
     loss_ticks: all('#loss .y').map(tick => tick.textContent),
   };
 }

@@ -80,7 +80,7 @@ a_long_validation_shows_its_progress() {
 }
 
 a_profile_accounts_for_the_step_and_changes_nothing() {
-    train -x 3 -d 64 -o plain
+    train -x 3 -d 64 -v 1 -o plain
     train -x 3 -d 64 -v 1 -o run --profile --peak-tflops 1e-6
     same_checkpoint plain run 3
     says out 'profile: the mean of 2 steps'

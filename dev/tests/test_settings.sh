@@ -88,6 +88,15 @@ a_length_in_passes_outlives_a_new_batch_size() {
     equal "$(metric whole train tokens | tail -n 1)" $((93 * 16))
 }
 
+a_gpus_run_goes_on_on_the_cpu() {
+    train -x 1 -o whole
+    go_back whole run 0
+    sed -i 's/--device=cpu/--device=cuda/; s/--precision=auto/--precision=bf16/' run/run.json
+    resume run --device cpu
+    says err '--device changes from cuda to cpu'
+    says err '--precision changes from bf16 to auto'
+}
+
 a_later_releases_setting_is_refused() {
     train -x 1 -o run
     go_back run later 0
@@ -164,6 +173,6 @@ format_1_keeps_its_rate_and_never_becomes_the_demo() {
 run_tests the_folder_alone_goes_on_exactly every_flag_is_stored_but_those_of_one_start \
     a_given_flag_overrides_and_is_printed_and_kept a_run_with_no_checkpoint_starts_again_as_it_began \
     the_demo_resumes_as_the_demo a_length_in_passes_outlives_a_new_batch_size \
-    a_later_releases_setting_is_refused the_softcap_travels_with_the_model \
+    a_gpus_run_goes_on_on_the_cpu a_later_releases_setting_is_refused the_softcap_travels_with_the_model \
     trained_weights_get_a_fine_tuning_rate a_new_model_takes_a_larger_tokenizers_vocabulary \
     format_1_keeps_its_rate_and_never_becomes_the_demo

@@ -97,7 +97,10 @@ a_pass_ends_with_a_partial_step() {
     equal "$(metric more train tokens | tail -n 1)" $((33 * 16))
     says out 'one pass          1 file, 13 sequences'
     says out 'passes            2.538'
-    refused 2 '-x and --epochs' train -x 1 --epochs 1
+    train "${flags[@]}" -x 2 --epochs 1
+    says out 'step    7/7 '
+    train "${flags[@]}" -x 5 --epochs 1 -x 2
+    says out 'step    2/2 '
 }
 
 validation_scores_each_token_once() {

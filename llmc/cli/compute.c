@@ -23,7 +23,7 @@ const llmc_option llmc_compute_options[] = {
     {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
      "use the kernels for compute capability 8.0 on Hopper too"},
     {NULL, "--softcap", LLMC_NUMBER(llmc_compute_flags, softcap, -1, FLT_MAX), "-1",
-     "cap the logits as X * tanh(logit / X); 0: off; -1: as the model was trained"},
+     "cap the logits as X * tanh(logit / X); 0: off; -1: the model's own"},
     {0},
 };
 

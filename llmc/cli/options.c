@@ -105,15 +105,20 @@ static flag_list list_flags(const llmc_syntax *syntax) {
     return list;
 }
 
-bool llmc_is_given(const llmc_given *given, size_t offset) {
+int llmc_given_place(const llmc_given *given, size_t offset) {
     for (int i = 0; i < given->count; i++) {
-        if (given->offsets[i] == offset) return true;
+        if (given->offsets[i] == offset) return i + 1;
     }
-    return false;
+    return 0;
 }
 
 void llmc_mark_given(llmc_given *given, size_t offset) {
-    if (!llmc_is_given(given, offset)) given->offsets[given->count++] = offset;
+    int kept = 0;
+    for (int i = 0; i < given->count; i++) {
+        if (given->offsets[i] != offset) given->offsets[kept++] = given->offsets[i];
+    }
+    given->offsets[kept] = offset;
+    given->count = kept + 1;
 }
 
 static llmc_status set_defaults(const flag_list *flags, char *settings, llmc_error *error) {
@@ -310,7 +315,7 @@ llmc_status llmc_read_words(const llmc_syntax *syntax, const char *words, size_t
         // Above all, a stored word cannot choose the folder that is written or where ranks meet.
         LLMC_REQUIRE(flag && serves(flag->option, LLMC_TO_STORE), error,
                      "%s is no setting of this llmc's: it may be a later release's", word);
-        if (llmc_is_given(given, flag->offset)) continue;
+        if (llmc_given_place(given, flag->offset) > 0) continue;
         LLMC_TRY(read_value(&flag->option->value, flag->option->long_name, equals + 1,
                             (char *)settings + flag->offset, error));
     }

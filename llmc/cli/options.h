@@ -101,13 +101,14 @@ typedef struct llmc_syntax {
     int fewest_operands, most_operands;
 } llmc_syntax;
 
-// The fields that the command line set, by their offsets in the settings.
+// The fields that the command line set, by their offsets in the settings, the latest last.
 typedef struct llmc_given {
     size_t offsets[LLMC_MAX_OPTIONS];
     int count;
 } llmc_given;
 
-bool llmc_is_given(const llmc_given *given, size_t offset);
+// The field's place among them, from 1; or 0 if it was not given.
+int llmc_given_place(const llmc_given *given, size_t offset);
 void llmc_mark_given(llmc_given *given, size_t offset);
 
 typedef struct llmc_arguments {

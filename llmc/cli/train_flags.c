@@ -114,7 +114,7 @@ static const llmc_option REPORTS[] = {
 
 static const llmc_option MEMORY[] = {
     {"-r", "--recompute", INTEGER(recompute, 0, 3), "1",
-     "activation checkpointing. 0: off; 1: MLP activations; 2: norms too; 3: whole blocks"},
+     "activation checkpointing. 1: MLP activations; 2: norms too; 3: blocks"},
     {NULL, "--head", CHOICE(head, "fused|lean|full"), "fused",
      "the LM head's logits: in chunks, in small recomputed tiles, or whole"},
     {NULL, "--head-workspace", INTEGER(head_workspace, 0, 1 << 20), "0",
@@ -175,10 +175,24 @@ static llmc_status check(const llmc_train_flags *flags, llmc_error *error) {
     LLMC_REQUIRE(flags->folder || !flags->retention.every, error,
                  "-n needs -o, a folder to save in");
     LLMC_REQUIRE(flags->folder || !flags->resume, error, "-y 1 needs -o, the run's folder");
-    LLMC_REQUIRE(flags->schedule.steps < 0 || flags->epochs == 0, error,
-                 "-x and --epochs both give the run's length: keep one, or add -x -1");
     LLMC_REQUIRE(flags->step_tokens != 0, error, "-d is 0, and must be -1 or a multiple of b * t");
     return LLMC_OK;
+}
+
+// -x and --epochs are one setting: the later of the two wins, over a stored length too.
+static void choose_length(llmc_train_flags *flags) {
+    size_t steps = offsetof(llmc_train_flags, schedule.steps);
+    size_t epochs = offsetof(llmc_train_flags, epochs);
+    int steps_place = llmc_given_place(&flags->given, steps);
+    int epochs_place = llmc_given_place(&flags->given, epochs);
+    if (steps_place == 0 && epochs_place == 0) return;
+    if (steps_place > epochs_place) {
+        flags->epochs = 0;
+    } else {
+        flags->schedule.steps = -1;
+    }
+    llmc_mark_given(&flags->given, steps);
+    llmc_mark_given(&flags->given, epochs);
 }
 
 llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, char **argv,
@@ -193,11 +207,7 @@ llmc_arguments llmc_parse_train_flags(llmc_train_use use, int device, int argc, 
     if (device != LLMC_USE_ANY_DEVICE) {
         llmc_mark_given(&flags->given, offsetof(llmc_train_flags, compute.device));
     }
-    // A length in steps replaces a stored one in passes, and the other way round.
-    if (LLMC_IS_GIVEN(flags, schedule.steps) || LLMC_IS_GIVEN(flags, epochs)) {
-        llmc_mark_given(&flags->given, offsetof(llmc_train_flags, schedule.steps));
-        llmc_mark_given(&flags->given, offsetof(llmc_train_flags, epochs));
-    }
+    choose_length(flags);
     llmc_error error;
     llmc_status status = check(flags, &error);
     arguments.finished = status != LLMC_OK;

@@ -47,7 +47,7 @@ typedef struct llmc_train_flags {
 
 // Whether the command line set a field, rather than a default or the run's stored settings.
 #define LLMC_IS_GIVEN(flags, field)                                                                \
-    llmc_is_given(&(flags)->given, offsetof(llmc_train_flags, field))
+    (llmc_given_place(&(flags)->given, offsetof(llmc_train_flags, field)) > 0)
 
 typedef enum llmc_train_use { LLMC_FOR_TRAINING, LLMC_FOR_PLANNING } llmc_train_use;
 

@@ -62,6 +62,7 @@ with_data() {
 
 # Later flags win, so a test changes any of these by giving it again.
 TINY_MODEL=(-e llama.json -b 2 -t 16 -l 1e-2 -v 0 -s 0)
+# shellcheck disable=SC2034 # for the tests that call the trainer themselves
 TINY=("${TINY_MODEL[@]}" -i text.txt)
 train() {
     with_data text.txt "${TINY_MODEL[@]}" "$@"
