@@ -119,7 +119,9 @@ static llmc_status sample(llmc_train_job *job, llmc_error *error) {
         .emit = llmc_job_print_token,
         .user = job,
     };
-    llmc_job_begin_sample(job);
+    // When fine-tuning on examples, the model answers a held-out prompt instead.
+    LLMC_TRY(llmc_job_agree(job, llmc_job_choose_prompt(job, &generation, error), error));
+    llmc_job_begin_sample(job, &generation);
     llmc_status status = llmc_generate(job->inputs.model, &generation, error);
     return llmc_job_agree(job, llmc_job_end_sample(job, status, error), error);
 }

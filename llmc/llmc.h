@@ -325,6 +325,9 @@ typedef struct llmc_generation {
     // Takes each token as it is chosen, and returns false to stop, as at llmc_bundle_is_end.
     bool (*emit)(void *user, int32_t token);
     void *user;
+    // The prompt's first tokens that the KV cache holds already, from an earlier call; at most all
+    // but the last. The cache holds that call's prompt and the tokens it emitted, but for the last.
+    int64_t cached_tokens;
 } llmc_generation;
 
 // Continues a prompt. Logits that are not finite give LLMC_ERROR_NUMERIC.

@@ -1,4 +1,4 @@
-// Text and JSONL as streams: reply-only targets, packing, chat templates and large text.
+// Text and JSONL as streams: reply-only targets, packing and large text.
 #include "dev/tests/open_stream.h"
 #include "llmc/base/buffer.h"
 #include "llmc/base/random.h"
@@ -126,108 +126,6 @@ static bool shards_of_examples_give_the_same_batches(void) {
            memcmp(direct[2], batch.document_starts, sizeof *direct) == 0;
 }
 
-// Writes a document as text, with brackets round what the loss counts.
-typedef struct transcript {
-    llmc_tokenizer *tokenizer;
-    llmc_buffer text;
-} transcript;
-
-static llmc_status transcribe(void *user, const llmc_token_run *run, llmc_error *failure) {
-    transcript *t = user;
-    llmc_decoder decoder = {0};
-    llmc_buffer_append(&t->text, "[", !run->is_prompt);
-    for (int64_t i = 0; i < run->count; i++) {
-        size_t length = llmc_tokenizer_decode(t->tokenizer, &decoder, run->ids[i]);
-        llmc_buffer_append(&t->text, decoder.text, length);
-    }
-    llmc_buffer_append(&t->text, "]", !run->is_prompt);
-    return llmc_buffer_status(&t->text, failure);
-}
-
-// `expected` is the whole transcript, or else part of the error.
-static bool renders(const char *family, const char *template, const char *row,
-                    const char *expected) {
-    char path[128];
-    snprintf(path, sizeof path, "../" TEXT_FIXTURES "%s.json", family);
-    CHECK_OK(llmc_remove("model", &error));
-    CHECK(
-        put_text(template ? "model/chat_template.jinja" : "model/other", template ? template : ""));
-    CHECK(symlink(path, "model/tokenizer.json") == 0 && put_text("chat.jsonl", row));
-    transcript t = {0};
-    CHECK_OK(llmc_tokenizer_load("model", &t.tokenizer, &error));
-    llmc_text_job job = {.tokenizer = t.tokenizer, .sink = transcribe, .sink_user = &t};
-    bool failed = llmc_tokenize_files(&job, (char *[]){"chat.jsonl"}, 1, &error) != LLMC_OK;
-    const char *got = failed ? error.message : t.text.bytes;
-    bool matches = failed ? strstr(got, expected) != NULL : got && strcmp(got, expected) == 0;
-    if (!matches) printf("  got: %s\n", got ? got : "nothing");
-    llmc_tokenizer_destroy(t.tokenizer);
-    llmc_buffer_free(&t.text);
-    return matches;
-}
-
-#define SAYS(role, content) "{\"role\": \"" role "\", \"content\": \"" content "\"}"
-#define CHAT(turns) "{\"messages\": [" turns "]}"
-#define EXCHANGE SAYS("user", " Hi") "," SAYS("assistant", "Yes ")
-#define ML(role) "<|im_start|>" role "\n"
-#define ML_EXCHANGE ML("user") " Hi<|im_end|>\n" ML("assistant")
-#define HEADER(role) "<|start_header_id|>" role "<|end_header_id|>\n\n"
-#define LLAMA3_EXCHANGE HEADER("user") "Hi<|eot_id|>" HEADER("assistant") "[Yes<|eot_id|>]"
-
-static bool chatml_marks_each_reply(void) {
-    const char *helpful = "'<|im_start|>system\\n' + text, '<|im_start|>system\\nHelp.<|im_end|>'";
-    CHECK(renders("qwen", NULL, CHAT(EXCHANGE "," EXCHANGE),
-                  ML_EXCHANGE "[Yes <|im_end|>]\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
-    CHECK(renders("qwen", helpful, CHAT(EXCHANGE),
-                  ML("system") "Help.<|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
-    CHECK(renders("qwen", helpful, CHAT(SAYS("system", "No.") "," EXCHANGE),
-                  ML("system") "No.<|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
-    CHECK(renders("qwen", NULL, "{\"prompt\": [" EXCHANGE "], \"completion\": [" EXCHANGE "]}",
-                  ML_EXCHANGE "Yes <|im_end|>\n" ML_EXCHANGE "[Yes <|im_end|>]\n"));
-    return true;
-}
-
-#define REASONS(reasoning, content)                                                                \
-    "{\"role\": \"assistant\", \"content\": \"" content "\", \"reasoning_content\": \"" reasoning  \
-    "\"}"
-
-static bool qwen3_keeps_the_last_reasoning_in_one_form(void) {
-    const char *thinking = "<|im_start|> reasoning_content </think> <|im_end|>";
-    CHECK(renders("qwen", thinking, CHAT(SAYS("assistant", "<think>x</think>\\nA") "," EXCHANGE),
-                  ML("assistant") "[A<|im_end|>]\n" ML_EXCHANGE
-                                  "<think>\n\n</think>\n\n[Yes <|im_end|>]\n"));
-    static const char *const ROWS[] = {
-        CHAT(REASONS("x", "A")),
-        CHAT(REASONS("\\nx\\n\\n", "\\nA")),
-        CHAT(SAYS("assistant", "<think>\\nx\\n</think>\\n\\nA")),
-        CHAT(SAYS("assistant", "<think>x</think>A")),
-        CHAT(SAYS("assistant", "x\\n</think>\\nA")),
-    };
-    for (size_t i = 0; i < LLMC_COUNT(ROWS); i++) {
-        CHECK(renders("qwen", thinking, ROWS[i],
-                      ML("assistant") "[<think>\nx\n</think>\n\nA<|im_end|>]\n"));
-    }
-    return true;
-}
-
-static bool llama3_marks_each_reply(void) {
-    CHECK(renders("llama3", NULL, CHAT(EXCHANGE), "<|begin_of_text|>" LLAMA3_EXCHANGE));
-    CHECK(renders("llama3", "<|start_header_id|> Cutting Knowledge Date: December 2023 <|eot_id|>",
-                  CHAT(EXCHANGE),
-                  "<|begin_of_text|>" HEADER(
-                      "system") "Cutting Knowledge Date: December 2023\n"
-                                "Today Date: 26 Jul 2024\n\n<|eot_id|>" LLAMA3_EXCHANGE));
-    return renders("llama3", NULL, "{\"prompt\": \"a\", \"completion\": \"b\"}",
-                   "<|begin_of_text|>a[b][<|end_of_text|>]");
-}
-
-static bool other_chats_are_refused_by_name(void) {
-    CHECK(renders("llama2", "{{ '[INST] ' + text }}", CHAT(EXCHANGE), "template of Llama 2"));
-    CHECK(renders("qwen", "### Human:", CHAT(EXCHANGE), "template of an unknown kind"));
-    CHECK(renders("gpt2", NULL, CHAT(EXCHANGE), "model/tokenizer.json has no chat template"));
-    CHECK(renders("qwen", NULL, CHAT(EXCHANGE ",\n" SAYS("tool", "")), ":2: the role \"tool\""));
-    return renders("qwen", NULL, CHAT(SAYS("user", "Hi")), "no turn by \"assistant\"");
-}
-
 static int32_t large_text_byte(int64_t at) {
     return at % 7 == 6 ? ' ' : 'a' + (int32_t)(llmc_scramble((uint64_t)at) % 26);
 }
@@ -262,9 +160,7 @@ static int tests(void) {
     int failed = RUN(only_replies_count_and_examples_stay_whole) +
                  RUN(an_epoch_has_each_reply_token_once_at_any_length) +
                  RUN(whole_examples_are_held_out_from_all_over) +
-                 RUN(shards_of_examples_give_the_same_batches) + RUN(chatml_marks_each_reply) +
-                 RUN(qwen3_keeps_the_last_reasoning_in_one_form) + RUN(llama3_marks_each_reply) +
-                 RUN(other_chats_are_refused_by_name) +
+                 RUN(shards_of_examples_give_the_same_batches) +
                  RUN(large_text_reads_back_from_the_temporary_file) +
                  RUN(text_must_fit_the_vocabulary);
     close_stream();

@@ -10,6 +10,7 @@ a_learned_text_comes_back_and_ends() {
     printf '{"text": "abcdéfg%.0s"}\n' {1..50} >rows.jsonl
     train -x 150 -i rows.jsonl -o run
     equal "$(generate --prompt ab --temperature 0)" cdéfg
+    equal "$(echo ab | generate --temperature 0)" cdéfg
     equal "$(generate --temperature 0)" abcdéfg
     equal "$(generate --prompt f --temperature 0 --ids)" '103 256'
     equal "$(generate --prompt a --temperature 0 --max-tokens 2)" bc

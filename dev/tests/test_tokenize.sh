@@ -112,7 +112,7 @@ expect cut_row refuses_rows '2:' '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n'
 expect cut_string refuses_rows '3:' '{"text": "a"}\r\n\r\n{"text": "b\n{"text": "c"}\n'
 expect cut_array refuses_rows '2: the array of rows never ends' '[{"text": "a"},\n{"text": "b"}'
 expect python_quotes refuses_rows '1:' "{'text': 'a'}"
-expect other_keys refuses_rows '1: a row needs "text"' '{"instruction": "a", "output": "b"}'
+expect other_keys refuses_rows '1: a row needs "text"' '{"question": "a", "answer": "b"}'
 expect null_text refuses_rows '1: a row needs "text"' '{"text": null}'
 expect bare_string refuses_rows '2: expected a row' '{"text": "a"}\n"b"\n'
 expect latin1_row refuses_rows '1:' '{"text": "caf\xe9"}'

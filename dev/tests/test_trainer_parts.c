@@ -95,6 +95,33 @@ static bool sampling_has_the_right_distribution(void) {
     return true;
 }
 
+// Logits that fall by steps, in threes of equal ones, from nearly flat to steep.
+static bool the_nucleus_is_the_smallest_set_that_holds_top_p(void) {
+    enum { COUNT = 600, STRIDE = 7 };
+    float logits[COUNT];
+    llmc_candidate scratch[COUNT];
+    for (int steepness = 0; steepness < 5; steepness++) {
+        double total = 0, inside = 0;
+        for (int rank = 0; rank < COUNT; rank++) {
+            int three = rank / 3;
+            logits[rank * STRIDE % COUNT] = (float)(-three * pow(10, steepness - 4));
+            total += exp((double)logits[rank * STRIDE % COUNT]);
+        }
+        int size = 0, drawn = 0;
+        while (inside < 0.7 * total) inside += exp((double)logits[size++ * STRIDE % COUNT]);
+        bool was_drawn[COUNT] = {0};
+        for (int i = 0; i < 2 * COUNT; i++) {
+            int32_t id = llmc_sample(&(llmc_sampling){1, 0, 0.7}, logits, COUNT,
+                                     (i + 0.5) / (2 * COUNT), scratch);
+            CHECK(logits[id] >= logits[(size - 1) * STRIDE % COUNT]);
+            drawn += !was_drawn[id];
+            was_drawn[id] = true;
+        }
+        CHECK(drawn == size);
+    }
+    return true;
+}
+
 static bool sampling_refuses_logits_that_are_not_finite(void) {
     llmc_candidate scratch[2];
     CHECK(llmc_sample(&(llmc_sampling){1, 0, 1}, (float[]){0, NAN}, 2, 0.5, scratch) == -1);
@@ -106,6 +133,7 @@ int main(void) {
     int failed = RUN(schedules_follow_llm_c) + RUN(short_schedules_stay_in_range) +
                  RUN(scores_are_over_the_last_128_values) + RUN(peaks_go_by_the_device_name) +
                  RUN(sampling_has_the_right_distribution) +
+                 RUN(the_nucleus_is_the_smallest_set_that_holds_top_p) +
                  RUN(sampling_refuses_logits_that_are_not_finite);
     return failed != 0;
 }

@@ -13,8 +13,9 @@ static llmc_status continue_prompt(llmc_model *model, const llmc_generation *gen
     llmc_sampling sampling = {generation->temperature, generation->top_k,
                               generation->top_p > 0 ? generation->top_p : 1};
     uint64_t key = llmc_random(generation->seed, LLMC_KEY_SAMPLING);
-    LLMC_TRY(
-        llmc_model_decode(model, generation->prompt, generation->prompt_length, 0, logits, error));
+    int64_t cached = generation->cached_tokens;
+    LLMC_TRY(llmc_model_decode(model, generation->prompt + cached,
+                               generation->prompt_length - cached, cached, logits, error));
     for (int64_t made = 0;; made++) {
         int32_t token = llmc_sample(&sampling, logits, llmc_model_config(model)->vocabulary,
                                     llmc_random_uniform(key, (uint64_t)made), candidates);
@@ -28,6 +29,8 @@ static llmc_status continue_prompt(llmc_model *model, const llmc_generation *gen
 
 static llmc_status check(const llmc_generation *asked, int64_t room, llmc_error *error) {
     LLMC_REQUIRE(asked->prompt && asked->prompt_length > 0, error, "the prompt has no tokens");
+    LLMC_REQUIRE(asked->cached_tokens >= 0 && asked->cached_tokens < asked->prompt_length, error,
+                 "generation->cached_tokens must be at least 0, and less than prompt_length");
     LLMC_REQUIRE(asked->emit, error, "generation->emit is NULL");
     LLMC_REQUIRE(asked->temperature >= 0 && isfinite(asked->temperature), error,
                  "generation->temperature is %g; it must be finite and at least 0",

@@ -72,7 +72,8 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     options->shard_optimizer = flags->launch.zero_stage > 0;
     options->vocabulary_parallel = flags->launch.vocabulary_parallel;
     if (flags->sample_every > 0) {
-        options->decode_length = llmc_min(flags->sample_length - 1, config->max_length);
+        int64_t prompt = flags->samples_answer ? options->length : 0;
+        options->decode_length = llmc_min(prompt + flags->sample_length - 1, config->max_length);
     }
     LLMC_TRY(count_micro_batches(flags, budget, error));
     llmc_model_options full = *options;

@@ -7,6 +7,7 @@ int llmc_train_command(int argc, char **argv);
 int llmc_plan_command(int argc, char **argv);
 int llmc_eval_command(int argc, char **argv);
 int llmc_generate_command(int argc, char **argv);
+int llmc_chat_command(int argc, char **argv);
 int llmc_tokenize_command(int argc, char **argv);
 int llmc_convert_command(int argc, char **argv);
 int llmc_report_command(int argc, char **argv);

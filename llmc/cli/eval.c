@@ -13,7 +13,7 @@
 typedef struct settings {
     llmc_use_flags use;
     llmc_texts data;
-    const char *encoding;
+    const char *encoding, *chat_date;
     int64_t batch, length;
     bool document_mask, json;
 } settings;
@@ -23,6 +23,7 @@ static const llmc_option OPTIONS[] = {
      "token shards, text or JSONL: a file, a folder or a glob; it may be repeated"},
     {NULL, "--encoding", LLMC_TEXT(settings, encoding, "NAME"), NULL,
      "of text and rows, as iconv names it (default UTF-8)"},
+    {NULL, "--chat-date", LLMC_TEXT(settings, chat_date, "YYYY-MM-DD"), NULL, LLMC_CHAT_DATE_HELP},
     {"-b", "--batch-size", LLMC_INTEGER(settings, batch, 1, INT32_MAX), "4", "sequences at a time"},
     {"-t", "--sequence-length", LLMC_INTEGER(settings, length, 1, INT32_MAX), NULL,
      "tokens in a sequence (default 1024 or the longest example, within the model's context)"},
@@ -100,6 +101,7 @@ static llmc_status evaluate(const settings *s, evaluation *job, llmc_error *erro
     llmc_model_options options;
     LLMC_REQUIRE(s->data.count > 0, error, "--data is needed");
     LLMC_TRY(llmc_open_trained(&job->inputs, &s->use, &options, error));
+    LLMC_TRY(llmc_use_chat_date(job->inputs.bundle.tokenizer, s->chat_date, error));
     LLMC_TRY(open_data(s, job, &options.length, error));
     int64_t sequences = llmc_stream_describe(job->stream).epoch_sequences;
     options.batch = llmc_min(s->batch, sequences);

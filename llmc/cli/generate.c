@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "llmc/base/common.h"
@@ -24,7 +25,7 @@ typedef struct settings {
 
 static const llmc_option OPTIONS[] = {
     {NULL, "--prompt", LLMC_TEXT(settings, prompt, "TEXT"), NULL,
-     "the text to continue; without it, a document starts"},
+     "the text to continue, or pipe it in; with neither, a document starts"},
     {NULL, "--max-tokens", LLMC_INTEGER(settings, most_tokens, 0, INT32_MAX), "128",
      "the most tokens to add"},
     {NULL, "--temperature", LLMC_NUMBER(settings, temperature, 0, DBL_MAX), "1",
@@ -47,6 +48,7 @@ static const llmc_syntax SYNTAX = {
 
 typedef struct writing {
     llmc_inputs inputs;
+    llmc_buffer text;
     llmc_ids prompt;
     int64_t typed_from; // the prompt's first token that is the user's
     llmc_token_printer printer;
@@ -59,12 +61,17 @@ static bool emit(void *user, int32_t token) {
     return llmc_print_token(&job->printer, token) && !ends;
 }
 
+static bool has_piped_input(void) {
+    struct stat facts;
+    return fstat(STDIN_FILENO, &facts) == 0 && (S_ISFIFO(facts.st_mode) || S_ISREG(facts.st_mode));
+}
+
 static llmc_status encode_prompt(writing *job, const char *text, llmc_error *error) {
     const llmc_tokenizer *tokenizer = job->inputs.bundle.tokenizer;
     const llmc_tokenizer_info *info = tokenizer ? llmc_tokenizer_describe(tokenizer) : NULL;
     bool has_text = text && *text;
     LLMC_REQUIRE(!has_text || (info && info->can_encode), error,
-                 "--prompt needs a tokenizer.json, and %s has none: give --tokenizer",
+                 "a prompt needs a tokenizer.json, and %s has none: give --tokenizer",
                  job->inputs.bundle.checkpoint.source.path);
     int32_t first = has_text ? info->bos : llmc_start_token(&job->inputs.bundle);
     if (first >= 0 && !llmc_ids_append(&job->prompt, &first, 1)) {
@@ -94,7 +101,8 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     llmc_model_options options;
     LLMC_TRY(llmc_open_trained(inputs, &s->use, &options, error));
     LLMC_TRY(llmc_open_default_tokenizer(inputs, error));
-    LLMC_TRY(encode_prompt(job, s->prompt, error));
+    if (s->prompt || has_piped_input()) LLMC_TRY(llmc_read_prompt(s->prompt, &job->text, error));
+    LLMC_TRY(encode_prompt(job, job->text.bytes, error));
     if (!inputs->bundle.tokenizer && !s->ids) {
         llmc_note("with no --tokenizer, the output is token ids");
     }
@@ -102,8 +110,8 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     int64_t context = inputs->bundle.checkpoint.source.config.max_length;
     int64_t length = job->prompt.count;
     LLMC_REQUIRE(length <= context, error,
-                 "--prompt has %" PRId64 " tokens, and this model takes at most %" PRId64, length,
-                 context);
+                 "%s has %" PRId64 " tokens, and this model takes at most %" PRId64,
+                 s->prompt ? "--prompt" : "the prompt", length, context);
     int64_t most = llmc_min(s->most_tokens, context - length + 1);
     if (most < s->most_tokens) llmc_note("the model's context ends after %" PRId64 " tokens", most);
     options.length = llmc_min(length, LONGEST_PASS);
@@ -135,6 +143,7 @@ int llmc_generate_command(int argc, char **argv) {
     llmc_error error;
     llmc_status status = generate(&s, &job, &error);
     free(job.prompt.ids);
+    llmc_buffer_free(&job.text);
     llmc_close_inputs(&job.inputs);
     return llmc_exit_status(status, &error);
 }

@@ -7,6 +7,8 @@
 #include "llmc/base/error.h"
 #include "llmc/cli/output.h"
 #include "llmc/io/presets.h"
+#include "llmc/text/chat/chat.h"
+#include "llmc/text/unicode.h"
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
 
@@ -86,6 +88,37 @@ void llmc_note_cut_examples(const llmc_stream *stream, const char *name, int64_t
     llmc_note("%s: %" PRId64 " %s longer than -t %" PRId64
               " and cut, so that the end is predicted without the start",
               name, count, count == 1 ? "example is" : "examples are", length);
+}
+
+llmc_status llmc_use_chat_date(llmc_tokenizer *tokenizer, const char *date, llmc_error *error) {
+    LLMC_REQUIRE(!date || llmc_chat_set_date(tokenizer, date), error,
+                 "--chat-date is %s; it must be a day, as YYYY-MM-DD", date);
+    return LLMC_OK;
+}
+
+// ---- A prompt
+
+llmc_status llmc_read_prompt(const char *flag, llmc_buffer *text, llmc_error *error) {
+    llmc_buffer_printf(text, "%s", flag ? flag : "");
+    if (flag) return llmc_buffer_status(text, error);
+    char block[4096];
+    for (size_t size; !text->failed && (size = fread(block, 1, sizeof block, stdin)) > 0;) {
+        size_t mark = text->size == 0 && size >= 3 && !memcmp(block, "\xef\xbb\xbf", 3) ? 3 : 0;
+        llmc_buffer_append(text, block + mark, size - mark);
+        if (text->size <= LLMC_MAX_UNCUT_BYTES) continue;
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "standard input: is over the limit of 64 MiB");
+    }
+    LLMC_TRY(llmc_buffer_status(text, error));
+    if (ferror(stdin)) return LLMC_FAIL(error, LLMC_ERROR_FILE, "standard input: cannot be read");
+    const char *end = text->bytes + text->size;
+    if (llmc_find_invalid_utf8(text->bytes, end) < end || strlen(text->bytes) < text->size) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "standard input: is not UTF-8 text; convert it with iconv");
+    }
+    if (llmc_ends_with(text->bytes, "\n"))
+        text->size -= llmc_ends_with(text->bytes, "\r\n") ? 2 : 1;
+    text->bytes[text->size] = '\0';
+    return LLMC_OK;
 }
 
 // ---- A trained model

@@ -34,6 +34,12 @@ int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t long
 // Says how many of the stream's examples do not fit a sequence, if any.
 void llmc_note_cut_examples(const llmc_stream *stream, const char *name, int64_t length);
 
+// --chat-date, which may be NULL, as the tokenizer may.
+#define LLMC_CHAT_DATE_HELP "for a chat template that writes today's date (default: today)"
+llmc_status llmc_use_chat_date(llmc_tokenizer *tokenizer, const char *date, llmc_error *error);
+// Adds --prompt to `text`; or without it, standard input, less its last line end.
+llmc_status llmc_read_prompt(const char *flag, llmc_buffer *text, llmc_error *error);
+
 // The flags of the commands that use a trained model.
 typedef struct llmc_use_flags {
     const char *model, *tokenizer;

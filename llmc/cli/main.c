@@ -23,6 +23,7 @@ static const struct command {
     {"plan", llmc_plan_command, "show the memory that a run would take"},
     {"eval", llmc_eval_command, "measure loss and perplexity"},
     {"generate", llmc_generate_command, "continue a prompt"},
+    {"chat", llmc_chat_command, "talk to a model through its chat template"},
     {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
     {"convert", llmc_convert_command, "rewrite a model as a Hugging Face folder or an llm.c file"},
     {"report", llmc_report_command, "show a run as one HTML page"},

@@ -8,14 +8,14 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/cli/commands.h"
-#include "llmc/cli/options.h"
+#include "llmc/cli/inputs.h"
 #include "llmc/cli/output.h"
 #include "llmc/cli/process.h"
 #include "llmc/data/store.h"
 #include "llmc/text/input.h"
 
 typedef struct settings {
-    const char *tokenizer, *out, *encoding;
+    const char *tokenizer, *out, *encoding, *chat_date;
     bool ids, decode;
     int64_t shard_tokens;
 } settings;
@@ -25,6 +25,7 @@ static const llmc_option OPTIONS[] = {
      "a tokenizer.json, a model's folder or a hub name; without it, each byte is a token"},
     {NULL, "--encoding", LLMC_TEXT(settings, encoding, "NAME"), NULL,
      "of text and rows, as iconv names it (default UTF-8)"},
+    {NULL, "--chat-date", LLMC_TEXT(settings, chat_date, "YYYY-MM-DD"), NULL, LLMC_CHAT_DATE_HELP},
     {"-o", "--out", LLMC_TEXT(settings, out, "PREFIX"), NULL,
      "write the shards PREFIX_000000.bin and on, in place of any that exist"},
     {NULL, "--shard-tokens", LLMC_INTEGER(settings, shard_tokens, 1, INT32_MAX), "100000000",
@@ -169,8 +170,11 @@ static llmc_status run(const settings *s, const llmc_arguments *arguments, llmc_
     llmc_tokenizer *tokenizer;
     LLMC_TRY(s->tokenizer ? llmc_tokenizer_load(s->tokenizer, &tokenizer, error)
                           : llmc_tokenizer_create_bytes(&tokenizer, error));
-    llmc_status status =
-        s->decode ? decode(tokenizer, arguments, error) : encode(s, tokenizer, arguments, error);
+    llmc_status status = llmc_use_chat_date(tokenizer, s->chat_date, error);
+    if (status == LLMC_OK) {
+        status = s->decode ? decode(tokenizer, arguments, error)
+                           : encode(s, tokenizer, arguments, error);
+    }
     llmc_tokenizer_destroy(tokenizer);
     return status;
 }

@@ -84,6 +84,12 @@ static llmc_status open_corpora_as_saved(llmc_train_job *job, llmc_error *error)
     return open_corpora(job, false, error);
 }
 
+static llmc_status plan_again(llmc_train_job *job, llmc_error *error) {
+    llmc_config config = job->budget.config;
+    LLMC_TRY(llmc_make_budget(&job->flags, &config, &job->inputs.device_info, &job->budget, error));
+    return llmc_check_fit(&job->budget, error);
+}
+
 // The memory was planned for the default -t, before the data was read.
 static llmc_status fit_length_to_examples(llmc_train_job *job, llmc_error *error) {
     llmc_train_flags *flags = &job->flags;
@@ -99,9 +105,13 @@ static llmc_status fit_length_to_examples(llmc_train_job *job, llmc_error *error
     llmc_note("-t is %" PRId64 ", since the longest example has %" PRId64 " tokens", length,
               longest);
     flags->length = length;
-    llmc_config config = job->budget.config;
-    LLMC_TRY(llmc_make_budget(flags, &config, &job->inputs.device_info, &job->budget, error));
-    return llmc_check_fit(&job->budget, error);
+    return plan_again(job, error);
+}
+
+// With examples, the KV cache holds a prompt as well as the sample.
+static llmc_status make_room_for_prompts(llmc_train_job *job, llmc_error *error) {
+    job->flags.samples_answer = llmc_corpus_describe(job->train_corpus).has_examples;
+    return job->flags.samples_answer ? plan_again(job, error) : LLMC_OK;
 }
 
 // A resumed run keeps its split whatever its flags, so that what it trained on is never scored.
@@ -162,6 +172,7 @@ static llmc_status open_hellaswag(llmc_train_job *job, llmc_error *error) {
 
 llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error) {
     llmc_bundle *bundle = &job->inputs.bundle;
+    LLMC_TRY(llmc_job_fix_chat_date(job, error));
     LLMC_TRY(open_corpora_as_saved(job, error));
     LLMC_TRY(llmc_open_default_tokenizer(&job->inputs, error));
     if (bundle->tokenizer && !llmc_corpus_suits(job->train_corpus, bundle->tokenizer)) {
@@ -170,6 +181,7 @@ llmc_status llmc_job_open_data(llmc_train_job *job, llmc_error *error) {
         bundle->tokenizer = NULL;
     }
     LLMC_TRY(fit_length_to_examples(job, error));
+    LLMC_TRY(make_room_for_prompts(job, error));
     LLMC_TRY(hold_out(job, error));
     LLMC_TRY(open_streams(job, error));
     return open_hellaswag(job, error);

@@ -31,6 +31,8 @@ static const llmc_option MODEL_AND_DATA[] = {
      "of text and JSONL, as iconv names it (default UTF-8)"},
     {NULL, "--tokenizer", TEXT(tokenizer, "PATH"), NULL,
      "a tokenizer.json, a folder or a hub name (default: the model's own)", LLMC_OF_FILES},
+    {NULL, "--chat-date", TEXT(chat_date, "YYYY-MM-DD"), NULL,
+     "for a chat template that writes today's date (default: the run's first day)"},
     {NULL, "--vocab-size", INTEGER(vocabulary, 1, 1 << 24), NULL,
      "from scratch only (default: the model's, or the tokenizer's if larger)"},
     {"-b", "--batch-size", COUNT(batch, 1), "4", "sequences in each rank's micro-batch"},

@@ -10,7 +10,7 @@
 // Grouped as in --help, whose texts in train_flags.c say what each means.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 typedef struct llmc_train_flags {
-    const char *model, *tokenizer, *encoding; // NULL when not given
+    const char *model, *tokenizer, *encoding, *chat_date; // NULL when not given
     llmc_texts train_data, validation_data;
     int64_t vocabulary, length; // 0 when not given
     int64_t batch, step_tokens, seed;
@@ -27,6 +27,7 @@ typedef struct llmc_train_flags {
     bool resume, restart_data;
 
     int64_t validate_every, validation_batches, sample_every, sample_length;
+    bool samples_answer; // not a flag: the data has examples, whose prompts the samples answer
     bool hellaswag;
     const char *hellaswag_data;
     int64_t print_every, memory_every;

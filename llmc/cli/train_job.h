@@ -63,6 +63,7 @@ typedef struct llmc_train_job {
     llmc_progress progress;
     llmc_token_printer sample_printer;
     llmc_buffer sample_text;
+    bool sample_is_answer; // it stops at an end token
     llmc_profile *profile; // optional
 } llmc_train_job;
 
@@ -135,6 +136,17 @@ llmc_status llmc_job_read_ahead(llmc_train_job *job, const llmc_step_data *data,
 llmc_status llmc_job_validation_batch(llmc_train_job *job, int64_t first, llmc_batch *batch,
                                       llmc_error *error);
 
+// ---- train_chat.c
+
+// Before the data is read: settles --chat-date, so that a resumed run gets the same tokens.
+llmc_status llmc_job_fix_chat_date(llmc_train_job *job, llmc_error *error);
+// With examples, makes the saved model stop at the tokens that end their replies.
+llmc_status llmc_job_add_end_tokens(llmc_train_job *job, llmc_error *error);
+// With examples, turns a sample into the greedy answer to one of their prompts, in turn: a held-out
+// one, if any is. The prompt lasts until a stream is read again.
+llmc_status llmc_job_choose_prompt(llmc_train_job *job, llmc_generation *generation,
+                                   llmc_error *error);
+
 // ---- train_embeddings.c
 
 // After a gradient overflowed: fails if the step's data has a token whose embedding is untrained.
@@ -159,7 +171,7 @@ void llmc_job_print(llmc_train_job *job, const char *format, ...)
 void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record, int64_t tokens);
 // A sample is printed and logged by these three. The second is an llmc_generation's `emit`, whose
 // `user` is the job, and the third takes llmc_generate's outcome.
-void llmc_job_begin_sample(llmc_train_job *job);
+void llmc_job_begin_sample(llmc_train_job *job, const llmc_generation *generation);
 bool llmc_job_print_token(void *user, int32_t token);
 llmc_status llmc_job_end_sample(llmc_train_job *job, llmc_status status, llmc_error *error);
 llmc_status llmc_job_print_summary(llmc_train_job *job, llmc_error *error);

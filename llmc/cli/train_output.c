@@ -82,17 +82,25 @@ void llmc_job_print_step(llmc_train_job *job, const llmc_step_record *record, in
 
 // ---- Samples
 
-void llmc_job_begin_sample(llmc_train_job *job) {
+void llmc_job_begin_sample(llmc_train_job *job, const llmc_generation *generation) {
+    enum { PROMPT_TOKENS_SHOWN = 128 }; // the last ones
     job->sample_printer = (llmc_token_printer){.tokenizer = job->inputs.bundle.tokenizer,
                                                .hides_controls = true,
                                                .copy = &job->sample_text};
     llmc_job_print(job, "generating:\n---\n");
+    job->sample_is_answer = generation->prompt_length > 1;
+    if (!job->sample_is_answer) return;
+    int64_t length = generation->prompt_length;
+    for (int64_t i = llmc_max(length - PROMPT_TOKENS_SHOWN, 0); i < length; i++) {
+        llmc_print_token(&job->sample_printer, generation->prompt[i]);
+    }
 }
 
 bool llmc_job_print_token(void *user, int32_t token) {
     llmc_train_job *job = user;
     llmc_print_token(&job->sample_printer, token); // if that fails, samples.jsonl still gets it
-    return !llmc_job_should_stop(job);
+    bool ends = job->sample_is_answer && llmc_bundle_is_end(&job->inputs.bundle, token);
+    return !llmc_job_should_stop(job) && !ends;
 }
 
 // Logits that are not finite spoil the sample alone: the steps decide whether the run goes on.

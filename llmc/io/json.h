@@ -21,11 +21,12 @@ typedef enum llmc_json_type {
 
 // Strings and keys are unescaped, valid UTF-8, and end in an uncounted NUL; they may hold others.
 typedef struct llmc_json {
-    uint8_t type;    // an llmc_json_type
-    bool is_integer; // a number with no fraction or exponent that fits `integer`
-    bool is_last;    // in its array or object
-    uint32_t line;   // where it starts, from 0 for the text's first line
-    uint32_t length; // a string's bytes; an array's or an object's members
+    uint8_t type;         // an llmc_json_type
+    bool is_integer;      // a number with no fraction or exponent that fits `integer`
+    bool is_huge_integer; // one that does not fit, and is rounded to `real`
+    bool is_last;         // in its array or object
+    uint32_t line;        // where it starts, from 0 for the text's first line
+    uint32_t length;      // a string's bytes; an array's or an object's members
     uint32_t key_length;
     const char *key; // of an object's member; otherwise NULL
     union {

@@ -173,6 +173,7 @@ static bool parse_number(parser *p, llmc_json *value) {
         if (!take_digits(p)) return stop(p, "expected a digit in the exponent");
     }
     value->is_integer = p->at == integer_end && convert_integer(start, p->at, &value->integer);
+    value->is_huge_integer = p->at == integer_end && !value->is_integer;
     return value->is_integer || convert_real(p, start, &value->real);
 }
 

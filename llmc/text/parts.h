@@ -27,16 +27,7 @@ typedef enum llmc_space_prefix {
     LLMC_PREFIX_ALWAYS, // each, by LLMC_NORMALIZE_SPACES
 } llmc_space_prefix;
 
-typedef enum llmc_chat_kind { LLMC_CHAT_NONE = 0, LLMC_CHAT_ML, LLMC_CHAT_LLAMA3 } llmc_chat_kind;
-
-typedef struct llmc_chat_template {
-    llmc_chat_kind kind;
-    const char *refusal;        // why the kind is LLMC_CHAT_NONE
-    llmc_buffer default_system; // the system message of a chat that has none
-    bool starts_with_bos;
-    bool is_dated; // Llama 3.1 and later open each chat with two dates
-    bool thinks;   // Qwen3 opens the last reply with a <think> block, and drops earlier ones
-} llmc_chat_template;
+typedef struct llmc_chat_template llmc_chat_template;
 
 struct llmc_tokenizer {
     llmc_tokenizer_info info;
@@ -51,7 +42,7 @@ struct llmc_tokenizer {
     bool never_cut; // an added token could span any cut, in a form that only normalizing shows
     int32_t end_ids[LLMC_MAX_END_TOKENS];
     int end_count;
-    llmc_chat_template chat;
+    llmc_chat_template *chat;
 };
 
 // return LLMC_BAD_TOKENIZER(tokenizer, status, error, "format", at least one argument);
@@ -82,8 +73,6 @@ llmc_status llmc_read_tokenizer_settings(llmc_tokenizer *tokenizer, const llmc_j
                                          llmc_error *error);
 llmc_status llmc_read_vocabulary(llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                                  llmc_error *error);
-// `text` is the chat template, or NULL.
-llmc_status llmc_read_chat_template(llmc_tokenizer *tokenizer, const char *text, llmc_error *error);
 // In place of those, for llm.c's file, which only decodes.
 llmc_status llmc_read_legacy_vocabulary(llmc_tokenizer *tokenizer, const llmc_named_bytes *file,
                                         llmc_error *error);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdbool.h>
+#include <string.h>
 
 static bool is_likelier(llmc_candidate a, llmc_candidate b) {
     return a.weight > b.weight || (a.weight == b.weight && a.id < b.id);
@@ -40,6 +41,47 @@ static double total_weight(const llmc_candidate *candidates, int64_t count) {
     return total;
 }
 
+// Buckets of weights in (0, 1], from the largest down: 128 for each halving, by the double's bits.
+enum { BUCKETS = 4096 };
+
+static uint64_t bucket_of(double weight) {
+    const uint64_t ONE = 0x3ff0000000000000;
+    uint64_t bits;
+    memcpy(&bits, &weight, sizeof bits);
+    uint64_t bucket = (ONE - bits) >> 45;
+    return bucket < BUCKETS ? bucket : BUCKETS - 1;
+}
+
+// Moves the candidates of the first `buckets` buckets to the array's end, and gives their number.
+static int64_t take_buckets(llmc_candidate *candidates, int64_t count, uint64_t buckets) {
+    int64_t left = count;
+    for (int64_t at = count; at-- > 0;) { // with no branch to mispredict
+        llmc_candidate candidate = candidates[at];
+        candidates[at] = candidates[left - 1];
+        candidates[left - 1] = candidate;
+        left -= bucket_of(candidate.weight) < buckets;
+    }
+    return count - left;
+}
+
+// Nucleus sampling keeps the smallest set whose probabilities sum to top_p. That can be most of the
+// vocabulary, so a histogram finds the bucket in which it ends, and only that one is put in order.
+// Moves the set to the array's end, and gives its size.
+static int64_t take_nucleus(llmc_candidate *candidates, int64_t count, double top_p) {
+    double masses[BUCKETS] = {0}, total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        masses[bucket_of(candidates[i].weight)] += candidates[i].weight;
+        total += candidates[i].weight;
+    }
+    double missing = top_p * total;
+    uint64_t last = 0;
+    while (last + 1 < BUCKETS && masses[last] < missing) missing -= masses[last++];
+    int64_t possible = take_buckets(candidates, count, last + 1);
+    llmc_candidate *doubtful = candidates + count - possible;
+    int64_t certain = take_buckets(doubtful, possible, last), in_last = possible - certain;
+    return certain + (in_last > 0 ? take_likeliest(doubtful, in_last, in_last, missing) : 0);
+}
+
 int32_t llmc_sample(const llmc_sampling *sampling, const float *logits, int64_t vocabulary,
                     double uniform, llmc_candidate *candidates) {
     int32_t best = 0;
@@ -59,10 +101,7 @@ int32_t llmc_sample(const llmc_sampling *sampling, const float *logits, int64_t 
     if (sampling->top_k > 0 && sampling->top_k < kept) {
         kept = take_likeliest(end - kept, kept, sampling->top_k, INFINITY);
     }
-    if (sampling->top_p < 1) {
-        double mass = sampling->top_p * total_weight(end - kept, kept);
-        kept = take_likeliest(end - kept, kept, kept, mass);
-    }
+    if (sampling->top_p < 1) kept = take_nucleus(end - kept, kept, sampling->top_p);
     double rest = uniform * total_weight(end - kept, kept);
     for (const llmc_candidate *candidate = end - kept; candidate < end; candidate++) {
         rest -= candidate->weight;

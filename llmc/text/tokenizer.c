@@ -4,7 +4,7 @@
 #include "llmc/base/file.h"
 #include "llmc/io/hub.h"
 #include "llmc/io/magic.h"
-#include "llmc/text/parts.h"
+#include "llmc/text/chat/chat.h"
 
 #define MAIN_FILE "tokenizer.json"
 #define CONFIG_FILE "tokenizer_config.json"
@@ -53,7 +53,7 @@ static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
 static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
     static const char *const ENDS[] = {END_OF_TEXT,  "<|end_of_text|>", "</s>",
                                        "<|im_end|>", "<|eot_id|>",      "<|eom_id|>"};
-    _Static_assert(LLMC_COUNT(ENDS) <= LLMC_MAX_END_TOKENS, "end_ids is too short");
+    _Static_assert(LLMC_COUNT(ENDS) + 2 <= LLMC_MAX_END_TOKENS, "a chat template adds up to two");
     for (size_t i = 0; i < LLMC_COUNT(ENDS); i++) {
         int32_t id = llmc_added_id(tokenizer, ENDS[i]);
         if (id >= 0) tokenizer->end_ids[tokenizer->end_count++] = id;
@@ -63,18 +63,6 @@ static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
     // A chat model's EOS ends a turn, but its documents were still parted by <|endoftext|>.
     info->delimiter = info->bos >= 0 ? info->bos : llmc_added_id(tokenizer, END_OF_TEXT);
     if (info->delimiter < 0) info->delimiter = info->eos;
-}
-
-static const char *chat_template(const llmc_tokenizer *tokenizer, const llmc_json *config) {
-    const llmc_named_bytes *file = find_file(tokenizer, TEMPLATE_FILE);
-    if (file) return file->bytes;
-    const llmc_json *templates = llmc_json_get(config, "chat_template");
-    for (const llmc_json *e = llmc_json_first(templates); e; e = llmc_json_next(e)) {
-        if (llmc_json_equals(llmc_json_get(e, "name"), "default")) {
-            return llmc_json_string(llmc_json_get(e, "template"), NULL);
-        }
-    }
-    return llmc_json_string(templates, NULL);
 }
 
 static void write_token(const llmc_tokenizer *tokenizer, llmc_buffer *out, const char *key,
@@ -116,7 +104,7 @@ static llmc_status read_documents(llmc_tokenizer *tokenizer, documents *d, llmc_
     tokenizer->info.can_encode = true;
     tokenizer->info.pad = llmc_named_token_id(tokenizer, &json, "pad_token");
     choose_special_ids(tokenizer, llmc_named_token_id(tokenizer, &json, "eos_token"));
-    LLMC_TRY(llmc_read_chat_template(tokenizer, chat_template(tokenizer, d->config.root), error));
+    LLMC_TRY(llmc_chat_template_load(tokenizer, &json, find_file(tokenizer, TEMPLATE_FILE), error));
     return d->config.root ? LLMC_OK : add_config(tokenizer, error);
 }
 
@@ -239,7 +227,7 @@ void llmc_tokenizer_destroy(llmc_tokenizer *tokenizer) {
     llmc_buffer_free(&tokenizer->raw_added.nodes);
     llmc_buffer_free(&tokenizer->normalized_added.nodes);
     llmc_buffer_free(&tokenizer->all_added.nodes);
-    llmc_buffer_free(&tokenizer->chat.default_system);
+    llmc_chat_template_free(tokenizer->chat);
     free(tokenizer);
 }
 

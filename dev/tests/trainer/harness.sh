@@ -32,7 +32,7 @@ run_tests() {
             cd "$scratch/$name"
             make_inputs
             "$name"
-        ) >"$scratch/$name.log" 2>&1
+        ) </dev/null >"$scratch/$name.log" 2>&1
         status=$?
         if ((status != 0)); then
             tail -n 25 "$scratch/$name.log" | sed 's/^/  /'
