@@ -163,6 +163,40 @@ all_the_data_has_one_tokenizer() {
     refused 1 'has another tokenizer' train --vocab-size 600 -i gpt2 -i text.txt
 }
 
+chats_keep_to_their_template() {
+    local name
+    for name in base chat; do
+        mkdir $name
+        cp "$root/dev/tests/fixtures/text/qwen.json" $name/tokenizer.json
+    done
+    echo '{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}
+        {%- if add_generation_prompt %}assistant: {% endif %}' >chat/chat_template.jinja
+    echo '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}' >chat.jsonl
+    for name in base chat; do
+        llmc tokenize --tokenizer $name --out $name-set/s chat.jsonl
+        train -x 1 --tokenizer $name -i $name-set -t 32 -o $name-run
+        equal "$(eval_loss -e $name-run -i $name-set)" "$(eval_loss -e $name-run -i chat.jsonl)"
+    done
+    refused 1 'another chat template' llmc eval -e chat-run -i base-set
+    llmc tokenize --tokenizer base --out text/s text.txt
+    llmc eval -e chat-run -i text
+}
+
+a_changed_shard_stops_the_run_with_a_checkpoint() {
+    llmc tokenize --out set/s text.txt
+    local status=0
+    "$trainer" -e llama.json -i set -b 2 -t 16 -v 0 -s 0 -x 1000000 -o run >out 2>err &
+    until grep -q '^step ' out; do
+        kill -0 $!
+        sleep 0.01
+    done
+    tr 0-9 1-90 <text.txt | llmc tokenize --out set/s -
+    wait $! || status=$?
+    equal $status 1
+    says err 's_000000.bin: has changed'
+    refused 1 'holds other tokens' "$trainer" -o run -y 1
+}
+
 an_encoding_is_named_for_training_too() {
     echo 'Schön, sehr schön' >clean.txt
     iconv -f utf-8 -t utf-16 clean.txt >wide.txt
@@ -177,4 +211,5 @@ run_tests every_file_that_is_named_is_read_once shards_hide_only_their_own_text 
     validation_files_are_not_trained_on splits_are_known_by_whole_words a_run_is_never_data \
     a_resumed_run_keeps_its_split validation_equals_eval_directly_and_through_shards \
     the_default_length_grows_to_the_longest_example all_the_data_has_one_tokenizer \
+    chats_keep_to_their_template a_changed_shard_stops_the_run_with_a_checkpoint \
     an_encoding_is_named_for_training_too

@@ -5,6 +5,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/data/store.h"
+#include "llmc/text/chat/chat.h"
 
 // So that a run on a large data set starts as soon as one on a small, a shard is read whole for its
 // checksum only if it is small, or if its header has one to compare and it is among the first.
@@ -48,6 +49,17 @@ static llmc_status check_tokenizer(llmc_store *store, llmc_tokenizer_record reco
                      "%s: has another tokenizer, of %" PRId64 " tokens, than %s, of %" PRId64
                      ". Use one --tokenizer for all the data",
                      record.path, record.vocabulary, known.path, known.vocabulary);
+}
+
+// A base model and its chat model share their ids, but do not lay a chat out alike.
+static llmc_status check_chat_template(const char *path, uint64_t recorded,
+                                       const llmc_tokenizer *tokenizer, llmc_error *error) {
+    uint64_t own = llmc_chat_describe(tokenizer)->hash;
+    if (!recorded || !own || recorded == own) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: its examples were made with another chat template than that of %s. "
+                     "Tokenize them again, or give their own tokenizer with --tokenizer",
+                     path, llmc_tokenizer_describe(tokenizer)->name);
 }
 
 // ---- Text
@@ -184,6 +196,9 @@ static llmc_status inspect_files(llmc_store *store, const llmc_corpus_options *o
         before = &part->shard;
         llmc_tokenizer_record record = {path, header.vocabulary, header.tokenizer};
         if (header.mark) LLMC_TRY(check_tokenizer(store, record, options, error));
+        if (part->has_examples) {
+            LLMC_TRY(check_chat_template(path, header.chat_template, options->tokenizer, error));
+        }
     }
     if (t->count == 0) return LLMC_OK;
     // Text that is read as bytes would not mean what the shards' ids do.

@@ -55,7 +55,7 @@ typedef struct llmc_shard_header {
     uint64_t tokenizer;                   // llmc_tokenizer_hash
     uint64_t checksum;                    // XXH64 of all that follows the header
     uint64_t previous;                    // the checksum of the shard before, or 0
-    uint64_t reserved;                    // 0
+    uint64_t chat_template;               // its hash, or 0 for none
     uint64_t sources[LLMC_SHARD_SOURCES]; // llmc_source_hash of its first inputs, then zeros
 } llmc_shard_header;
 

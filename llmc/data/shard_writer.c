@@ -6,6 +6,7 @@
 #include "llmc/base/error.h"
 #include "llmc/base/xxh64.h"
 #include "llmc/data/shard.h"
+#include "llmc/text/chat/chat.h"
 
 // ---- The prefix's earlier shards
 
@@ -61,6 +62,7 @@ llmc_status llmc_shard_writer_open(llmc_shard_writer *writer, const char *prefix
         (llmc_shard_header){.mark = LLMC_SHARD_RECORD_MARK,
                             .vocabulary = (int32_t)info->vocabulary,
                             .delimiter = info->delimiter,
+                            .chat_template = llmc_chat_describe(tokenizer)->hash,
                             .tokenizer = llmc_tokenizer_hash(tokenizer, info->vocabulary)};
     char folder[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_parent(folder, prefix, error));

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "llmc/base/random.h"
 #include "llmc/text/chat/internal.h"
 #include "llmc/text/unicode.h"
 
@@ -251,6 +252,8 @@ llmc_status llmc_chat_template_load(llmc_tokenizer *tokenizer, const llmc_tokeni
     if (!l.text) return LLMC_OK;
     l.length = file ? file->length : strlen(l.text);
     t->info.has_template = true;
+    for (size_t i = 0; i < l.length; i++)
+        t->info.hash = llmc_random(t->info.hash, (uint8_t)l.text[i]);
     t->info.writes_date =
         strstr(l.text, "strftime_now") || (l.tool_text && strstr(l.tool_text, "strftime_now"));
     set_today(tokenizer);
