@@ -123,9 +123,9 @@ static void ignore_notice(const char *message) { (void)message; }
 
 static bool a_later_format_is_not_taken_for_damage(void) {
     static llmc_checkpoint checkpoint;
-    CHECK(forge(COPY "/trainer.json", "\"format_version\": 1", "\"format_version\": 2"));
+    CHECK(forge(COPY "/trainer.json", "\"format_version\": 1", "\"format_version\": 3"));
     CHECK_FAILS(llmc_run_open("run", INT64_MAX, false, &checkpoint, ignore_notice, &error),
-                LLMC_ERROR_UNSUPPORTED, "format version 2");
+                LLMC_ERROR_UNSUPPORTED, "format version 3");
     return true;
 }
 
