@@ -55,7 +55,8 @@ static bool peaks_go_by_the_device_name(void) {
     CHECK(llmc_peak_tflops("NVIDIA H200") == 989);
     CHECK(llmc_peak_tflops("NVIDIA H100 PCIe") == 756);
     CHECK(llmc_peak_tflops("NVIDIA A100-SXM4-80GB") == 312);
-    CHECK(llmc_peak_tflops("NVIDIA RTX A4000") == 0);
+    CHECK(llmc_peak_tflops("NVIDIA RTX A4000") == 76.7); // not an A40
+    CHECK(llmc_peak_tflops("NVIDIA RTX A1000") == 0);    // not an A100
     CHECK(llmc_peak_tflops("NVIDIA Z9") == 0);
     return true;
 }
