@@ -66,6 +66,7 @@ test-downloads: bin/llmc
 
 bench-tokenizer: bin/llmc
 	$(PYTHON) dev/bench/tokenizer.py
+	$(PYTHON) dev/bench/chats.py
 
 # The HTML page and the event files; needs Chromium and tensorboard.
 test-report: bin/llmc

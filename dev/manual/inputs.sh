@@ -28,6 +28,7 @@ echo '{"model_type": "gpt2", "vocab_size": 257, "n_embd": 64, "n_layer": 1, "n_h
     "n_positions": 2048}' >"$SCRATCH/small.json"
 llmc train -e "$SCRATCH/small.json" -i notes -t 16 -x 1 -v 0 -s 0 -o runs/first
 llmc convert runs/first "$SCRATCH/model"
+echo '{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}' >"$SCRATCH/model/chat_template.jinja"
 for name in openai-community--gpt2 HuggingFaceTB--SmolLM2-135M{,-Instruct}; do
     link "$SCRATCH/model" "$HF_HUB_CACHE/models--$name/snapshots/small"
     mkdir "$HF_HUB_CACHE/models--$name/refs"

@@ -29,6 +29,10 @@ a_tuned_model_answers_and_stops() {
     equal "$(printf '\xef\xbb\xbfb\r\n' | chat)" 'b!'
     equal "$(chat --prompt a --max-tokens 1 2>err)" a
     says err 'cut at 1 tokens, by --max-tokens'
+    llmc convert run advised
+    echo '{"do_sample": true, "temperature": 9.0}' >advised/generation_config.json
+    [[ $(chat -e advised --prompt a --max-tokens 4) != 'a!' ]]
+    equal "$(chat -e advised --prompt a --temperature 0)" 'a!'
     refused 2 'the context holds 64' chat --prompt "$(seq 100)"
     refused 2 'the message is empty' chat </dev/null
     printf 'Sch\xf6n' | refused 1 'not UTF-8' chat

@@ -2,7 +2,7 @@
 """bin/llmc's chats against apply_chat_template, on every template that the trl package ships.
 
 Each gets a byte-level tokenizer whose special tokens are the markers in its text. `-s` shows the
-counts.
+counts. The last tests hold conversations.
 """
 
 import array
@@ -12,16 +12,20 @@ import importlib.util
 import itertools
 import json
 import os
+import pty
 import re
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import kinds
 import pytest
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 LLMC = os.environ.get("LLMC", kinds.ROOT / "bin/llmc")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STARTS_DOCUMENT, IS_PROMPT = 1 << 31, 1 << 30
 MARKER = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|<\w+_of_\w+>|</?think>|\[/?[A-Z_]{4,}\]")
 TRL = importlib.util.find_spec("trl")
@@ -168,7 +172,17 @@ def test_trl_ships_the_main_families():
     if not TRL:
         pytest.skip("trl is not installed")
     names = " ".join(path.stem for path in TEMPLATES)
-    for family in "llama3 qwen3 gemma3 mistral phi4 smollm olmo3 cohere deepseek_r1".split():
+    for family in [
+        "llama3",
+        "qwen3",
+        "gemma3",
+        "mistral",
+        "phi4",
+        "smollm",
+        "olmo3",
+        "cohere",
+        "deepseek_r1",
+    ]:
         assert family in names
 
 
@@ -191,21 +205,33 @@ def test_template_matches_transformers(tmp_path, counts, path):
 # What those templates leave untried. Each must give Jinja's text.
 SNIPPETS = [
     "{{ 7 // -2 }} {{ -7 % 3 }} {{ 1 / 4 }} {{ 2 * 1.5 }} {{ 1e16 }} {{ 0.0001 }} {{ true + 1 }}",
-    "{{ 1 < 2 < 2 }} {{ 1 == 1.0 }} {{ not 1 in [1] }} {{ 0 or 'a' }} {{ '' and 1 }} {{ -x.n | int }}",
+    "{{ 1 < 2 < 2 }} {{ 1 == 1.0 }} {{ not 1 in [1] }} {{ 0 or 'a' }} {{ '' and 1 }} "
+    "{{ -x.n | int }}",
     "{{ x }} {{ (1,) }} {{ () }} {{ [none, true, \"it's\", '\"\\'', '\\xa0\\t\\u00e9', nothing] }}",
     "{{ x | tojson(indent=2, sort_keys=true) }} {{ '\\u00e9\\U0001F600\\x7f' | tojson(true) }}",
-    "{{ 'héllo'[1:-1] }} {{ 'héllo'[::-2] }} {{ 'é'[0] }} {{ [1, 2, 3][-9:2] }} {{ x.l.0 }} {{ 'é' | length }}",
+    "{{ 'héllo'[1:-1] }} {{ 'héllo'[::-2] }} {{ 'é'[0] }} {{ [1, 2, 3][-9:2] }} "
+    "{{ x.l.0 }} {{ 'é' | length }}",
     "{{ ' a  b c '.split(none, 1) }} {{ 'a,b,,'.split(',') }} {{ 'aXa'.replace('a', '', 1) }}",
-    "{{ 'ééaé'.strip('é') }} {{ '\\x1c a\\u3000' | trim }} {{ 'ab'.endswith(('x', 'b')) }} {{ 'a' * 2 }}",
-    "{{ '<' + '&' | safe }} {{ '<' ~ '&' | safe }} {{ '<a>' | e }} {{ 'aB c' | capitalize }} {{ '-'.join('ab') }}",
-    "{{ x.l | sort(reverse=true) | join('+') }} {{ x.l | reverse | list }} {{ x.l | first }} {{ x.l | last }}",
-    "{{ x.l | select('odd') | list }} {{ x.l | reject('in', [1]) | list }} {{ 'y' if [] | select else 'n' }}",
-    "{{ [x] | map(attribute='l.1') | list }} {{ ['a', 'A'] | unique | list }} {{ {'b': 1, 'A': 2} | dictsort }}",
-    "{{ x.values() | list }} {{ x.get('no') }} {{ x['items'] is defined }} {{ no | default('d') }} {{ '1.5' | int }}",
-    "{% set a = 1 %}{% for i in range(3, 0, -1) %}{% set a = a + i %}{{ a }}{{ loop.revindex }}{% endfor %}{{ a }}",
-    "{% for a, (b, c) in [(1, 'xy')] if a %}{{ c }}{% else %}no{% endfor %}{% for a in [] %}{% else %}no{% endfor %}",
-    "{% for a in 'abc' %}{% if a == 'a' %}{% continue %}{% elif a == 'c' %}{% break %}{% endif %}{{ a }}{% endfor %}",
-    "{% macro f(a, b=a) %}{{ a }}{{ b }}{{ c }}{{ f(0) if a }}{% endmacro %}{% for c in [1] %}{{ f(2) }}{% endfor %}",
+    "{{ 'ééaé'.strip('é') }} {{ '\\x1c a\\u3000' | trim }} "
+    "{{ 'ab'.endswith(('x', 'b')) }} {{ 'a' * 2 }}",
+    "{{ '<' + '&' | safe }} {{ '<' ~ '&' | safe }} {{ '<a>' | e }} "
+    "{{ 'aB c' | capitalize }} {{ '-'.join('ab') }}",
+    "{{ x.l | sort(reverse=true) | join('+') }} {{ x.l | reverse | list }} "
+    "{{ x.l | first }} {{ x.l | last }}",
+    "{{ x.l | select('odd') | list }} {{ x.l | reject('in', [1]) | list }} "
+    "{{ 'y' if [] | select else 'n' }}",
+    "{{ [x] | map(attribute='l.1') | list }} {{ ['a', 'A'] | unique | list }} "
+    "{{ {'b': 1, 'A': 2} | dictsort }}",
+    "{{ x.values() | list }} {{ x.get('no') }} {{ x['items'] is defined }} "
+    "{{ no | default('d') }} {{ '1.5' | int }}",
+    "{% set a = 1 %}{% for i in range(3, 0, -1) %}{% set a = a + i %}"
+    "{{ a }}{{ loop.revindex }}{% endfor %}{{ a }}",
+    "{% for a, (b, c) in [(1, 'xy')] if a %}{{ c }}{% else %}no{% endfor %}"
+    "{% for a in [] %}{% else %}no{% endfor %}",
+    "{% for a in 'abc' %}{% if a == 'a' %}{% continue %}{% elif a == 'c' %}{% break %}"
+    "{% endif %}{{ a }}{% endfor %}",
+    "{% macro f(a, b=a) %}{{ a }}{{ b }}{{ c }}{{ f(0) if a }}{% endmacro %}"
+    "{% for c in [1] %}{{ f(2) }}{% endfor %}",
     "a \n  {% if 1 %}\n b\r\n  {%+ endif +%}\n {#- c #}\n  {{ 1 -}} \n {{ {'a': {'b': 'c' \"}}\\q\"}} }}",
 ]
 
@@ -217,3 +243,70 @@ def test_snippet_matches_jinja(tmp_path, snippet):
     variables = {"x": {"n": 2.5, "l": [1, 3, 2], "e": {}}}
     row = {"messages": [ASK, REPLY], "chat_template_kwargs": variables}
     assert counted_runs(tokenizer, tokenize(tmp_path, [row])[0])[0] == render(template, row)
+
+
+def converse(model, lines, *flags):
+    """Types the lines, and then Ctrl-D, into llmc chat."""
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
+    command = [LLMC, "chat", "-e", model, "--device", "cpu", "--verbose", *flags]
+    done = subprocess.run(command, stdin=terminal, capture_output=True, text=True, check=True)
+    os.close(keyboard)
+    os.close(terminal)
+    return done
+
+
+def test_a_full_context_forgets_the_oldest_turns(tmp_path):
+    make_model(tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    train = [
+        LLMC,
+        "train",
+        "-e",
+        "demo",
+        "--tokenizer",
+        tmp_path,
+        "-i",
+        __file__,
+        "-o",
+        tmp_path / "run",
+    ]
+    subprocess.run(
+        [*train, *["--device", "cpu", "-x", "1", "-t", "8", "-v", "0", "-s", "0"]], check=True
+    )
+    lines = ["aaaa", "b\\", "bb", "x" * 11, "c", "dd"]
+    done = converse(tmp_path / "run", lines, "--context", "10", "--max-tokens", "1")
+    turns = re.findall(r"(\d+) tokens cached, (\d+) read|(holds 10|forgotten)", done.stderr)
+    assert [" ".join(turn).strip() for turn in turns] == [
+        "0 4",
+        "4 4",
+        "holds 10",
+        "8 1",
+        "forgotten",
+        "0 7",
+    ]
+
+
+def test_chat_replies_as_transformers_does_and_keeps_its_cache():
+    try:
+        folder = snapshot_download(
+            SMOLLM2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")
+    questions = ["What is the capital of France?", "And of Spain?"]
+    done = converse(folder, questions, "--system", "Be brief.", "--max-tokens", "16")
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    messages, cached = [says("system", "Be brief.")], 0
+    for question in questions:
+        messages.append(says("user", question))
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        length = prompt.input_ids.shape[1]
+        ids = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, length:]
+        messages.append(says("assistant", tokenizer.decode(ids, skip_special_tokens=True)))
+        assert f" {cached} tokens cached, {length - cached} read, {len(ids)} written" in done.stderr
+        cached = length + len(ids) - 1
+    assert done.stdout == "".join(message["content"] + "\n" for message in messages[2::2])

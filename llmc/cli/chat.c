@@ -64,6 +64,7 @@ typedef struct conversation {
     settings s;
     llmc_inputs inputs;
     llmc_buffer turns; // a line for each message: its JSON and a comma
+    size_t forgotten;  // bytes of those, which the context has no room for
     llmc_buffer text;  // of the message that is being read or written
     llmc_ids prompt;   // for the next reply
     llmc_ids cached;   // what the KV cache holds
@@ -76,6 +77,7 @@ typedef struct conversation {
 // ---- Sampling as the model's makers advise, and as transformers would
 
 static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *error) {
+    enum { USUAL_TOP_K = 50 }; // transformers' default
     char path[LLMC_PATH_BYTES];
     llmc_json_document document = {0};
     LLMC_TRY(llmc_path_join(path, folder, "generation_config.json", error));
@@ -88,7 +90,8 @@ static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *
         bool draws = samples || s->top_k >= 0 || s->top_p >= 0;
         s->temperature = llmc_json_number(llmc_json_get(config, "temperature"), draws ? 1 : 0);
     }
-    if (s->top_k < 0) s->top_k = llmc_max(llmc_json_integer(llmc_json_get(config, "top_k"), 0), 0);
+    int64_t top_k = llmc_json_integer(llmc_json_get(config, "top_k"), samples ? USUAL_TOP_K : 0);
+    if (s->top_k < 0) s->top_k = llmc_max(top_k, 0);
     if (s->top_p < 0) s->top_p = llmc_json_number(llmc_json_get(config, "top_p"), 1);
     if (s->top_p == 0) s->top_k = 1; // the library's 0 keeps all
     llmc_json_free(&document);
@@ -109,7 +112,8 @@ static llmc_status encode_prompt(conversation *c, llmc_error *error) {
     LLMC_TRY(llmc_buffer_status(&c->turns, error));
     llmc_buffer_printf(&row, "{\"messages\": [");
     if (c->s.system) write_message(&row, "system", c->s.system, strlen(c->s.system));
-    llmc_buffer_append(&row, c->turns.bytes, c->turns.size - strlen(",\n"));
+    llmc_buffer_append(&row, c->turns.bytes + c->forgotten,
+                       c->turns.size - c->forgotten - strlen(",\n"));
     llmc_buffer_printf(&row, "]}");
     llmc_status status = llmc_buffer_status(&row, error);
     llmc_row chat = {.name = "the conversation", .line = c->replies + 1};
@@ -126,32 +130,34 @@ static llmc_status encode_prompt(conversation *c, llmc_error *error) {
     return status;
 }
 
-// False if the newest message is the only one.
-static bool forget_oldest_exchange(llmc_buffer *turns) {
-    char *reply = strchr(turns->bytes, '\n') + 1;
+// False if the newest message is the only one left.
+static bool forget_oldest_exchange(conversation *c) {
+    const char *reply = strchr(c->turns.bytes + c->forgotten, '\n') + 1;
     if (!*reply) return false;
-    char *rest = strchr(reply, '\n') + 1;
-    turns->size -= (size_t)(rest - turns->bytes);
-    memmove(turns->bytes, rest, turns->size + 1);
+    c->forgotten = (size_t)(strchr(reply, '\n') + 1 - c->turns.bytes);
     return true;
 }
 
-// Adds c->text as the user's message, and forgets old turns until there is room for a reply.
+// Adds c->text as the user's message, and forgets old turns until there is room for a reply. A
+// message that is too long even alone gives LLMC_ERROR_ARGUMENT, and changes nothing.
 static llmc_status ask(conversation *c, llmc_error *error) {
     const int64_t context = c->s.context, room = llmc_min(c->s.most_tokens, context / 4);
+    const size_t size_before = c->turns.size, forgotten_before = c->forgotten;
     write_message(&c->turns, "user", c->text.bytes, c->text.size);
-    LLMC_TRY(encode_prompt(c, error));
-    int forgotten = 0;
-    for (; c->prompt.count + room > context && forget_oldest_exchange(&c->turns); forgotten++) {
+    do {
         LLMC_TRY(encode_prompt(c, error));
+    } while (c->prompt.count + room > context && forget_oldest_exchange(c));
+    if (c->prompt.count > context) {
+        c->turns.size = size_before;
+        c->forgotten = forgotten_before;
+        return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT,
+                         "the prompt has %" PRId64 " tokens, and the context holds %" PRId64,
+                         c->prompt.count, context);
     }
-    if (forgotten > 0) {
+    if (c->forgotten > forgotten_before) {
         llmc_note("the context of %" PRId64 " tokens is full, so the oldest turns are forgotten",
                   context);
     }
-    LLMC_REQUIRE(c->prompt.count <= context, error,
-                 "the prompt has %" PRId64 " tokens, and the context holds %" PRId64,
-                 c->prompt.count, context);
     return LLMC_OK;
 }
 
@@ -251,9 +257,8 @@ static bool read_message(llmc_buffer *text) {
 static llmc_status converse(conversation *c, llmc_error *error) {
     while (!ferror(stdout) && read_message(&c->text)) {
         llmc_status asked = ask(c, error);
-        if (asked == LLMC_ERROR_ARGUMENT) { // too long even alone
+        if (asked == LLMC_ERROR_ARGUMENT) {
             llmc_print_notice(error->message);
-            c->turns.size = 0;
             continue;
         }
         LLMC_TRY(asked);

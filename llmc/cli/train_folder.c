@@ -55,6 +55,10 @@ static llmc_status resume_stream(llmc_train_job *job, const llmc_trainer_state *
     if (status == LLMC_OK) state->position = saved->position;
     if (status != LLMC_ERROR_DATA) return status;
     if (!job->flags.restart_data) {
+        if (!saved->settings.size && llmc_corpus_describe(job->train_corpus).has_examples) {
+            llmc_note("this run began with release 0.1, which gave some chats other tokens than "
+                      "their template does; if the files are the same, that is the cause");
+        }
         return LLMC_FAIL(
             error, status, "%s: %s. %s, or add --restart-data to go on in a new data order",
             job->flags.folder, error->message,

@@ -140,8 +140,9 @@ llmc_status llmc_queue_row(llmc_queue *queue, const llmc_json *json, int64_t lin
     if (!is_example) return text ? queue_text(queue, &row, text, error) : refuse_keys(&row, error);
 
     const llmc_json *weight = llmc_json_get(json, "weight");
-    if (llmc_json_number(weight, 1) == 0) return LLMC_OK;
-    if (llmc_json_number(weight, 1) != 1) {
+    double amount = llmc_json_number(weight, llmc_json_bool(weight, true) ? 1 : 0);
+    if (amount == 0) return LLMC_OK;
+    if (amount != 1) {
         return BAD_ROW(&row, weight, error, "%s",
                        "\"weight\" must be 0 or 1; other weights are not supported");
     }

@@ -8,7 +8,7 @@
 // Reads the open input to its end, and queues each row.
 llmc_status llmc_queue_rows(llmc_queue *queue, llmc_input *input, llmc_error *error);
 // A row's text, prompt and completion, or messages. The row starts on `line`.
-llmc_status llmc_queue_row(llmc_queue *queue, const llmc_json *row, int64_t line,
+llmc_status llmc_queue_row(llmc_queue *queue, const llmc_json *json, int64_t line,
                            llmc_error *error);
 
 #endif
