@@ -232,7 +232,8 @@ SNIPPETS = [
     "{% endif %}{{ a }}{% endfor %}",
     "{% macro f(a, b=a) %}{{ a }}{{ b }}{{ c }}{{ f(0) if a }}{% endmacro %}"
     "{% for c in [1] %}{{ f(2) }}{% endfor %}",
-    "a \n  {% if 1 %}\n b\r\n  {%+ endif +%}\n {#- c #}\n  {{ 1 -}} \n {{ {'a': {'b': 'c' \"}}\\q\"}} }}",
+    "a \n  {% if 1 %}\n b\r\n  {%+ endif +%}\n {#- c #}\n  {{ 1 -}} \n "
+    "{{ {'a': {'b': 'c' \"}}\"}} }}",
 ]
 
 

@@ -30,41 +30,57 @@ void llmc_chat_locate_messages(chat *c) {
 
 // ---- Where a reply starts and ends
 
+// The template's own text after the last message of a shorter chat, and how much of it the whole
+// text shares. Most replies have the same, which spares a rendering for each.
+typedef struct tail {
+    char text[256];
+    size_t length, shared; // a length of 0: not known
+} tail;
+
 // The rendering of a chat's first messages, and where it ends in the whole chat's text.
 typedef struct alignment {
     chat *c;
     int64_t count;
     bool adds_generation_prompt;
     size_t end;
-    bool is_exact; // the whole text has all that follows the last message; else `end` is partway
+    bool is_exact; // the whole text has all of the tail; otherwise `end` is where they part
+    tail *tail;    // optional: gets the tail, if that follows the last message and fits
 } alignment;
+
+// How many of the text's first bytes the whole chat's has from `at` on.
+static size_t count_shared(const chat *c, size_t at, const char *text, size_t length) {
+    const char *whole = c->text.text + at;
+    size_t shared = 0;
+    while (shared < length && at + shared < c->text.length && text[shared] == whole[shared])
+        shared++;
+    if (shared == length) return shared;
+    // Markers such as <think> and <tool_call> start alike. Go back to the end of a whole one.
+    while (shared > 0 && !strchr(">]: \n", text[shared - 1])) shared--;
+    return shared;
+}
 
 static void render_and_align(jinja_machine *m, void *user) {
     alignment *a = user;
-    jinja_value whole = a->c->text;
+    const chat *c = a->c;
     jinja_value part = llmc_chat_render(a->c, a->count, a->adds_generation_prompt);
-    size_t in_part = 0, in_whole = 0;
-    if (part.length > whole.length || memcmp(part.text, whole.text, part.length) != 0) {
-        in_part = part.length;
-        while (in_part > 0 && chat_message_of(part.sources[in_part - 1]) < 0) in_part--;
-        if (in_part > 0) {
-            in_whole = a->c->messages[chat_message_of(part.sources[in_part - 1])].end;
-            if (in_whole == 0) llmc_jinja_fail(m, "the last message is not in the whole text");
-        }
+    size_t tail_start = part.length;
+    while (tail_start > 0 && chat_message_of(part.sources[tail_start - 1]) < 0) tail_start--;
+    int64_t last = tail_start > 0 ? chat_message_of(part.sources[tail_start - 1]) : -1;
+
+    size_t anchor = tail_start; // where the tail would be in the whole text
+    if (tail_start > c->text.length || memcmp(part.text, c->text.text, tail_start) != 0) {
+        anchor = c->messages[last].end;
+        if (anchor == 0) llmc_jinja_fail(m, "the last message is not in the whole text");
     }
-    const size_t anchor = in_whole;
-    while (in_part < part.length && in_whole < whole.length &&
-           part.text[in_part] == whole.text[in_whole]) {
-        in_part++;
-        in_whole++;
+    size_t length = part.length - tail_start;
+    size_t shared = count_shared(c, anchor, part.text + tail_start, length);
+    a->end = anchor + shared;
+    a->is_exact = shared == length;
+    if (a->tail && length <= sizeof a->tail->text && last == a->count - 1 &&
+        anchor == c->messages[last].end) {
+        *a->tail = (tail){.length = length, .shared = shared};
+        memcpy(a->tail->text, part.text + tail_start, length);
     }
-    a->is_exact = in_part == part.length;
-    // Markers such as <think> and <tool_call> start alike. Go back to where the last whole one
-    // ends.
-    while (!a->is_exact && in_whole > anchor && !strchr(">]: \n", whole.text[in_whole - 1])) {
-        in_whole--;
-    }
-    a->end = in_whole;
 }
 
 // False if the template refuses the shorter chat, as many do one with no user's turn.
@@ -76,30 +92,20 @@ static bool align(alignment *a) {
     return aligned;
 }
 
-// The template's text from the end of a message to the start of the reply to it. It is the same for
-// most replies, which spares a rendering for each.
-typedef struct lead {
-    size_t at, length;
-} lead;
-
-static size_t reply_start(chat *c, int64_t index, lead leads[]) {
+// `tails` has one for each role that a reply can follow.
+static size_t reply_start(chat *c, int64_t index, tail tails[]) {
     const chat_message *reply = &c->messages[index], *before = index > 0 ? reply - 1 : reply;
-    const char *text = c->text.text;
-    bool follows_text = index > 0 && before->end > 0;
-    lead *known = &leads[before->role];
-    if (follows_text && known->length > 0 && known->length <= c->text.length - before->end &&
-        memcmp(text + before->end, text + known->at, known->length) == 0) {
-        return before->end + known->length;
+    tail *known = &tails[before->role];
+    alignment prompt = {c, index, .adds_generation_prompt = true, .tail = known};
+    if (known->length > 0 && before->end > 0 &&
+        count_shared(c, before->end, known->text, known->length) == known->shared) {
+        prompt.end = before->end + known->shared;
+        prompt.is_exact = known->shared == known->length;
+    } else if (!align(&prompt)) {
+        return reply->end > 0 ? reply->first_byte : c->text.length;
     }
-    alignment prompt = {c, index, .adds_generation_prompt = true};
-    if (!align(&prompt)) return reply->end > 0 ? reply->first_byte : c->text.length;
-    if (!prompt.is_exact) {
-        return reply->end > 0 && reply->first_byte < prompt.end ? reply->first_byte : prompt.end;
-    }
-    if (follows_text && prompt.end > before->end) {
-        *known = (lead){before->end, prompt.end - before->end};
-    }
-    return prompt.end;
+    bool overshoots = !prompt.is_exact && reply->end > 0 && reply->first_byte < prompt.end;
+    return overshoots ? reply->first_byte : prompt.end;
 }
 
 // Where the bytes of the next turn start.
@@ -130,14 +136,14 @@ static size_t reply_end(chat *c, int64_t index) {
 }
 
 static void find_replies(chat *c) {
-    lead leads[TOOL + 1] = {{0}};
+    tail tails[TOOL + 1] = {0};
     size_t taken = 0;
     for (int64_t i = 0; i < c->count; i++) {
         chat_message *reply = &c->messages[i];
         // What is left of a reply without its tool calls would teach the model to say nothing.
         if (reply->has[TOOL_CALLS] && !reply->is_shown[TOOL_CALLS]) reply->counts = false;
         if (!reply->counts) continue;
-        size_t start = reply_start(c, i, leads);
+        size_t start = reply_start(c, i, tails);
         reply->reply_start = start > taken ? start : taken;
         reply->reply_end = taken = reply_end(c, i);
     }

@@ -7,7 +7,7 @@
 #include "llmc/text/unicode.h"
 
 // What one rendering may use: the base, and more for a larger row.
-enum { BASE_STEPS = 1 << 24, BASE_BYTES = 64 << 20, PER_ROW_BYTE = 256 };
+enum { BASE_STEPS = 1 << 22, BASE_BYTES = 64 << 20, PER_ROW_BYTE = 256 };
 
 // ---- Rendering
 
