@@ -79,9 +79,9 @@ static void add_runs(parity_suite *suite, const devices *tested, const parity_fl
 }
 
 static llmc_status check_folder(parity_suite *suite, parity_check *check, const char *folder,
-                                llmc_error *error) {
+                                const char *file, llmc_error *error) {
     char reference[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_join(reference, folder, "reference.safetensors", error));
+    LLMC_TRY(llmc_path_join(reference, folder, file, error));
     return check(suite, folder, reference, error);
 }
 
@@ -101,13 +101,21 @@ static llmc_status find_checkpoints(char *folder, llmc_error *error) {
 static llmc_status check_models(parity_suite *suite, parity_check *check, const parity_flags *flags,
                                 llmc_error *error) {
     static const char *const names[] = {"gpt2", "llama", "qwen3"};
+    static const char *const muon_names[] = {"gpt2-narrow", "llama", "qwen3"};
+    static const char usual[] = "reference.safetensors";
     if (flags->reference) return check(suite, flags->model, flags->reference, error);
-    if (flags->model) return check_folder(suite, check, flags->model, error);
+    if (flags->model) return check_folder(suite, check, flags->model, usual, error);
     char checkpoints[LLMC_PATH_BYTES], folder[LLMC_PATH_BYTES];
     LLMC_TRY(find_checkpoints(checkpoints, error));
     for (size_t i = 0; i < LLMC_COUNT(names); i++) {
         LLMC_TRY(llmc_path_join(folder, checkpoints, names[i], error));
-        LLMC_TRY(check_folder(suite, check, folder, error));
+        LLMC_TRY(check_folder(suite, check, folder, usual, error));
+    }
+    // Four steps of torch.optim.Muon. The options have no bearing on the optimizer.
+    if (IS_GPU) return LLMC_OK;
+    for (size_t i = 0; check == parity_check_reference && i < LLMC_COUNT(muon_names); i++) {
+        LLMC_TRY(llmc_path_join(folder, checkpoints, muon_names[i], error));
+        LLMC_TRY(check_folder(suite, check, folder, "reference_muon.safetensors", error));
     }
     return LLMC_OK;
 }

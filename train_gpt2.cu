@@ -180,7 +180,8 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
     step.learning_rate = llmc_job_learning_rate(job); // a warm-up, then a decay
     step.skipped = check_step(job, &step);
 
-    // Clip the gradient and apply AdamW. Either branch leaves the gradient empty for the next step.
+    // Clip the gradient and apply AdamW or Muon. Either branch leaves the gradient empty for the
+    // next step.
     if (step.skipped) {
         llmc_model_discard_step(model);
     } else {
@@ -194,6 +195,7 @@ static llmc_status take_step(llmc_train_job *job, llmc_error *error) {
             .has_betas = true,
             .gradient_clip = (float)flags->gradient_clip,
             .seed = (uint64_t)flags->seed,
+            .muon_momentum = (float)flags->muon_momentum,
         };
         llmc_status status = llmc_model_update(model, &update, error);
         // The update itself refuses a finite gradient whose square would overflow Adam's moment.

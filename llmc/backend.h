@@ -145,6 +145,31 @@ typedef struct llmc_adamw {
     int64_t first_index;
 } llmc_adamw;
 
+// One of Muon's matrices, with the fields of llmc_adamw.
+typedef struct llmc_muon_matrix {
+    void *weights;
+    float *master;
+    const float *gradients;
+    float *momentum;
+    int64_t first_index;
+    bool tall; // it is [columns, rows]
+} llmc_muon_matrix;
+
+enum { LLMC_MAX_MUON_BATCH = 64 };
+
+// For each matrix, with g = gradient * gradient_scale: m = beta * m + (1 - beta) * g, then
+// w -= learning_rate * (update_scale * orthogonalize(beta * m + (1 - beta) * g) + weight_decay * w)
+// newton_schulz.h has the iteration, and the workspace's size.
+typedef struct llmc_muon {
+    llmc_dtype dtype;
+    int64_t rows, columns; // rows <= columns
+    int64_t count;
+    llmc_muon_matrix matrices[LLMC_MAX_MUON_BATCH];
+    float learning_rate, beta, update_scale, weight_decay;
+    float gradient_scale;
+    uint64_t rounding_key;
+} llmc_muon;
+
 // out[i] = mean + deviation * llmc_random_normal(key, first_index + i), as one fused multiply-add
 typedef struct llmc_fill {
     llmc_dtype dtype;
@@ -234,6 +259,7 @@ typedef struct llmc_backend {
     llmc_status (*copy_rows)(const llmc_context *, const llmc_copy_rows *, llmc_error *);
     llmc_status (*sum)(const llmc_context *, const llmc_sum *, llmc_error *);
     llmc_status (*adamw)(const llmc_context *, const llmc_adamw *, llmc_error *);
+    llmc_status (*muon)(const llmc_context *, const llmc_muon *, llmc_error *);
 
     llmc_status (*embedding_forward)(const llmc_context *, const llmc_embedding *, llmc_error *);
     llmc_status (*embedding_backward)(const llmc_context *, const llmc_embedding *, llmc_error *);

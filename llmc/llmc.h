@@ -128,6 +128,14 @@ typedef enum llmc_precision {
     LLMC_PRECISION_FP8 = 3,
 } llmc_precision;
 
+typedef enum llmc_optimizer {
+    LLMC_OPTIMIZER_ADAMW = 0,
+    // torch.optim.Muon with adjust_lr_fn="match_rms_adamw" on the blocks' matrices, each as
+    // transformers holds it, and AdamW on the rest. Those matrices have no second moment: it reads
+    // as zeros, and writes to it are dropped.
+    LLMC_OPTIMIZER_MUON = 1,
+} llmc_optimizer;
+
 typedef struct llmc_model_options {
     size_t size;
     llmc_precision precision;
@@ -157,6 +165,7 @@ typedef struct llmc_model_options {
     // Optional, [llmc_tensor_count], and copied. A frozen tensor never changes in training, and has
     // no gradient, master copy or moments: those read as zeros, and writes to them are dropped.
     const bool *frozen;
+    llmc_optimizer optimizer;
 } llmc_model_options;
 
 // Bytes of one arena. The parts sum to `total`.
@@ -296,10 +305,11 @@ typedef struct llmc_update {
     float epsilon;       // 0: 1e-8
     float gradient_clip; // the largest gradient norm; 0: no clipping
     uint64_t seed;       // for stochastic rounding
+    float muon_momentum; // 0: 0.95
 } llmc_update;
 
-// Clips, applies AdamW and ends the step. With a non-finite loss or gradient it ends the step
-// too, but changes nothing and returns LLMC_ERROR_NUMERIC.
+// Clips, applies the optimizer and ends the step. With a non-finite loss or gradient it ends the
+// step too, but changes nothing and returns LLMC_ERROR_NUMERIC.
 LLMC_API llmc_status llmc_model_update(llmc_model *model, const llmc_update *update,
                                        llmc_error *error);
 // Ends the step with no update.
@@ -416,8 +426,8 @@ LLMC_API llmc_status llmc_model_save(llmc_model *model, const llmc_bundle *bundl
                                      const char *folder, const llmc_run_position *position,
                                      llmc_error *error);
 // Drops a step that is under way, loads the weights and the moments of the folder's newest sound
-// checkpoint, and sets damaged later ones aside. The configs must match. With no folder or no
-// checkpoint, it zeroes `position` and leaves the model.
+// checkpoint, and sets damaged later ones aside. The configs and the optimizers must match. With no
+// folder or no checkpoint, it zeroes `position` and leaves the model.
 LLMC_API llmc_status llmc_model_resume(llmc_model *model, const char *folder,
                                        llmc_run_position *position, llmc_error *error);
 

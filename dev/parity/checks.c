@@ -57,7 +57,9 @@ llmc_status parity_check_reference(parity_suite *suite, const char *model, const
                                    llmc_error *error) {
     subject s = {0};
     llmc_status status = open_subject(&s, model, reference, error);
-    if (status == LLMC_OK) status = compare_all_runs(suite, &s, "its reference", error);
+    bool is_muon = s.reference.task.optimizer == LLMC_OPTIMIZER_MUON;
+    const char *against = is_muon ? "its Muon reference" : "its reference";
+    if (status == LLMC_OK) status = compare_all_runs(suite, &s, against, error);
     return close_subject(&s, status);
 }
 

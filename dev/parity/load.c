@@ -12,6 +12,11 @@
 
 enum { MAX_TOKENS = 1 << 24, MAX_STEPS = 1000, MAX_ENTRIES = 20000 };
 
+// torch.optim.Muon iterates in bf16, even for fp32 weights, so all that follows an update is
+// coarse.
+static const double MUON_LIMITS[TRACE_KINDS] = {
+    [TRACE_LOSS] = 5e-3, [TRACE_NORM] = 1e-2, [TRACE_UPDATE] = 6e-2};
+
 // Inputs, then targets.
 static llmc_status read_batch(trace *t, const llmc_file *file, uint64_t offset, int64_t sequences,
                               int64_t length, llmc_error *error) {
@@ -45,12 +50,17 @@ static llmc_status read_task(trace *t, const llmc_safetensors *file, llmc_error 
     }
     t->task.steps = (int64_t)steps;
     t->task.buckets = (int64_t)buckets;
+    t->task.optimizer = setting(file, "muon") != 0 ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
     t->task.update = (llmc_update){.size = sizeof(llmc_update),
                                    .learning_rate = (float)setting(file, "learning_rate"),
                                    .weight_decay = (float)setting(file, "weight_decay"),
                                    .epsilon = (float)setting(file, "epsilon"),
                                    .gradient_clip = (float)setting(file, "gradient_clip")};
     return read_batch(t, &file->file, batch->offset, batch->shape[1], batch->shape[2], error);
+}
+
+static bool is_muons(const char *tensor) {
+    return strstr(tensor, "block.") && strstr(tensor, ".weight") && !strstr(tensor, "norm");
 }
 
 static llmc_status read_entry(trace *t, const llmc_safetensors *file,
@@ -67,6 +77,10 @@ static llmc_status read_entry(trace *t, const llmc_safetensors *file,
     for (int64_t i = 0; i < tensor->count; i++) entry->fold[i] = fold[i];
     // The metadata under an entry's name is the error of transformers' bf16 autocast.
     entry->bf16_limit = 2 * setting(file, tensor->name);
+    if (t->task.optimizer == LLMC_OPTIMIZER_MUON) {
+        entry->fp32_limit = MUON_LIMITS[kind];
+        if (kind == TRACE_UPDATE && is_muons(name)) entry->bf16_limit = MUON_LIMITS[kind];
+    }
     return LLMC_OK;
 }
 

@@ -164,6 +164,7 @@ llmc_status trace_record(trace *t, const trace_task *task, const llmc_model_sour
     t->task = *task;
     llmc_model_options options = run->options;
     options.size = sizeof options;
+    options.optimizer = task->optimizer;
     options.batch = task->batch.sequences;
     options.length = options.decode_length = task->batch.length;
     recorder r = {.trace = t, .config = &source->config, .run = run};

@@ -35,6 +35,7 @@ typedef struct trace_entry {
 // What a trace is of. A reference owns its batch, and lends it to the runs that are held to it.
 typedef struct trace_task {
     llmc_batch batch;
+    llmc_optimizer optimizer;
     llmc_update update;
     int64_t steps; // 0: one backward pass and no update
     int64_t buckets;

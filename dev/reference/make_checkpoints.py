@@ -1,14 +1,15 @@
 """Makes the small reference checkpoints in checkpoints/ again."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from samples import llama3_rope, random_batch, random_model, save_in_bf16, shape
+from samples import llama3_rope, load, random_batch, random_model, save_in_bf16, shape
 from traces import Settings, write_reference
 
 LENGTH = 136  # past one tile of 128, and no multiple of 16
 
 # Heads of 64 reach the GPU's tensor-core attention, and Qwen3's of 24 its plain one.
-CONFIGS = {
+CONFIGS: dict[str, dict[str, object]] = {
     "gpt2": {
         "vocab_size": 67,
         "n_positions": LENGTH + 1,
@@ -22,17 +23,25 @@ CONFIGS = {
         257, 2, 40, (2, 1), 56, head_dim=24, attention_bias=True, tie_word_embeddings=True
     ),
 }
+# The first GPT-2 is wider than its vocabulary, so its gradients lack full rank. PyTorch's Muon
+# iterates in bf16, and fills their null space with its rounding errors: 7% of an update.
+CONFIGS["gpt2-narrow"] = CONFIGS["gpt2"] | {"vocab_size": 131, "n_embd": 40, "n_inner": 96}
+
+ADAMW = Settings(buckets=251, learning_rate=1e-3, epsilon=1e-4)
+MUON = replace(ADAMW, steps=4, muon=True)
 
 
 def main() -> None:
-    for family, config in CONFIGS.items():
-        folder = Path(__file__).parent / "checkpoints" / family
-        model = random_model(family, config)
+    for name, config in CONFIGS.items():
+        folder = Path(__file__).parent / "checkpoints" / name
+        model = random_model(name.removesuffix("-narrow"), config)
         save_in_bf16(model, folder)
         (folder / "generation_config.json").unlink()
         batch = random_batch(model.config.vocab_size, 2, LENGTH)
-        settings = Settings(buckets=251, learning_rate=1e-3, epsilon=1e-4)
-        write_reference(folder / "reference.safetensors", model, batch, settings)
+        if name != "gpt2-narrow":
+            write_reference(folder / "reference.safetensors", model, batch, ADAMW)
+        if name != "gpt2":
+            write_reference(folder / "reference_muon.safetensors", load(folder), batch, MUON)
 
 
 if __name__ == "__main__":

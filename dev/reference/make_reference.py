@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--steps", type=int, default=Settings.steps)
+    parser.add_argument("--muon", action="store_true", help="take the steps with Muon")
     parser.add_argument(
         "--autocast", action="store_true", help="hold bf16 to twice the error of bf16 autocast"
     )
@@ -32,7 +33,7 @@ def main() -> None:
         batch = batch_of(tokens, arguments.batch, arguments.length)
     else:
         batch = random_batch(model.config.vocab_size, arguments.batch, arguments.length)
-    settings = Settings(steps=arguments.steps)
+    settings = Settings(steps=arguments.steps, muon=arguments.muon)
     write_reference(arguments.reference, model, batch, settings, arguments.autocast)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 
 import pytest
@@ -39,10 +40,10 @@ def saved(name, folder, dtype=torch.float32, **options):
     return folder
 
 
-def check_parity(folder, length=40, steps=5):
+def check_parity(folder, length=40, steps=5, muon=False):
     model = load(folder)
     batch = random_batch(model.config.vocab_size, 2, length)
-    settings = Settings(steps=steps, learning_rate=1e-3)
+    settings = Settings(steps=steps, learning_rate=1e-3, muon=muon)
     write_reference(folder / "reference.safetensors", model, batch, settings)
     assert "overall okay: 1" in run("test_gpt2", folder)
 
@@ -72,6 +73,21 @@ def load_without_warning(folder, caplog):
 @pytest.mark.parametrize("name", MODELS)
 def test_five_steps_match(name, tmp_path):
     check_parity(saved(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen2-14-over-2", "qwen3"])
+def test_four_steps_of_muon_match(name, tmp_path):
+    # With fewer tokens than channels, PyTorch's bf16 noise would fill the gradient's null space.
+    check_parity(saved(name, tmp_path), length=48 if name == "gpt2" else 256, steps=4, muon=True)
+
+
+def test_muon_differs_from_pytorch_by_its_bf16_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    folder, reference = ROOT / "dev/reference/checkpoints/gpt2", tmp_path / "muon.safetensors"
+    settings = Settings(steps=4, learning_rate=1e-3, epsilon=1e-4, muon=True)
+    write_reference(reference, load(folder), random_batch(67, 2, 136), settings)
+    errors = re.findall(r"update\S+ +(\S+) /", run("test_gpt2", folder, reference))
+    assert max(map(float, errors)) < 1e-3
 
 
 def test_llama3_rope_holds_at_512_positions(tmp_path):

@@ -52,6 +52,7 @@ class Settings:
     # Above the usual 1e-8, which turns the rounding noise of a zero gradient into whole steps.
     epsilon: float = 1e-5
     gradient_clip: float = 1.0
+    muon: bool = False  # such a reference holds only what the optimizer bears on
 
 
 @functools.cache
@@ -177,12 +178,19 @@ def fold_results(model: Model, logits: Tensor, losses: Tensor, buckets: int) -> 
     return folds
 
 
-def make_optimizer(model: Model, settings: Settings) -> torch.optim.AdamW:
+def make_optimizers(model: Model, settings: Settings) -> list[torch.optim.Optimizer]:
+    rate, decay = settings.learning_rate, settings.weight_decay
+    layers = model.base_model.h if is_gpt2(model) else model.base_model.layers
+    hidden = {p: None for p in layers.parameters() if p.ndim == 2 and settings.muon}
+    rest = [p for p in model.parameters() if p not in hidden]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
-        for rank, decay in ((2, settings.weight_decay), (1, 0.0))
+        {"params": [p for p in rest if p.ndim == rank], "weight_decay": own_decay}
+        for rank, own_decay in ((2, decay), (1, 0.0))
     ]
-    return torch.optim.AdamW(groups, settings.learning_rate, (0.9, 0.95), settings.epsilon)
+    adamw = torch.optim.AdamW(groups, rate, (0.9, 0.95), settings.epsilon)
+    if not hidden:
+        return [adamw]
+    return [adamw, torch.optim.Muon(list(hidden), rate, decay, adjust_lr_fn="match_rms_adamw")]
 
 
 def record(model: Model, batch: Tensor, settings: Settings) -> Folds:
@@ -197,7 +205,7 @@ def record(model: Model, batch: Tensor, settings: Settings) -> Folds:
         return {name: fold(values, settings.buckets) for name, values in weights}
 
     before = fold_weights()
-    optimizer = make_optimizer(model, settings)
+    optimizers = make_optimizers(model, settings)
     with watch_activations(model, lambda name, values: keep(f"activation.{name}", values)):
         logits, losses, loss = backward(model, batch)
     folds |= fold_results(model, logits, losses, settings.buckets)
@@ -211,7 +219,8 @@ def record(model: Model, batch: Tensor, settings: Settings) -> Folds:
         keep(f"gradient_norm.step.{step}", norm)
         if settings.steps:
             torch.nn.utils.clip_grads_with_norm_(model.parameters(), settings.gradient_clip, norm)
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
     for name, after in fold_weights().items():
         folds[f"update.{name}"] = after - before[name]
     return folds
@@ -226,8 +235,11 @@ def write_reference(
         logits, losses, _ = backward(model, batch, autocast=True)
         rounded = fold_results(model, logits, losses, settings.buckets)
     folds = record(model, batch, settings)
-    metadata = {key: str(value) for key, value in asdict(settings).items()}
+    metadata = {key: str(float(value)) for key, value in asdict(settings).items()}
     for name, values in rounded.items():
         metadata[name] = f"{(values - folds[name]).norm() / folds[name].norm():.4e}"
     stored = {name: values.float() for name, values in folds.items()}
+    if settings.muon:
+        kinds = ("loss.", "gradient_norm.", "update.")
+        stored = {name: values for name, values in stored.items() if name.startswith(kinds)}
     save_file(stored | {"batch": batch.int().contiguous()}, path, metadata)

@@ -47,6 +47,30 @@ every_family_resumes() {
     done
 }
 
+muon_resumes_from_its_one_moment() {
+    local flags=(-x 4 -n 2 -c 0.1) moments=step_00000004/optimizer.safetensors
+    train "${flags[@]}" -o adamw
+    train "${flags[@]}" -o muon --optimizer muon --muon-momentum 0.8
+    go_back muon resumed 2
+    train_with_only -y 1 -o resumed
+    same_run muon resumed 4
+    train "${flags[@]}" -n 0 -o streamed --optimizer muon --muon-momentum 0.8
+    same_checkpoint muon streamed 4
+    train "${flags[@]}" -o slower --optimizer muon
+    refused 1 differ cmp {muon,slower}/$moments
+    equal "$(grep -ao '[a-z_]*[.a-z]*.second_moment' muon/$moments | sort | xargs)" \
+        "$(echo {attention_norm.weight,final_norm.weight,mlp_norm.weight,token_embedding}.second_moment)"
+
+    # q, k, v and o have 768 weights, and the MLP as many.
+    moments_bytes() { sed -n 's/.*"moments_bytes": \([0-9]*\).*/\1/p' "$1/run.json"; }
+    equal $(($(moments_bytes adamw) - $(moments_bytes muon))) $((4 * 2 * 768))
+
+    refused 2 'its optimizer is muon' train_with_only -y 1 -o muon -x 6 --optimizer adamw
+    refused 2 'its optimizer is adamw' train_with_only -y 1 -o adamw -x 6 --optimizer muon
+    train_with_only -y 1 -o muon -x 6
+    says out 'momentum 0.8'
+}
+
 outliers_are_skipped_after_a_resume_too() {
     local flags=(-x 190 -n 130 -l 1e-6 -sl 1 -sg 1)
     train "${flags[@]}" -o whole
@@ -213,7 +237,7 @@ format_2_still_opens() {
 }
 
 run_tests the_last_step_is_always_saved \
-    resumes_from_every_step_with_unequal_shards every_family_resumes \
+    resumes_from_every_step_with_unequal_shards every_family_resumes muon_resumes_from_its_one_moment \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \
     changes_are_named changes_of_rope_scaling_are_named a_fresh_run_leaves_an_earlier_one_alone \

@@ -38,8 +38,24 @@ static llmc_status describe_moment(const llmc_config *config, int64_t index, mom
     return LLMC_OK;
 }
 
-uint64_t llmc_checkpoint_bytes(const llmc_config *config) {
-    return (1 + LLMC_COUNT(MOMENTS)) * sizeof(float) * (uint64_t)llmc_parameter_count(config);
+int64_t llmc_saved_elements(const llmc_config *config, llmc_optimizer optimizer,
+                            llmc_tensor_state state, int64_t tensor) {
+    llmc_tensor_info info = {.size = sizeof info};
+    if (llmc_tensor_describe(config, tensor, &info, NULL) != LLMC_OK) return 0;
+    if (state == LLMC_STATE_SECOND_MOMENT && llmc_uses_muon(optimizer, &info)) return 0;
+    return info.rows * info.columns;
+}
+
+static bool is_saved(const llmc_config *config, const llmc_trainer_state *state, int64_t index) {
+    return llmc_saved_elements(config, state->optimizer, MOMENTS[index % 2], index / 2) > 0;
+}
+
+uint64_t llmc_checkpoint_bytes(const llmc_config *config, llmc_optimizer optimizer) {
+    int64_t elements = llmc_parameter_count(config);
+    for (int64_t i = 0; i < moment_count(config); i++) {
+        elements += llmc_saved_elements(config, optimizer, MOMENTS[i % 2], i / 2);
+    }
+    return sizeof(float) * (uint64_t)elements;
 }
 
 // ---- Writing
@@ -68,11 +84,13 @@ static llmc_status write_moments(llmc_safetensors_writer *writer, const char *pa
                                  llmc_error *error) {
     moment m;
     for (int64_t i = 0; i < moment_count(contents->config); i++) {
+        if (!is_saved(contents->config, &contents->state, i)) continue;
         LLMC_TRY(describe_moment(contents->config, i, &m, error));
         llmc_safetensors_declare(writer, m.name, 2, m.shape);
     }
     LLMC_TRY(llmc_safetensors_begin(writer, path, error));
     for (int64_t i = 0; i < moment_count(contents->config); i++) {
+        if (!is_saved(contents->config, &contents->state, i)) continue;
         LLMC_TRY(describe_moment(contents->config, i, &m, error));
         for (int64_t first = 0, end = m.shape[0] * m.shape[1]; first < end;
              first += PIECE_ELEMENTS) {
@@ -151,6 +169,7 @@ static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, l
     LLMC_TRY(llmc_safetensors_open(&checkpoint->optimizer, path, error));
     const llmc_stored_tensor *stored;
     for (int64_t i = 0; i < moment_count(&checkpoint->source.config); i++) {
+        if (!is_saved(&checkpoint->source.config, &checkpoint->state, i)) continue;
         LLMC_TRY(find_moment(checkpoint, i, &stored, error));
     }
     return LLMC_OK;
@@ -207,8 +226,14 @@ typedef struct moment_reader {
 static llmc_status read_moment(void *user, int64_t tensor, int64_t first, int64_t count,
                                float *values, llmc_error *error) {
     const moment_reader *reader = user;
+    const llmc_checkpoint *checkpoint = reader->checkpoint;
+    int64_t index = 2 * tensor + reader->which;
+    if (!is_saved(&checkpoint->source.config, &checkpoint->state, index)) {
+        memset(values, 0, (size_t)count * sizeof *values);
+        return LLMC_OK;
+    }
     const llmc_stored_tensor *stored;
-    LLMC_TRY(find_moment(reader->checkpoint, 2 * tensor + reader->which, &stored, error));
+    LLMC_TRY(find_moment(checkpoint, index, &stored, error));
     return llmc_safetensors_read(stored, first, count, values, error);
 }
 

@@ -24,8 +24,10 @@ typedef struct llmc_checkpoint_contents {
     llmc_trainer_state state;
 } llmc_checkpoint_contents;
 
-// The bytes of a checkpoint's tensors.
-uint64_t llmc_checkpoint_bytes(const llmc_config *config);
+// How many values a checkpoint holds of a tensor's state; and the bytes of them all.
+int64_t llmc_saved_elements(const llmc_config *config, llmc_optimizer optimizer,
+                            llmc_tensor_state state, int64_t tensor);
+uint64_t llmc_checkpoint_bytes(const llmc_config *config, llmc_optimizer optimizer);
 // Makes the folder, writes and syncs its files, and checks that they open again. A non-finite value
 // is LLMC_ERROR_NUMERIC.
 llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_contents *contents,
@@ -49,7 +51,7 @@ llmc_status llmc_checkpoint_open(llmc_checkpoint *checkpoint, const char *folder
 // change in those is only reported.
 llmc_status llmc_checkpoint_open_model(llmc_checkpoint *checkpoint, const char *name,
                                        llmc_notice *notice, llmc_error *error);
-// Sets the weights and the moments of a model with the checkpoint's shape.
+// Sets the weights and the moments of a model with the checkpoint's shape and optimizer.
 llmc_status llmc_checkpoint_load(llmc_checkpoint *checkpoint, llmc_model *model, llmc_error *error);
 void llmc_checkpoint_close(llmc_checkpoint *checkpoint);
 

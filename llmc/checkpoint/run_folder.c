@@ -244,6 +244,12 @@ llmc_status llmc_run_open(const char *folder, int64_t before, bool weights_only,
 
 llmc_status llmc_run_load(const char *folder, llmc_checkpoint *checkpoint, llmc_model *model,
                           llmc_notice *notice, llmc_error *error) {
+    llmc_optimizer saved = checkpoint->state.optimizer,
+                   asked = llmc_model_settings(model)->optimizer;
+    LLMC_REQUIRE(saved == asked, error,
+                 "%s: its optimizer is %s, whose state %s cannot go on from. Keep the optimizer, "
+                 "or begin a new run from this folder's weights",
+                 folder, llmc_optimizer_name(saved), llmc_optimizer_name(asked));
     while (checkpoint->source.kind == LLMC_SOURCE_LEGACY) {
         int64_t step = checkpoint->state.step;
         llmc_error cause;

@@ -14,13 +14,14 @@
 
 static const llmc_tensor_state SAVED_STATES[] = {LLMC_STATE_WEIGHT, LLMC_STATE_FIRST_MOMENT,
                                                  LLMC_STATE_SECOND_MOMENT};
+enum { STATES = LLMC_COUNT(SAVED_STATES) };
 
 struct llmc_saver {
     llmc_saver_options options;
     llmc_notice *notice;
     llmc_group *group;
     llmc_checkpoint_contents contents;
-    float *snapshot; // [saved states, parameters]; NULL when saves stream from the device
+    float *snapshot; // NULL when saves stream from the device
 
     pthread_t thread;
     bool has_thread;
@@ -29,7 +30,7 @@ struct llmc_saver {
     llmc_error error;
 
     int64_t tensors;
-    int64_t starts[]; // [tensors + 1]: where each tensor lies among the parameters
+    int64_t starts[]; // [saved states, tensors], and the end: where each lies in the snapshot
 };
 
 // ---- Reading a model that ranks share: rank 0 announces each read, and the others join in.
@@ -64,8 +65,8 @@ static llmc_status follow_reads(const llmc_saver *saver, llmc_error *error) {
 
 static float *in_snapshot(const llmc_saver *saver, llmc_tensor_state state, int64_t tensor) {
     int64_t index = 0;
-    while (index + 1 < (int64_t)LLMC_COUNT(SAVED_STATES) && SAVED_STATES[index] != state) index++;
-    return saver->snapshot + index * saver->starts[saver->tensors] + saver->starts[tensor];
+    while (index + 1 < STATES && SAVED_STATES[index] != state) index++;
+    return saver->snapshot + saver->starts[index * saver->tensors + tensor];
 }
 
 static llmc_status read_state(void *user, llmc_tensor_state state, int64_t tensor, int64_t first,
@@ -77,12 +78,10 @@ static llmc_status read_state(void *user, llmc_tensor_state state, int64_t tenso
 }
 
 static llmc_status take_snapshot(llmc_saver *saver, llmc_error *error) {
-    for (size_t i = 0; i < LLMC_COUNT(SAVED_STATES); i++) {
-        for (int64_t tensor = 0; tensor < saver->tensors; tensor++) {
-            int64_t count = saver->starts[tensor + 1] - saver->starts[tensor];
-            LLMC_TRY(read_model(saver, SAVED_STATES[i], tensor, 0, count,
-                                in_snapshot(saver, SAVED_STATES[i], tensor), error));
-        }
+    for (int64_t i = 0; i < STATES * saver->tensors; i++) {
+        LLMC_TRY(read_model(saver, SAVED_STATES[i / saver->tensors], i % saver->tensors, 0,
+                            saver->starts[i + 1] - saver->starts[i],
+                            saver->snapshot + saver->starts[i], error));
     }
     return LLMC_OK;
 }
@@ -99,7 +98,7 @@ static bool host_has_room(uint64_t bytes) {
 
 static void reserve_snapshot(llmc_saver *saver) {
     llmc_device *device = saver->options.device;
-    uint64_t bytes = llmc_checkpoint_bytes(saver->contents.config);
+    uint64_t bytes = sizeof(float) * (uint64_t)saver->starts[STATES * saver->tensors];
     void *memory;
     if (host_has_room(bytes) &&
         device->backend->allocate_host(device, bytes, &memory, NULL) == LLMC_OK) {
@@ -135,6 +134,7 @@ static void *write_checkpoint(void *user) {
 static llmc_status start_writing(llmc_saver *saver, const llmc_trainer_state *state,
                                  llmc_error *error) {
     saver->contents.state = *state;
+    saver->contents.state.optimizer = llmc_model_settings(saver->options.model)->optimizer;
     atomic_store(&saver->written, false);
     if (saver->snapshot) {
         LLMC_TRY(take_snapshot(saver, error));
@@ -178,20 +178,21 @@ llmc_status llmc_saver_finish(llmc_saver *saver, llmc_error *error) {
     return LLMC_FAIL(error, saver->status, "%s", saver->error.message);
 }
 
-static llmc_status find_starts(llmc_saver *saver, llmc_error *error) {
-    for (int64_t tensor = 0; tensor < saver->tensors; tensor++) {
-        llmc_tensor_info info = {.size = sizeof info};
-        LLMC_TRY(llmc_tensor_describe(saver->contents.config, tensor, &info, error));
-        saver->starts[tensor + 1] = saver->starts[tensor] + info.rows * info.columns;
+static void find_starts(llmc_saver *saver) {
+    llmc_optimizer optimizer = llmc_model_settings(saver->options.model)->optimizer;
+    for (int64_t i = 0; i < STATES * saver->tensors; i++) {
+        int64_t count = llmc_saved_elements(saver->contents.config, optimizer,
+                                            SAVED_STATES[i / saver->tensors], i % saver->tensors);
+        saver->starts[i + 1] = saver->starts[i] + count;
     }
-    return LLMC_OK;
 }
 
 llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *notice,
                               llmc_saver **saver, llmc_error *error) {
     const llmc_config *config = llmc_model_config(options->model);
     int64_t tensors = llmc_tensor_count(config);
-    llmc_saver *made = calloc(1, sizeof *made + (size_t)(tensors + 1) * sizeof *made->starts);
+    llmc_saver *made =
+        calloc(1, sizeof *made + (size_t)(STATES * tensors + 1) * sizeof *made->starts);
     if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
     made->options = *options;
     made->notice = notice;
@@ -202,11 +203,7 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
                                                 .read = read_state,
                                                 .user = made};
     made->tensors = tensors;
-    llmc_status status = find_starts(made, error);
-    if (status != LLMC_OK) {
-        free(made);
-        return status;
-    }
+    find_starts(made);
     if (options->retention.every > 0 && llmc_group_rank(made->group) == 0) reserve_snapshot(made);
     *saver = made;
     return LLMC_OK;

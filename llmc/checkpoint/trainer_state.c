@@ -59,6 +59,7 @@ llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char
         int64_t count = *(const int64_t *)((const char *)state + COUNTS[i].offset);
         llmc_buffer_printf(&out, "  \"%s\": %" PRId64 ",\n", COUNTS[i].key, count);
     }
+    llmc_buffer_printf(&out, "  \"optimizer\": \"%s\",\n", llmc_optimizer_name(state->optimizer));
     write_window(&out, "recent_losses", &state->losses);
     write_window(&out, "recent_gradient_norms", &state->norms);
     llmc_buffer_printf(&out, "  \"settings\": ");
@@ -102,6 +103,12 @@ static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root,
         int64_t count = llmc_json_integer(llmc_json_get(root, COUNTS[i].key), -1);
         if (count < 0 || count > LLMC_LARGEST_COUNT) return bad_field(path, COUNTS[i].key, error);
         *(int64_t *)((char *)state + COUNTS[i].offset) = count;
+    }
+    const llmc_json *optimizer = llmc_json_get(root, "optimizer");
+    const char *name = optimizer ? llmc_json_string(optimizer, "") : "adamw";
+    state->optimizer = strcmp(name, "muon") == 0 ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
+    if (strcmp(name, llmc_optimizer_name(state->optimizer)) != 0) {
+        return bad_field(path, "optimizer", error);
     }
     LLMC_TRY(read_window(&state->losses, root, "recent_losses", path, error));
     LLMC_TRY(read_window(&state->norms, root, "recent_gradient_norms", path, error));

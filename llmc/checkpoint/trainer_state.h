@@ -3,6 +3,7 @@
 #define LLMC_CHECKPOINT_TRAINER_STATE_H
 
 #include "llmc/io/json.h"
+#include "llmc/optim/optimizer.h"
 #include "llmc/optim/outliers.h"
 
 // No count in a run's state may pass this, which keeps sums and products of them in range.
@@ -19,9 +20,10 @@ typedef struct llmc_trainer_state {
     int64_t length, seed;
     int64_t position;
 
-    // Format 2 adds these. Both are zero in format 1, and in a checkpoint from llmc_model_save.
+    // Format 2 adds these. llmc_model_save leaves the first two zero.
     int64_t first_step_tokens; // the size of a step when the run began
     llmc_buffer settings;      // a "--flag=value" for each, with a NUL after it; owned
+    llmc_optimizer optimizer;  // whose moments are saved; AdamW if the file does not say
 } llmc_trainer_state;
 
 llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char *path,

@@ -62,6 +62,7 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     LLMC_TRY(llmc_start_model_options(&flags->compute, device, &budget->config, options, error));
     LLMC_TRY(llmc_choose_length(config, flags->length, &options->length, error));
     options->batch = flags->batch;
+    options->optimizer = (llmc_optimizer)flags->optimizer;
     options->recompute = (int32_t)flags->recompute;
     options->head = (llmc_head_mode)flags->head;
     options->head_workspace_limit = (size_t)flags->head_workspace * LLMC_MIB;

@@ -16,10 +16,10 @@ typedef struct llmc_train_flags {
     int64_t batch, step_tokens, seed;
     bool document_mask, overfit;
 
-    int schedule_kind;
+    int optimizer, schedule_kind;
     llmc_schedule schedule; // but for its kind
     double epochs;          // 0 when not given
-    double weight_decay, beta1, beta2, gradient_clip;
+    double weight_decay, beta1, beta2, muon_momentum, gradient_clip;
     double loss_z_limit, gradient_z_limit, label_smoothing, z_loss;
 
     const char *folder;

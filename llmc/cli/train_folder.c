@@ -105,8 +105,10 @@ static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
     // A kill may have come between the last save and its pruning.
     LLMC_TRY(llmc_run_prune(flags->folder, &flags->retention, llmc_print_notice, error));
     if (job->saved_step < job->schedule.steps) {
-        LLMC_TRY(llmc_run_try_saving(flags->folder, llmc_checkpoint_bytes(&job->budget.config),
-                                     &job->state, error));
+        LLMC_TRY(llmc_run_try_saving(
+            flags->folder,
+            llmc_checkpoint_bytes(&job->budget.config, job->budget.options.optimizer), &job->state,
+            error));
     }
     LLMC_TRY(llmc_log_open(&job->log, flags->folder, job->state.step, error));
     return llmc_job_write_settings(job, error);

@@ -210,6 +210,9 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
         SCHEDULES[schedule->kind], schedule->warmup, schedule->final_fraction);
     row(json, "AdamW", "betas %g and %g, weight decay %g, clip %g", flags->beta1, flags->beta2,
         flags->weight_decay, flags->gradient_clip);
+    if (flags->optimizer == LLMC_OPTIMIZER_MUON) {
+        row(json, "Muon", "on the blocks' matrices, momentum %g", flags->muon_momentum);
+    }
     row(json, "seed", "%" PRId64, flags->seed);
     row(json, "run folder", "%s", flags->folder ? flags->folder : "none: nothing is saved");
     if (llmc_job_peak_tflops(job) > 0) {

@@ -68,6 +68,7 @@ llmc_status llmc_cpu_copy_rows(const llmc_context *context, const llmc_copy_rows
                                llmc_error *error);
 llmc_status llmc_cpu_sum(const llmc_context *context, const llmc_sum *op, llmc_error *error);
 llmc_status llmc_cpu_adamw(const llmc_context *context, const llmc_adamw *op, llmc_error *error);
+llmc_status llmc_cpu_muon(const llmc_context *context, const llmc_muon *op, llmc_error *error);
 
 llmc_status llmc_cpu_embedding_forward(const llmc_context *context, const llmc_embedding *op,
                                        llmc_error *error);

@@ -126,6 +126,7 @@ static const llmc_backend backend = {
     .copy_rows = llmc_cpu_copy_rows,
     .sum = llmc_cpu_sum,
     .adamw = llmc_cpu_adamw,
+    .muon = llmc_cpu_muon,
     .embedding_forward = llmc_cpu_embedding_forward,
     .embedding_backward = llmc_cpu_embedding_backward,
     .norm_forward = llmc_cpu_norm_forward,

@@ -122,6 +122,9 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
     if (!gpu && options->precision != LLMC_PRECISION_FP32) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "the CPU computes models in fp32 only");
     }
+    if (gpu && options->optimizer == LLMC_OPTIMIZER_MUON) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "Muon runs on the CPU only");
+    }
     if (options->precision == LLMC_PRECISION_FP8) LLMC_TRY(check_fp8(config, target, error));
     LLMC_REQUIRE(options->length > 0 && options->length <= config->max_length, error,
                  "the sequence length is %lld, but this model takes 1 to %lld tokens",
@@ -134,6 +137,8 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
                  (long long)options->batch, (long long)options->length);
     LLMC_REQUIRE(options->recompute >= 0 && options->recompute <= LLMC_RECOMPUTE_BLOCKS, error,
                  "the recompute level is %d; it must be 0, 1, 2 or 3", (int)options->recompute);
+    LLMC_REQUIRE((unsigned)options->optimizer <= LLMC_OPTIMIZER_MUON, error,
+                 "the optimizer is %d: use LLMC_OPTIMIZER_ADAMW or _MUON", (int)options->optimizer);
     LLMC_REQUIRE(options->ranks > 0 && options->ranks <= LLMC_MAX_RANKS, error,
                  "there are %d ranks; a group has 1 to %d", (int)options->ranks, LLMC_MAX_RANKS);
     LLMC_REQUIRE(!options->vocabulary_parallel || config->vocabulary >= options->ranks, error,

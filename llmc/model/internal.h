@@ -27,10 +27,12 @@ typedef struct llmc_parameter {
     const struct llmc_parameter *bias;
     bool frozen; // and so with no gradient or state
     llmc_placement placement;
-    int32_t owner;       // the rank, if it is LLMC_OWNED
-    int64_t stored_rows; // on each rank, with padding
-    // Among the weights, among the gradients, and among the master weights or either moment.
-    int64_t offset, gradient_offset, state_offset;
+    int32_t owner;                          // the rank, if it is LLMC_OWNED
+    int64_t stored_rows;                    // on each rank, with padding
+    int64_t muon_rows[LLMC_MAX_MUON_PARTS]; // see llmc_optimizer_tensor
+    // Among the weights, the gradients, the master weights or first moments, and the second
+    // moments.
+    int64_t offset, gradient_offset, state_offset, second_moment_offset;
     void *weight;    // NULL for a tensor that the model lacks
     float *gradient; // likewise, and for a frozen one
 } llmc_parameter;
@@ -101,7 +103,8 @@ struct llmc_model {
     llmc_model_options options;
     llmc_dtype dtype;
     const llmc_backend *backend;
-    llmc_context context, head_context; // one device and stream, but a workspace each
+    llmc_context context, head_context,
+        update_context; // one device and stream, but a workspace each
     void *arena;
     llmc_group *group; // NULL in one process
     int32_t rank, ranks;
@@ -114,7 +117,7 @@ struct llmc_model {
     int64_t bucket_count;
     // The table points into these. All but `weights` are fp32; `master` is NULL in fp32.
     void *weights, *gradients, *master, *first_moment, *second_moment;
-    int64_t weight_elements, gradient_elements, state_elements;
+    int64_t weight_elements, gradient_elements, state_elements, second_moment_elements;
     bool *frozen;     // the copy that options.frozen points at
     bool has_weights; // they were randomized or written
 

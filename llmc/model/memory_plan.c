@@ -4,7 +4,7 @@
 #include "llmc/model/internal.h"
 
 // DECODING spans the forward passes of llmc_model_decode and the time between them.
-enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8 };
+enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8, UPDATE = 16 };
 enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 32 };
 enum { NEVER_RECOMPUTED = LLMC_RECOMPUTE_BLOCKS + 1 };
 
@@ -70,7 +70,7 @@ static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
     }
     memory->gradients = keep(plan, &model->gradients, 4 * model->gradient_elements);
     memory->moments = keep(plan, &model->first_moment, state_bytes);
-    memory->moments += keep(plan, &model->second_moment, state_bytes);
+    memory->moments += keep(plan, &model->second_moment, 4 * model->second_moment_elements);
 }
 
 static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
@@ -111,6 +111,20 @@ static void plan_vocab_parallel(llmc_model *model, llmc_model_plan *plan) {
     if (!model->options.inference_only) add(plan, &split->partial_dx, elements * 4, HEAD);
 }
 
+// Muon needs room for its largest matrix. It is faster in batches, for which it takes no more than
+// the head's workspace, which is idle by then.
+static size_t update_workspace(const llmc_model *model) {
+    int64_t least = 0;
+    for (int64_t i = 0; i < model->parameter_count; i++) {
+        const llmc_parameter *parameter = &model->parameters[i];
+        int64_t rows = parameter->muon_rows[0],
+                columns = parameter->info.columns; // the largest part
+        if (rows == 0) continue;
+        least = llmc_max(least, (int64_t)llmc_muon_workspace(model->dtype, 1, rows, columns));
+    }
+    return least ? (size_t)llmc_max(least, (int64_t)model->head_context.workspace_bytes) : 0;
+}
+
 static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *target,
                                 llmc_model_plan *plan, llmc_error *error) {
     const llmc_config *config = &model->config;
@@ -129,6 +143,9 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
         add(plan, &model->dresidual, config->width * column, HEAD | BACKWARD);
         add(plan, &model->dhidden, hidden * column, BACKWARD);
         add(plan, &model->dprojected, projected * column, BACKWARD);
+        model->update_context.workspace_bytes = update_workspace(model);
+        add(plan, &model->update_context.workspace, (int64_t)model->update_context.workspace_bytes,
+            UPDATE);
     }
     if (model->vocab_parallel.bounds) plan_vocab_parallel(model, plan);
     if (model->options.decode_length > 0) {

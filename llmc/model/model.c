@@ -103,11 +103,13 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
     llmc_bind_parameters(model);
 
     model->context.stream = model->head_context.stream = model->options.stream;
+    model->update_context.stream = model->options.stream;
     LLMC_TRY(zero_fill(model, model->weights, memory->weights, error));
     LLMC_TRY(zero_fill(model, model->gradients, memory->gradients, error));
     LLMC_TRY(zero_fill(model, model->master, memory->master_weights, error));
-    LLMC_TRY(zero_fill(model, model->first_moment, memory->moments / 2, error));
-    LLMC_TRY(zero_fill(model, model->second_moment, memory->moments / 2, error));
+    LLMC_TRY(zero_fill(model, model->first_moment, 4 * (uint64_t)model->state_elements, error));
+    LLMC_TRY(
+        zero_fill(model, model->second_moment, 4 * (uint64_t)model->second_moment_elements, error));
     return zero_fill(model, model->totals, sizeof(llmc_totals), error);
 }
 
@@ -148,7 +150,7 @@ static llmc_status build(llmc_model *model, llmc_device *device, const llmc_conf
                          const llmc_model_options *options, llmc_error *error) {
     model->backend = device->backend;
     model->context = (llmc_context){.size = sizeof(llmc_context), .device = device};
-    model->head_context = model->context;
+    model->head_context = model->update_context = model->context;
     llmc_device_info info = device->info;
     LLMC_TRY(model->backend->free_bytes(device, &info.free_bytes, error));
 

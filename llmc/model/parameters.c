@@ -53,6 +53,22 @@ static void choose_placement(const llmc_model *model, llmc_parameter *parameter)
     }
 }
 
+// Muon takes a matrix as transformers holds it: in most families q, k and v apart, and gate and up.
+static void choose_muon_parts(const llmc_model *model, llmc_parameter *parameter) {
+    const llmc_tensor_info *info = &parameter->info;
+    if (parameter->frozen || !llmc_uses_muon(model->options.optimizer, info)) return;
+    const char *const *names = llmc_family_of(&model->config)->hf_naming->tensors[info->role];
+    int64_t *rows = parameter->muon_rows;
+    if (names[2]) {
+        rows[0] = llmc_q_width(&model->config);
+        rows[1] = rows[2] = llmc_kv_width(&model->config);
+    } else if (names[1]) {
+        rows[0] = rows[1] = info->rows / 2;
+    } else {
+        rows[0] = info->rows;
+    }
+}
+
 static llmc_status list_tensors(llmc_model *model, bool matrices, llmc_error *error) {
     for (int64_t tensor = 0, count = llmc_tensor_count(&model->config); tensor < count; tensor++) {
         llmc_tensor_info info = {.size = sizeof info};
@@ -128,6 +144,7 @@ static llmc_status fill_table(llmc_model *model, int64_t *owned, llmc_error *err
         llmc_tensor_role bias = llmc_role_of(&model->config, parameter->info.role).bias;
         parameter->bias = bias ? llmc_parameters_of(model, parameter->info.layer)[bias] : &ABSENT;
         choose_placement(model, parameter);
+        choose_muon_parts(model, parameter);
     }
     int64_t slack = choose_owners(model, owned);
     for (int64_t i = 0; i < model->parameter_count; i++) {
@@ -139,9 +156,15 @@ static llmc_status fill_table(llmc_model *model, int64_t *owned, llmc_error *err
         model->gradient_elements += stored_elements(parameter);
         parameter->state_offset = model->state_elements;
         model->state_elements += state_elements(model, parameter);
+        parameter->second_moment_offset = model->second_moment_elements;
+        if (!parameter->muon_rows[0]) {
+            model->second_moment_elements += state_elements(model, parameter);
+        }
         add_to_bucket(model, parameter);
     }
-    model->state_elements += slack; // so that one memory plan holds for every rank
+    // So that one memory plan holds for every rank. Muon's owners keep no second moment.
+    model->state_elements += slack;
+    if (model->options.optimizer != LLMC_OPTIMIZER_MUON) model->second_moment_elements += slack;
     LLMC_REQUIRE(model->gradient_elements > 0 || model->options.inference_only, error,
                  "every tensor is frozen: leave one to train, or set inference_only");
     return LLMC_OK;
@@ -177,6 +200,7 @@ static llmc_optimizer_tensor updated_part(const llmc_model *model,
     llmc_rows rows = llmc_updated_rows(model, parameter, model->rank);
     int64_t columns = parameter->info.columns;
     int64_t skipped = (rows.first - llmc_held_rows(model, parameter, model->rank).first) * columns;
+    const int64_t *muon_rows = parameter->muon_rows;
     bool is_whole = rows.count == parameter->stored_rows;
     return (llmc_optimizer_tensor){
         .info = &parameter->info,
@@ -187,7 +211,9 @@ static llmc_optimizer_tensor updated_part(const llmc_model *model,
         .gradient = parameter->gradient + skipped,
         .master = floats_at(model->master, parameter->state_offset),
         .first_moment = floats_at(model->first_moment, parameter->state_offset),
-        .second_moment = floats_at(model->second_moment, parameter->state_offset),
+        .second_moment =
+            floats_at(muon_rows[0] ? NULL : model->second_moment, parameter->second_moment_offset),
+        .muon_rows = {muon_rows[0], muon_rows[1], muon_rows[2]},
     };
 }
 

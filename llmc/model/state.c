@@ -78,6 +78,12 @@ static llmc_status make_request(llmc_model *model, llmc_tensor_state state, int6
     return LLMC_OK;
 }
 
+// What the model does not keep reads as zeros, and writes to it are dropped.
+static bool is_kept(const request *asked) {
+    if (asked->parameter->frozen) return asked->state == LLMC_STATE_WEIGHT;
+    return asked->state != LLMC_STATE_SECOND_MOMENT || !asked->parameter->muon_rows[0];
+}
+
 static bool is_for_compute_weights(const request *asked) {
     return asked->state == LLMC_STATE_WEIGHT && !asked->master;
 }
@@ -125,7 +131,7 @@ llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t 
     request asked;
     LLMC_TRY(make_request(model, state, tensor, first, count, &asked, error));
     LLMC_REQUIRE(values || model->group, error, "values is NULL");
-    if (asked.parameter->frozen && state != LLMC_STATE_WEIGHT) {
+    if (!is_kept(&asked)) {
         if (values) memset(values, 0, (size_t)count * sizeof *values);
         return LLMC_OK;
     }
@@ -146,7 +152,7 @@ llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t
     request asked;
     LLMC_TRY(make_request(model, state, tensor, first, count, &asked, error));
     LLMC_REQUIRE(values, error, "values is NULL");
-    if (asked.parameter->frozen && state != LLMC_STATE_WEIGHT) return LLMC_OK;
+    if (!is_kept(&asked)) return LLMC_OK;
     span precise = span_of(model, &asked, model->rank);
     LLMC_TRY(write_span(model, precise, first, values, error));
     if (state == LLMC_STATE_GRADIENT) model->summarized = false;

@@ -99,7 +99,7 @@ llmc_status llmc_model_update(llmc_model *model, const llmc_update *update, llmc
                          norm);
     }
     model->cached_tokens = 0;
-    LLMC_TRY(llmc_optimizer_step(&model->context, &own, norm, model->dtype, model->updated,
+    LLMC_TRY(llmc_optimizer_step(&model->update_context, &own, norm, model->dtype, model->updated,
                                  model->parameter_count, error));
     return model->group ? llmc_all_gather_weights(model, error) : LLMC_OK;
 }

@@ -4,6 +4,17 @@
 
 #include "llmc/llmc.h"
 
+enum { LLMC_MAX_MUON_PARTS = 3 };
+
+static inline const char *llmc_optimizer_name(llmc_optimizer optimizer) {
+    return optimizer == LLMC_OPTIMIZER_MUON ? "muon" : "adamw";
+}
+
+// Such a tensor has no second moment.
+static inline bool llmc_uses_muon(llmc_optimizer optimizer, const llmc_tensor_info *info) {
+    return optimizer == LLMC_OPTIMIZER_MUON && info->is_matrix && info->layer >= 0;
+}
+
 // What one rank updates of a tensor. A block's matrix is whole or has no rows, with ZeRO too; only
 // the embeddings and the LM head come as some of their rows.
 typedef struct llmc_optimizer_tensor {
@@ -15,12 +26,18 @@ typedef struct llmc_optimizer_tensor {
     float *gradient;
     float *master; // optional: the weights in fp32, for mixed precision
     float *first_moment, *second_moment;
+    // The rows of the matrices that Muon takes apart, such as q, k and v. All 0: AdamW.
+    int64_t muon_rows[LLMC_MAX_MUON_PARTS];
 } llmc_optimizer_tensor;
 
 // Fills in the defaults, and refuses values that are out of range.
 llmc_status llmc_complete_update(llmc_update *update, llmc_error *error);
 
+// The workspace in which Muon updates `count` matrices of one shape at once.
+size_t llmc_muon_workspace(llmc_dtype dtype, int64_t count, int64_t rows, int64_t columns);
+
 // Clips the gradients, whose norm over the whole model is given, and updates weights of `dtype`.
+// The context's workspace holds any one of Muon's matrices; a larger one takes fewer launches.
 llmc_status llmc_optimizer_step(const llmc_context *context, const llmc_update *update,
                                 double gradient_norm, llmc_dtype dtype,
                                 const llmc_optimizer_tensor *tensors, int64_t count,

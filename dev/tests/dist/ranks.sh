@@ -63,6 +63,24 @@ checkpoints_move_between_rank_counts() {
     same_steps one on3
 }
 
+muon_updates_whole_matrices_on_any_ranks() {
+    local flags=(--optimizer muon -e llama.json -c 0.1)
+    alone one "${flags[@]}" -x 6
+    by_tcp 2 replicated "${flags[@]}" -x 6 --grad-clip 0
+    by_tcp 2 sharded "${flags[@]}" -x 6 --grad-clip 0 -z 1
+    cmp {replicated,sharded}/step_00000006/model.safetensors
+    by_tcp 2 two "${flags[@]}" -x 6 -n 3 -z 1
+    same_steps one two
+    for run in on1 on2 on3; do go_back two $run 3; done
+    alone on1 "${flags[@]}" -x 6 -y 1
+    by_tcp 2 on2 "${flags[@]}" -x 6 -y 1 -z 1
+    same_checkpoint two on2 6
+    same_steps one on1
+    [[ $trainer != *cu ]] || return 0
+    by_tcp 3 on3 "${flags[@]}" -x 6 -y 1 -z 1 --vocab-parallel
+    same_steps one on3
+}
+
 # In bf16, two runs drift apart once one weight rounds the other way, so each step is compared from
 # the same checkpoint. The last validation follows each side's own update, which lowers it by 0.1.
 each_step_matches_from_the_same_checkpoint() {
@@ -365,10 +383,11 @@ if (($# > 0)); then
     run_tests "$@"
 elif [[ $trainer == *cu ]]; then
     run_tests nccl_ranks_match_one_process each_step_matches_from_the_same_checkpoint \
-        nccl_ranks_meet_by_mpi a_rank_that_dies_ends_the_others
+        muon_updates_whole_matrices_on_any_ranks nccl_ranks_meet_by_mpi a_rank_that_dies_ends_the_others
 else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
+        muon_updates_whole_matrices_on_any_ranks \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
         a_pods_variables_yield_to_mpirun a_command_typed_in_a_slurm_shell_runs_alone \
         jobs_on_neighbouring_master_ports_stay_apart a_name_that_other_machines_cannot_reach_is_refused_at_once \

@@ -15,6 +15,7 @@ static const struct {
     {"copy_rows", op_copy_rows_cases},
     {"sum", op_sum_cases},
     {"adamw", op_adamw_cases},
+    {"muon", op_muon_cases},
     {"embedding", op_embedding_cases},
     {"norm", op_norm_cases},
     {"linear", op_linear_cases},

@@ -27,7 +27,7 @@ typedef struct op_options {
     llmc_device *cpu;  // also run each CPU-sized case here, and measure the difference
 } op_options;
 
-enum { OP_DTYPES = 3, OP_MAX_OPERATIONS = 16 };
+enum { OP_DTYPES = 3, OP_MAX_OPERATIONS = 24 };
 
 // Errors are relative and by norm: the worst over the cases and their tensors.
 typedef struct op_tally {

@@ -226,6 +226,7 @@ void op_convert_cases(op_suite *suite);
 void op_copy_rows_cases(op_suite *suite);
 void op_sum_cases(op_suite *suite);
 void op_adamw_cases(op_suite *suite);
+void op_muon_cases(op_suite *suite);
 void op_embedding_cases(op_suite *suite);
 void op_norm_cases(op_suite *suite);
 void op_linear_cases(op_suite *suite);

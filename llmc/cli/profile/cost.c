@@ -3,6 +3,7 @@
 
 #include "llmc/base/dtype.h"
 #include "llmc/cli/profile/profile.h"
+#include "llmc/newton_schulz.h"
 
 static const char *const DIRECTIONS[] = {"forward", "backward"};
 static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu"};
@@ -38,6 +39,22 @@ llmc_cost llmc_cost_of_adamw(const llmc_adamw *op) {
     // The gradient is read; the moments, and the master or else the weights, are also written.
     return (llmc_cost){"adamw",
                        .bytes = 5 * floats + weights + (op->master ? 2 * floats : weights)};
+}
+
+// A symmetric product counts as one triangle.
+llmc_cost llmc_cost_of_muon(const llmc_muon *op) {
+    int64_t rows = op->count * op->rows;
+    double floats = bytes_of(LLMC_F32, rows, op->columns);
+    double weights = bytes_of(op->dtype, rows, op->columns);
+    llmc_cost cost = {.bytes =
+                          3 * floats + weights + (op->matrices[0].master ? 2 * floats : weights)};
+    llmc_newton_schulz plan = llmc_plan_newton_schulz(op->dtype, 1, op->rows, op->columns, NULL);
+    for (int i = 0; i < plan.product_count; i++) {
+        const llmc_muon_product *product = &plan.products[i];
+        cost.flops += (product->symmetric ? 1 : 2) * (double)(rows * op->rows) * (double)product->m;
+    }
+    snprintf(cost.name, sizeof cost.name, "muon %" PRId64 "x%" PRId64, op->rows, op->columns);
+    return cost;
 }
 
 llmc_cost llmc_cost_of_embedding(const llmc_embedding *op, llmc_direction direction) {

@@ -96,6 +96,7 @@ static llmc_status set_bytes(const llmc_context *context, void *to, int value, s
     X(sum, llmc_sum, llmc_cost_of_sum(op)) \
     X(convert, llmc_convert, llmc_cost_of_convert(op)) \
     X(adamw, llmc_adamw, llmc_cost_of_adamw(op)) \
+    X(muon, llmc_muon, llmc_cost_of_muon(op)) \
     X(embedding_forward, llmc_embedding, llmc_cost_of_embedding(op, LLMC_FORWARD)) \
     X(embedding_backward, llmc_embedding, llmc_cost_of_embedding(op, LLMC_BACKWARD)) \
     X(norm_forward, llmc_norm, llmc_cost_of_norm(op, LLMC_FORWARD)) \
