@@ -273,12 +273,20 @@ typedef struct llmc_softmax {
     void *probabilities; // forward writes, and backward reads; may be `scores`
     const void *dprobabilities;
     void *dscores; // may be `dprobabilities`
+
+    // [heads], optional: Megatron's softmax_offset, or attention sink. It is one more logit in each
+    // row, which is neither scaled nor hidden, and has no place in `probabilities`.
+    const float *offset;
+    // [batch, heads, queries], optional: its probability. Forward writes, and backward reads.
+    float *offset_probabilities;
+    // [batch, heads, queries], optional: each row's term of its gradient, for the caller to sum.
+    float *doffset;
 } llmc_softmax;
 
 // probabilities = softmax(scale * scores), over the keys that are not hidden.
 LLMC_API llmc_status llmc_softmax_forward(const llmc_context *context, const llmc_softmax *softmax,
                                           llmc_error *error);
-// dscores, from probabilities and dprobabilities.
+// dscores, from probabilities and dprobabilities; doffset also needs offset_probabilities.
 LLMC_API llmc_status llmc_softmax_backward(const llmc_context *context, const llmc_softmax *softmax,
                                            llmc_error *error);
 

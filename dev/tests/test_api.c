@@ -209,6 +209,7 @@ static bool refuses_a_bad_softmax(void) {
     REFUSES(run_softmax, "softmax->scale", softmax.scale = NAN);
     REFUSES(run_softmax, "softmax->mask", softmax.mask = some, softmax.mask_head_stride = -1);
     REFUSES(run_softmax, "softmax->scores", softmax.scores = NULL);
+    REFUSES(run_softmax, "softmax->offset is NULL", softmax.offset_probabilities = some);
     CHECK_FAILS(llmc_softmax_backward(&where, &softmax, &error), LLMC_ERROR_ARGUMENT,
                 "softmax->dprobabilities");
     return true;

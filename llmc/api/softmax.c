@@ -31,13 +31,22 @@ static llmc_status run_softmax(const llmc_context *context, const llmc_softmax *
     llmc_softmax op;
     LLMC_TRY(llmc_import_context(&where, context, error));
     LLMC_TRY(import_softmax(&op, softmax, error));
-    if (op.batch * op.heads * op.queries * op.keys == 0) return LLMC_OK;
+    if (op.batch * op.heads * op.queries == 0) return LLMC_OK;
+    if (op.keys == 0) {
+        LLMC_REQUIRE(!op.offset_probabilities && !op.doffset, error,
+                     "softmax->keys is 0: offset_probabilities and doffset need at least 1");
+        return LLMC_OK;
+    }
     size_t element = llmc_dtype_bytes(op.dtype);
     const llmc_pointer pointers[] = {
         {"softmax->scores", op.scores, element, !backward},
         {"softmax->probabilities", op.probabilities, element, true},
         {"softmax->dprobabilities", op.dprobabilities, element, backward},
         {"softmax->dscores", op.dscores, element, backward},
+        {"softmax->offset", op.offset, sizeof(float), !backward && op.offset_probabilities},
+        {"softmax->offset_probabilities", op.offset_probabilities, sizeof(float),
+         backward && op.doffset},
+        {"softmax->doffset", op.doffset, sizeof(float), false},
     };
     LLMC_TRY(llmc_check_pointers(pointers, LLMC_COUNT(pointers), error));
     const llmc_backend *backend = where.device->backend;

@@ -1,5 +1,8 @@
-// Scaled masked softmax. A team of threads reduces a row, then writes it: from registers, or after
-// a second read where the row is longer than a block can hold.
+// p = softmax(scale * scores + mask) on stored scores, and its gradient: Megatron-LM's fused scaled
+// masked softmax, for rows of any length.
+//
+// A team of threads reduces a row by online softmax (Milakov and Gimelshein, 2018), then writes it:
+// from registers, or after a second read where the row is longer than a block can hold.
 #include "llmc/cuda/softmax.cuh"
 
 #include <cfloat>
@@ -34,7 +37,7 @@ struct Team {
         return over_lanes(value, [](float a, float b) { return a + b; });
     }
 
-    __device__ float maximum(float value) const {
+    __device__ float max(float value) const {
         if (lanes > WARP) return block_max(value);
         return over_lanes(value, [](float a, float b) { return fmaxf(a, b); });
     }
@@ -51,12 +54,13 @@ Team team_for(int64_t chunks) {
     return {1 << bits, THREADS_FOR_SHORT_ROWS >> bits, bits};
 }
 
-// p = softmax(scale * scores). The maximum comes off before the scale rounds anything.
+// p = softmax(scale * scores). The row max comes off before the scale rounds anything.
 template <typename T>
 struct Forward {
     static constexpr int INPUTS = 1;
+    static constexpr bool BACKWARD = false;
     float sign, scale2;
-    float maximum = -FLT_MAX; // of sign * score; finite, so that a hidden row makes no NaN
+    float row_max = -FLT_MAX; // of sign * score; finite, so that a hidden row makes no NaN
     float sum = 0, inverse_sum = 0;
 
     __device__ explicit Forward(float scale)
@@ -65,28 +69,41 @@ struct Forward {
     __device__ float neutral() const { return sign * -INFINITY; }
 
     __device__ float weight(float score) const {
-        return fast_exp2(fmaf(score, sign, -maximum) * scale2);
+        return fast_exp2(fmaf(score, sign, -row_max) * scale2);
     }
 
-    __device__ void raise_maximum(float to) {
-        sum *= fast_exp2((maximum - to) * scale2);
-        maximum = to;
+    __device__ void rescale_to(float to) {
+        sum *= fast_exp2((row_max - to) * scale2);
+        row_max = to;
     }
 
     __device__ void add(const Chunk<T> *scores) {
-        float largest = maximum, added = 0;
+        float new_max = row_max, added = 0;
 #pragma unroll
-        for (int i = 0; i < Chunk<T>::SIZE; i++) largest = fmaxf(largest, scores[0][i] * sign);
-        raise_maximum(largest);
+        for (int i = 0; i < Chunk<T>::SIZE; i++) new_max = fmaxf(new_max, scores[0][i] * sign);
+        rescale_to(new_max);
 #pragma unroll
         for (int i = 0; i < Chunk<T>::SIZE; i++) added += weight(scores[0][i]);
         sum += added;
     }
 
     __device__ void merge(Team team) {
-        raise_maximum(team.maximum(maximum));
+        rescale_to(team.max(row_max));
         sum = team.sum(sum);
         inverse_sum = sum == 0 ? 0 : __fdividef(1, sum);
+    }
+
+    // Adds the offset's term to the sum, relative to the larger of it and the scaled row max.
+    __device__ void add_offset(const llmc_softmax &softmax, int64_t row, bool writes) {
+        if (!softmax.offset) return;
+        float offset = softmax.offset[row / softmax.queries % softmax.heads];
+        float excess = fmaf(-row_max, fabsf(softmax.scale), offset) * LOG2_E;
+        float rescale = excess > 0 ? fast_exp2(-excess) : 1;
+        float term = excess > 0 ? 1 : fast_exp2(excess), total = fmaf(sum, rescale, term);
+        float inverse = total == 0 ? 0 : __fdividef(1, total);
+        inverse_sum = rescale * inverse;
+        if (writes && softmax.offset_probabilities)
+            softmax.offset_probabilities[row] = term * inverse;
     }
 
     __device__ float operator()(const Chunk<T> *scores, int i) const {
@@ -98,6 +115,7 @@ struct Forward {
 template <typename T>
 struct Backward {
     static constexpr int INPUTS = 2;
+    static constexpr bool BACKWARD = true;
     float scale, dot = 0;
 
     __device__ explicit Backward(float scale_of_scores) : scale(scale_of_scores) {}
@@ -111,6 +129,9 @@ struct Backward {
 
     __device__ void merge(Team team) { dot = team.sum(dot); }
 
+    // The offset is an unscaled logit whose dp is 0.
+    __device__ float doffset(float probability) const { return -probability * dot; }
+
     __device__ float operator()(const Chunk<T> *in, int i) const {
         return scale * in[0][i] * (in[1][i] - dot);
     }
@@ -123,7 +144,7 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
                    int64_t first_row, int64_t rows) {
     int own_row = threadIdx.x >> team.lane_bits, lane = threadIdx.x - (own_row << team.lane_bits);
     // The backward pass starts with the last rows, which the kernel before it has left in L2.
-    int64_t block = Pass::INPUTS == 1 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    int64_t block = Pass::BACKWARD ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     int64_t index = first_row + block * team.rows_per_block + own_row;
     Row<typename Kind::Position> row(softmax, index, index < rows, tensors.output);
     Segment<T, Pass::INPUTS, Kind> segment(tensors, row, lane, team.lanes);
@@ -139,6 +160,7 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
         if (Kind::ONE_SEGMENT || start + segment.length() >= row.end) break;
     }
     pass.merge(team);
+    if constexpr (!Pass::BACKWARD) pass.add_offset(softmax, index, lane == 0 && index < rows);
 
     // Backwards: the last segment is still in registers, and its neighbours in the cache.
     for (;;) {
@@ -146,6 +168,10 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
         if (Kind::ONE_SEGMENT || start == 0) break;
         start -= segment.length();
         segment.read(start, pass.neutral());
+    }
+    if constexpr (Pass::BACKWARD) {
+        if (softmax.doffset && lane == 0 && index < rows)
+            softmax.doffset[index] = pass.doffset(softmax.offset_probabilities[index]);
     }
 }
 

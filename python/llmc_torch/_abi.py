@@ -117,6 +117,7 @@ class Softmax(Sized):
         (c_void_p, "mask"),
         (c_int64, "mask_batch_stride mask_head_stride mask_query_stride"),
         (c_void_p, "scores probabilities dprobabilities dscores"),
+        (c_void_p, "offset offset_probabilities doffset"),
     )
 
 

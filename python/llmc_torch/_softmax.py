@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from . import _abi
-from ._checks import SMALLEST_FLOAT, require_float, require_mask
+from ._checks import SMALLEST_FLOAT, require_float, require_mask, require_shape
 from ._library import Call
 from ._operator import Gradients, differentiable_operator, operator
 
 _SCHEMA = "Tensor? mask, float scale, bool causal"
 
 
-def _allocate(values: Tensor, *_: Any) -> list[Tensor]:
-    return [values.new_empty(values.shape)]
+def _allocate(values: Tensor, offset: Tensor | None, *_: Any) -> list[Tensor]:
+    """A result for each entry, and with an offset, one for each row."""
+    rows = (0,) if offset is None else values.shape[:-1]
+    return [values.new_empty(values.shape), values.new_empty(rows, dtype=torch.float32)]
 
 
 def _describe(
@@ -44,45 +46,73 @@ def _describe(
     return struct
 
 
-def _compute(outputs: Sequence[Tensor], scores: Tensor, *options: Any) -> None:
+def _compute(
+    outputs: Sequence[Tensor], scores: Tensor, offset: Tensor | None, *options: Any
+) -> None:
+    probabilities, offset_probabilities = outputs
     call = Call(scores.device)
     struct = _describe(call, scores, *options)
     struct.scores = call.dense(scores, scores.dtype)
-    struct.probabilities = call.address(outputs[0])
+    struct.probabilities = call.address(probabilities)
+    if offset is not None and scores.numel():
+        struct.offset = call.dense(offset, torch.float32)
+        struct.offset_probabilities = call.address(offset_probabilities)
+    else:
+        offset_probabilities.fill_(1)  # of rows with no keys, if there are any
     call.run("llmc_softmax_forward", struct)
 
 
 def _compute_backward(
-    outputs: Sequence[Tensor], probabilities: Tensor, upstream: Tensor, *options: Any
+    outputs: Sequence[Tensor],
+    probabilities: Tensor,
+    offset_probabilities: Tensor | None,
+    upstream: Tensor,
+    *options: Any,
 ) -> None:
+    dscores, doffset = outputs
     call = Call(probabilities.device)
     struct = _describe(call, probabilities, *options)
     struct.probabilities = call.dense(probabilities, probabilities.dtype)
     struct.dprobabilities = call.dense(upstream, probabilities.dtype)
-    struct.dscores = call.address(outputs[0])
+    struct.dscores = call.address(dscores)
+    if offset_probabilities is not None and probabilities.numel():
+        struct.offset_probabilities = call.dense(offset_probabilities, torch.float32)
+        struct.doffset = call.address(doffset)
+    else:
+        doffset.zero_()
     call.run("llmc_softmax_backward", struct)
 
 
-def _keep(
-    ctx: Any, outputs: Sequence[Tensor], _scores: Tensor, mask: Tensor | None, *options: Any
-) -> None:
-    ctx.options = options
-    ctx.save_for_backward(outputs[0], mask)
+def _keep(ctx: Any, outputs: Sequence[Tensor], *arguments: Any) -> None:
+    _, offset, mask, *ctx.options = arguments
+    ctx.mark_non_differentiable(outputs[1])
+    ctx.save_for_backward(outputs[0], None if offset is None else outputs[1], mask)
 
 
 def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
-    probabilities, mask = ctx.saved_tensors
-    return _backward(probabilities, upstreams[0], mask, *ctx.options)
+    probabilities, offset_probabilities, mask = ctx.saved_tensors
+    dscores, doffset = _backward(
+        probabilities, offset_probabilities, upstreams[0], mask, *ctx.options
+    )
+    if offset_probabilities is None:
+        return [dscores]
+    by_row = doffset[None, None]  # [..., heads, queries], whatever axes the scores lack
+    return dscores, by_row.sum([axis for axis in range(by_row.dim()) if axis != by_row.dim() - 2])
 
 
 _backward = operator(
     "softmax_backward",
-    f"Tensor probabilities, Tensor upstream, {_SCHEMA}",
+    f"Tensor probabilities, Tensor? offset_probabilities, Tensor upstream, {_SCHEMA}",
     _allocate,
     _compute_backward,
 )
 _forward = differentiable_operator(
-    "softmax", f"Tensor scores, {_SCHEMA}", _allocate, _compute, _keep, _differentiate
+    "softmax",
+    f"Tensor scores, Tensor? offset, {_SCHEMA}",
+    _allocate,
+    _compute,
+    _keep,
+    _differentiate,
 )
 
 
@@ -92,12 +122,19 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
 
 
 def scaled_masked_softmax(
-    scores: Tensor, mask: Tensor | None = None, scale: float = 1.0, causal: bool = False
+    scores: Tensor,
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    causal: bool = False,
+    offset: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * scores) over the last axis of [..., queries, keys].
 
     `mask` broadcasts to the scores, and True hides. With `causal`, query i sees keys up to
     i + keys - queries. Hidden entries are exactly 0, and so is a wholly hidden row.
+
+    `offset` is Megatron's `softmax_offset`, or attention sink: for scores [..., heads, queries,
+    keys], one more logit in each of a head's rows, unscaled. It is [heads], and gets a gradient.
     """
     require_float("scores", scores)
     require_mask("mask", mask)
@@ -109,4 +146,8 @@ def scaled_masked_softmax(
         )
     if abs(scale) < SMALLEST_FLOAT:
         raise ValueError("scale must not be 0 in float32")
-    return _forward(scores, mask, scale, causal)[0]
+    if offset is not None:
+        require_float("offset", offset)
+        require_shape("offset", offset, scores.shape[-3:-2] or (1,))
+        offset = offset.float()
+    return _forward(scores, offset, mask, scale, causal)[0]

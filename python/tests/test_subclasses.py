@@ -23,7 +23,10 @@ def calls():
             llmc_torch.cross_entropy,
             {"logits": x, "target": x.detach().abs(), "weight": torch.rand(5)},
         ),
-        (llmc_torch.scaled_masked_softmax, {"scores": x, "mask": hidden[..., None]}),
+        (
+            llmc_torch.scaled_masked_softmax,
+            {"scores": x, "mask": hidden[..., None], "offset": torch.randn(x.shape[0])},
+        ),
         (llmc_torch.causal_attention, {"q": q, "k": k, "v": v, "key_mask": hidden}),
     ]
 

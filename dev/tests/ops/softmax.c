@@ -16,9 +16,10 @@ typedef struct softmax_spec {
     bool causal, in_place;
     mask_shape mask;
     float scale;
-    int64_t offset; // of every tensor from an aligned address
+    int64_t shift; // of every tensor from an aligned address
     double mean;
-    int64_t lead; // more batches, which are not checked
+    double offset_deviation; // 0: no offset
+    int64_t lead;            // more batches, which are not checked
 } softmax_spec;
 
 // Some rows of the mask are all hidden, and its rows lie an odd distance apart unless keys are a
@@ -29,22 +30,22 @@ static const uint8_t *make_mask(op_suite *suite, const softmax_spec *spec, llmc_
         spec->mask == MASK_OF_EACH_ROW || spec->mask == MASK_SHARED_BY_BATCH ? spec->heads : 1;
     int64_t batch = spec->mask == MASK_SHARED_BY_BATCH ? 1 : spec->batch;
     int64_t stride = spec->keys % 16 ? spec->keys + 3 : spec->keys, rows = batch * heads * queries;
-    uint8_t *mask = op_allocate(suite, rows * stride + spec->offset, 1);
+    uint8_t *mask = op_allocate(suite, rows * stride + spec->shift, 1);
     for (int64_t row = 0; row < rows; row++) {
         int64_t padding = op_between(&suite->now.dice, 0, spec->keys);
         for (int64_t key = 0; key < spec->keys; key++) {
             bool hidden = spec->mask == MASK_OF_KEYS
                               ? key < padding
                               : row % 5 == 2 || op_chance(&suite->now.dice, 0.3);
-            mask[spec->offset + row * stride + key] = hidden ? (uint8_t)(1 << key % 8) : 0;
+            mask[spec->shift + row * stride + key] = hidden ? (uint8_t)(1 << key % 8) : 0;
         }
     }
-    op_tensor *stored = op_bytes(suite, "mask", mask, (size_t)(rows * stride + spec->offset));
-    softmax->mask = (const uint8_t *)stored->data + spec->offset;
+    op_tensor *stored = op_bytes(suite, "mask", mask, (size_t)(rows * stride + spec->shift));
+    softmax->mask = (const uint8_t *)stored->data + spec->shift;
     softmax->mask_query_stride = queries > 1 ? stride : 0;
     softmax->mask_head_stride = heads > 1 ? queries * stride : 0;
     softmax->mask_batch_stride = batch > 1 ? heads * queries * stride : 0;
-    return mask + spec->offset;
+    return mask + spec->shift;
 }
 
 static bool *find_hidden(op_suite *suite, const softmax_spec *spec, llmc_softmax *softmax) {
@@ -68,7 +69,7 @@ static op_tensor *place(op_suite *suite, const softmax_spec *spec, const char *n
     op_layout layout = {{spec->batch, spec->heads, spec->queries},
                         {spec->heads * matrix, matrix, keys},
                         keys,
-                        spec->offset};
+                        spec->shift};
     return op_extend(suite, op_place(suite, name, suite->now.dtype, layout), spec->lead, 0, 1);
 }
 
@@ -79,14 +80,19 @@ static void poison_hidden(op_suite *suite, op_tensor *tensor, const bool *hidden
     op_store(suite, tensor);
 }
 
-static void softmax_row(double *p, const double *scores, const bool *hidden, int64_t keys,
-                        double scale) {
-    double peak = -INFINITY, sum = 0;
+// Returns the offset's probability.
+static double softmax_row(double *p, const double *scores, const bool *hidden, int64_t keys,
+                          double scale, double offset) {
+    double row_max = offset, sum = 0;
     for (int64_t j = 0; j < keys; j++) {
-        if (!hidden[j] && scale * scores[j] > peak) peak = scale * scores[j];
+        if (!hidden[j] && scale * scores[j] > row_max) row_max = scale * scores[j];
     }
-    for (int64_t j = 0; j < keys; j++) sum += p[j] = hidden[j] ? 0 : exp(scale * scores[j] - peak);
+    for (int64_t j = 0; j < keys; j++)
+        sum += p[j] = hidden[j] ? 0 : exp(scale * scores[j] - row_max);
+    double offset_term = offset == -INFINITY ? 0 : exp(offset - row_max);
+    sum += offset_term;
     for (int64_t j = 0; sum > 0 && j < keys; j++) p[j] /= sum;
+    return sum > 0 ? offset_term / sum : 0;
 }
 
 // Returns the norm that the row would have if nothing in it cancelled.
@@ -100,6 +106,20 @@ static double gradient_row(double *dscores, const double *p, const double *dp, c
         squares += p[j] * p[j] * dp[j] * dp[j];
     }
     return fabs(scale) * sqrt(squares);
+}
+
+// The last head's is -inf, which is as good as none.
+static op_tensor *make_offset(op_suite *suite, const softmax_spec *spec) {
+    if (spec->offset_deviation == 0) return NULL;
+    op_tensor *offset = op_input(suite, "offset", LLMC_F32, 1, spec->heads, spec->offset_deviation);
+    offset->values[spec->heads - 1] = -INFINITY;
+    op_store(suite, offset);
+    return offset;
+}
+
+static op_tensor *offset_rows(op_suite *suite, const softmax_spec *spec, const char *name) {
+    if (spec->offset_deviation == 0) return NULL;
+    return op_output(suite, name, LLMC_F32, spec->batch * spec->heads, spec->queries);
 }
 
 static void check_softmax(op_suite *suite, const void *untyped) {
@@ -116,13 +136,24 @@ static void check_softmax(op_suite *suite, const void *untyped) {
     poison_hidden(suite, scores, hidden);
     softmax.scores = scores->data;
     softmax.probabilities = p->data;
-    OP_RUN(suite, "forward", llmc_softmax_forward(&suite->context, &softmax, &suite->error), p);
+    op_tensor *offset = make_offset(suite, spec), *doffset = offset_rows(suite, spec, "doffset");
+    op_tensor *offset_p = offset_rows(suite, spec, "offset_probabilities");
+    softmax.offset = op_data(offset);
+    softmax.offset_probabilities = op_data(offset_p);
+    softmax.doffset = op_data(doffset);
+    OP_RUN(suite, "forward", llmc_softmax_forward(&suite->context, &softmax, &suite->error), p,
+           offset_p);
 
     double *wanted = op_doubles(suite, rows * keys), *floors = op_doubles(suite, rows);
+    double *wanted_offset = op_doubles(suite, rows);
 #pragma omp parallel for if (rows * keys > OP_PARALLEL_WORK / 4)
     for (int64_t first = 0; first < rows * keys; first += keys) {
-        softmax_row(wanted + first, scores->values + first, hidden + first, keys, scale);
+        double logit =
+            offset ? offset->values[first / keys / spec->queries % spec->heads] : -INFINITY;
+        wanted_offset[first / keys] =
+            softmax_row(wanted + first, scores->values + first, hidden + first, keys, scale, logit);
     }
+    op_expect(suite, offset_p, wanted_offset, (op_limits){.tolerance = 2e-6});
     double tolerance = 2e-6 + 1.1 * op_rounding(p->dtype); // a few entries are most of a row
     p->values = op_fetch(suite, p);
     op_compare(suite, p, p->values, wanted,
@@ -140,7 +171,7 @@ static void check_softmax(op_suite *suite, const void *untyped) {
     softmax.dprobabilities = dp->data;
     softmax.dscores = dscores->data;
     OP_RUN(suite, "backward", llmc_softmax_backward(&suite->context, &softmax, &suite->error),
-           dscores);
+           dscores, doffset);
 #pragma omp parallel for if (rows * keys > OP_PARALLEL_WORK)
     for (int64_t first = 0; first < rows * keys; first += keys) {
         floors[first / keys] = gradient_row(wanted + first, p->values + first, dp->values + first,
@@ -148,6 +179,13 @@ static void check_softmax(op_suite *suite, const void *untyped) {
     }
     op_expect(suite, dscores, wanted,
               (op_limits){tolerance, .row_floors = floors, .zeros = hidden});
+    for (int64_t row = 0; row < rows; row++) {
+        double dot = 0;
+        for (int64_t i = row * keys; i < (row + 1) * keys; i++)
+            dot += hidden[i] ? 0 : p->values[i] * dp->values[i];
+        wanted_offset[row] *= -dot;
+    }
+    op_expect(suite, doffset, wanted_offset, (op_limits){.tolerance = 4e-6});
 }
 
 static void add_case(op_suite *suite, op_tier tier, llmc_dtype dtype, softmax_spec spec) {
@@ -159,8 +197,9 @@ static void add_case(op_suite *suite, op_tier tier, llmc_dtype dtype, softmax_sp
     if (spec.mask) op_append(&text, " mask=%s", MASKS[spec.mask]);
     op_flag(&text, "in_place", spec.in_place);
     op_number(&text, "scale", spec.scale);
-    op_number(&text, "offset", (double)spec.offset);
+    op_number(&text, "shift", (double)spec.shift);
     op_number(&text, "mean", spec.mean);
+    op_number(&text, "offset_deviation", spec.offset_deviation);
     op_case(suite, tier, dtype, check_softmax, &spec, &text);
 }
 
@@ -176,7 +215,7 @@ static void add_long_rows(op_suite *suite, llmc_dtype dtype) {
         ADD(tier, dtype, "long_rows", 1, long_row ? 1 : 3, 3, keys, .causal = both,
             .mask = both ? MASK_OF_EACH_ROW : NO_MASK, .in_place = i / 2 % 2, .scale = 0.125f);
     }
-    ADD(OP_USUAL, dtype, "long_rows", 1, 1, 2, 200003, .causal = true, .offset = 1);
+    ADD(OP_USUAL, dtype, "long_rows", 1, 1, 2, 200003, .causal = true, .shift = 1);
 }
 
 static void add_options(op_suite *suite, llmc_dtype dtype) {
@@ -188,10 +227,15 @@ static void add_options(op_suite *suite, llmc_dtype dtype) {
                 SHAPES[i][1], .causal = options % 2, .mask = (mask_shape)(options / 2),
                 .in_place = options % 3 == 0, .scale = options % 4 == 3 ? -0.5f : 0.3f);
         }
-        for (int64_t offset = 1; offset < 8; offset += 3) {
-            ADD(offset == 1 && i > 1 ? OP_SMALL : OP_USUAL, dtype, "misaligned_address", 2, 1,
-                SHAPES[i][0], SHAPES[i][1], .causal = offset > 1, .offset = offset,
-                .mask = offset > 4 ? MASK_OF_EACH_ROW : NO_MASK);
+        for (int masked = 0; masked < 2; masked++) {
+            ADD(i == 2 ? OP_SMALL : OP_USUAL, dtype, "offset", 2, 4, SHAPES[i][0], SHAPES[i][1],
+                .causal = true, .mask = masked ? MASK_OF_EACH_ROW : NO_MASK,
+                .scale = masked ? -0.5f : 0.3f, .offset_deviation = 3);
+        }
+        for (int64_t shift = 1; shift < 8; shift += 3) {
+            ADD(shift == 1 && i > 1 ? OP_SMALL : OP_USUAL, dtype, "misaligned_address", 2, 1,
+                SHAPES[i][0], SHAPES[i][1], .causal = shift > 1, .shift = shift,
+                .mask = shift > 4 ? MASK_OF_EACH_ROW : NO_MASK);
         }
     }
 }
@@ -210,6 +254,8 @@ void op_softmax_cases(op_suite *suite) {
         ADD(OP_USUAL, dtype, "fully_masked_row", 1, 2, 16, 48, .mask = MASK_OF_EACH_ROW);
         ADD(OP_USUAL, dtype, "scores_below_minus_10000", 1, 2, 16, 48, .mask = MASK_OF_EACH_ROW,
             .mean = -12000);
+        ADD(OP_USUAL, dtype, "offset", 1, 3, 2, 40000, .offset_deviation = 8);
+        ADD(OP_USUAL, dtype, "offset_far_from_scores", 1, 8, 4, 48, .offset_deviation = 1e4);
         ADD(OP_USUAL, dtype, "many_rows", 70001, 1, 1, 3, .scale = 2);
         ADD(OP_GPU, dtype, "square", 1, 1, 1023 + dtype, 1023 + dtype, .causal = true);
     }
