@@ -319,9 +319,14 @@ typedef struct llmc_attention {
     llmc_heads out;     // forward writes, and backward reads
     float *log_sum_exp; // [batch, heads, query_length], likewise; -inf where no key is seen
     llmc_heads dout, dq, dk, dv;
+
+    // A sliding window: a query sees at most this many keys, its own included. 0: no limit.
+    int64_t window;
+    bool forward_only; // the workspace will serve no backward pass, so it may be smaller
 } llmc_attention;
 
-// The workspace serves both directions. Nothing in it passes from one to the other.
+// Unless forward_only, the workspace serves both directions. Nothing in it passes from one to the
+// other.
 LLMC_API llmc_status llmc_attention_workspace(llmc_device *device, const llmc_attention *attention,
                                               size_t *bytes, llmc_error *error);
 // out and, unless it is NULL, log_sum_exp, from q, k and v.

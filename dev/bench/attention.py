@@ -14,6 +14,7 @@ SHAPES = {  # batch, length, heads, KV heads, head size
     "gpt2": (64, 1024, 12, 12, 64),
     "llama1b": (8, 2048, 32, 8, 64),
     "llama8b": (2, 8192, 32, 8, 128),
+    "gemma1b": (4, 4096, 4, 1, 256),
     "tiny": (2, 32, 4, 2, 16),
 }
 

@@ -193,6 +193,7 @@ static bool refuses_bad_attention(void) {
     REFUSES(run_forward, "multiple of kv_heads", attention.kv_heads = 4);
     REFUSES(run_forward, "attention->head_size", attention.head_size = 0);
     REFUSES(run_forward, "attention->scale", attention.scale = -1);
+    REFUSES(run_forward, "attention->window", attention.window = -1);
     REFUSES(run_forward, "too large", attention.batch = attention.query_length = INT32_MAX);
     REFUSES(run_forward, "attention->v is NULL", attention.v.data = NULL);
     REFUSES(run_forward, "attention->k: a stride", attention.k.token_stride = -16);
@@ -208,8 +209,8 @@ static bool refuses_a_bad_softmax(void) {
     REFUSES(run_softmax, "too large", softmax.batch = INT64_MAX);
     REFUSES(run_softmax, "softmax->scale", softmax.scale = NAN);
     REFUSES(run_softmax, "softmax->mask", softmax.mask = some, softmax.mask_head_stride = -1);
-    REFUSES(run_softmax, "softmax->scores", softmax.scores = NULL);
     REFUSES(run_softmax, "softmax->offset is NULL", softmax.offset_probabilities = some);
+    REFUSES(run_softmax, "softmax->scores", softmax.scores = NULL);
     CHECK_FAILS(llmc_softmax_backward(&where, &softmax, &error), LLMC_ERROR_ARGUMENT,
                 "softmax->dprobabilities");
     return true;

@@ -5,7 +5,8 @@
 enum { LONGEST = 40, MAX_HEADS = 24 };
 
 static bool sees(const llmc_sequence *sequence, int32_t query, int32_t key) {
-    return query < sequence->queries && key <= query + sequence->keys - sequence->queries &&
+    int32_t distance = query + sequence->keys - sequence->queries - key;
+    return query < sequence->queries && distance >= 0 && distance < sequence->window &&
            (!sequence->document_starts || key >= sequence->document_starts[query]);
 }
 
@@ -31,9 +32,11 @@ static bool spans_match(const llmc_sequence *sequence, int32_t first, int32_t co
     return true;
 }
 
-static bool all_spans_match(const llmc_sequence *sequence) {
-    for (int32_t first = 0; first < sequence->keys + 2; first++) {
-        CHECK(spans_match(sequence, first, 1) && spans_match(sequence, first, 8));
+static bool all_spans_match(llmc_sequence sequence) {
+    for (sequence.window = sequence.keys; sequence.window > 0; sequence.window /= 3) {
+        for (int32_t first = 0; first < sequence.keys + 2; first++) {
+            CHECK(spans_match(&sequence, first, 1) && spans_match(&sequence, first, 8));
+        }
     }
     return true;
 }
@@ -41,8 +44,8 @@ static bool all_spans_match(const llmc_sequence *sequence) {
 static bool spans_follow_the_definition(void) {
     for (int32_t keys = 1; keys <= LONGEST; keys += 3) {
         for (int32_t queries = 1; queries <= keys; queries++) {
-            llmc_sequence sequence = {queries, keys, NULL, NULL};
-            CHECK(all_spans_match(&sequence));
+            llmc_sequence sequence = {.queries = queries, .keys = keys};
+            CHECK(all_spans_match(sequence));
             // Shifted starts also fall before the first key and after the query itself.
             for (int32_t shift = -3; shift <= 3; shift += 3) {
                 int32_t starts[LONGEST];
@@ -50,7 +53,7 @@ static bool spans_follow_the_definition(void) {
                     starts[i] = (i + keys - queries) / 7 * 7 + shift;
                 }
                 sequence.document_starts = starts;
-                CHECK(all_spans_match(&sequence));
+                CHECK(all_spans_match(sequence));
             }
         }
     }
@@ -59,11 +62,25 @@ static bool spans_follow_the_definition(void) {
 
 static bool tiles_skip_other_documents(void) {
     const int32_t starts[] = {0, 0, 0, 3, 3, 5, 5, 5};
-    llmc_sequence sequence = {8, 8, NULL, starts};
+    llmc_sequence sequence = {.queries = 8, .keys = 8, .window = 8, .document_starts = starts};
     llmc_span keys = llmc_keys_seen(&sequence, 4, 2);
     llmc_span queries = llmc_queries_seeing(&sequence, 2, 2);
     CHECK(keys.begin == 3 && keys.end == 6);
     CHECK(queries.begin == 2 && queries.end == 5);
+    return true;
+}
+
+static bool tiles_skip_what_the_window_hides(void) {
+    llmc_attention attention = {
+        .query_length = LLMC_LONGEST_SEQUENCE, .key_length = LLMC_LONGEST_SEQUENCE, .window = 512};
+    llmc_sequence sequence = llmc_sequence_of(&attention, 0);
+    llmc_span keys = llmc_keys_seen(&sequence, 4096, 128);
+    llmc_span queries = llmc_queries_seeing(&sequence, 4096, 128);
+    CHECK(keys.begin == 4096 - 511 && keys.end == 4096 + 128);
+    CHECK(queries.begin == 4096 && queries.end == 4096 + 128 + 511);
+    attention.window = INT64_MAX;
+    sequence = llmc_sequence_of(&attention, 0);
+    CHECK(llmc_queries_seeing(&sequence, sequence.keys - 1, 128).end == sequence.queries);
     return true;
 }
 
@@ -101,9 +118,9 @@ static bool bits_and_blocks_cover_spans(void) {
 static bool runs_each_tile_once_heaviest_first(llmc_tile_order order) {
     uint32_t next_rank[MAX_HEADS] = {0};
     for (uint32_t index = 0; index < order.heads * order.tiles; index++) {
-        llmc_tile_turn turn = llmc_tile_at(order, index);
-        CHECK(turn.head < order.heads && turn.rank < order.tiles);
-        CHECK(turn.rank == next_rank[turn.head]++);
+        llmc_tile_id tile = llmc_tile_at(order, index);
+        CHECK(tile.head < order.heads && tile.rank < order.tiles);
+        CHECK(tile.rank == next_rank[tile.head]++);
     }
     return true;
 }
@@ -112,19 +129,21 @@ static bool tile_order_is_a_permutation(void) {
     for (int heads = 1; heads <= MAX_HEADS; heads++) {
         for (int tiles = 1; tiles <= 9; tiles++) {
             for (int section = 1; section <= MAX_HEADS * 9; section += 5) {
-                CHECK(runs_each_tile_once_heaviest_first(llmc_order_tiles(heads, tiles, section)));
+                llmc_tile_order order = llmc_order_tiles(heads, tiles, section);
+                for (; order.band_tiles > 0; order.band_tiles--)
+                    CHECK(runs_each_tile_once_heaviest_first(order));
             }
         }
     }
     llmc_tile_order largest = llmc_order_tiles(INT32_MAX / 7, 7, 528);
-    llmc_tile_turn last = llmc_tile_at(largest, largest.heads * largest.tiles - 1);
+    llmc_tile_id last = llmc_tile_at(largest, largest.heads * largest.tiles - 1);
     CHECK(last.head == largest.heads - 1 && last.rank == 6);
     return true;
 }
 
 int main(void) {
     int failed = RUN(spans_follow_the_definition) + RUN(tiles_skip_other_documents) +
-                 RUN(sequences_find_their_masks) + RUN(bits_and_blocks_cover_spans) +
-                 RUN(tile_order_is_a_permutation);
+                 RUN(tiles_skip_what_the_window_hides) + RUN(sequences_find_their_masks) +
+                 RUN(bits_and_blocks_cover_spans) + RUN(tile_order_is_a_permutation);
     return failed != 0;
 }

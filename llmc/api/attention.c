@@ -22,11 +22,13 @@ static llmc_status complete_shape(llmc_attention *op, llmc_error *error) {
     LLMC_TRY(llmc_check_count(op->heads, 0, "attention->heads", error));
     LLMC_TRY(llmc_check_count(op->kv_heads, 0, "attention->kv_heads", error));
     LLMC_TRY(llmc_check_count(op->head_size, 1, "attention->head_size", error));
+    LLMC_REQUIRE(op->window >= 0, error,
+                 "attention->window is %" PRId64 ": it must not be negative", op->window);
     LLMC_REQUIRE(op->heads == 0 || op->heads % op->kv_heads == 0, error,
                  "attention->heads (%" PRId64 ") must be a multiple of kv_heads (%" PRId64 ")",
                  op->heads, op->kv_heads);
-    int64_t most_heads = llmc_max(op->heads, op->kv_heads);
-    const int64_t shape[] = {op->batch, op->key_length, most_heads, op->head_size};
+    int64_t max_heads = llmc_max(op->heads, op->kv_heads);
+    const int64_t shape[] = {op->batch, op->key_length, max_heads, op->head_size};
     LLMC_TRY(llmc_check_volume(shape, LLMC_COUNT(shape),
                                "attention->batch * key_length * heads * head_size", error));
     LLMC_TRY(llmc_check_amount(op->scale, "attention->scale", error));

@@ -66,11 +66,11 @@ static void key_gradients(llmc_attention_tile tile, const float *deltas, bool ad
     const llmc_attention *op = tile.op;
     int64_t key = tile.first_key, keys = llmc_min(LLMC_TILE_TOKENS, op->key_length - key);
     int64_t group = op->heads / op->kv_heads;
-    int64_t first_viewer = llmc_max(key - (op->key_length - op->query_length), 0);
+    int64_t first_query = llmc_max(key - (op->key_length - op->query_length), 0);
     llmc_zero(dk, LLMC_F32, keys * tile.columns);
     llmc_zero(dv, LLMC_F32, keys * tile.columns);
     for (tile.head = tile.kv_head * group; tile.head < (tile.kv_head + 1) * group; tile.head++) {
-        for (int64_t query = first_viewer / LLMC_TILE_TOKENS * LLMC_TILE_TOKENS;
+        for (int64_t query = first_query / LLMC_TILE_TOKENS * LLMC_TILE_TOKENS;
              llmc_select_queries(&tile, query) && llmc_first_key_tile(&tile) <= key;
              query += tile.queries) {
             llmc_select_keys(&tile, key);

@@ -1,13 +1,16 @@
+// Tiles of queries by keys: where they lie, which keys they see, and their matmuls.
 #include "llmc/cpu/attention.h"
 
 // A query sees keys [first_key_of, end_key_of), less those in the key mask.
-static int64_t first_key_of(const llmc_attention_tile *tile, int64_t query) {
-    const int32_t *starts = tile->op->document_starts;
-    return starts ? llmc_max(starts[tile->batch * tile->op->query_length + query], 0) : 0;
-}
-
 static int64_t end_key_of(const llmc_attention_tile *tile, int64_t query) {
     return query + tile->op->key_length - tile->op->query_length + 1;
+}
+
+static int64_t first_key_of(const llmc_attention_tile *tile, int64_t query) {
+    const llmc_attention *op = tile->op;
+    int64_t first = op->window ? llmc_max(end_key_of(tile, query) - op->window, 0) : 0;
+    if (!op->document_starts) return first;
+    return llmc_max(first, op->document_starts[tile->batch * op->query_length + query]);
 }
 
 llmc_attention_tile llmc_query_tile(const llmc_context *context, const llmc_attention *op,

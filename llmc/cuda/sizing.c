@@ -10,9 +10,8 @@ static size_t layers(const llmc_device_info *info, const llmc_layer_shape *shape
 }
 
 static size_t attention(const llmc_device_info *info, const llmc_attention *op) {
-    (void)info;
     llmc_carver carver = {0};
-    llmc_attention_space_in(&carver, op);
+    llmc_attention_space_in(&carver, info, op);
     return carver.used;
 }
 

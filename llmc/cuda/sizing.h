@@ -58,6 +58,21 @@ static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_f
     return space;
 }
 
+// The blocks of 64 queries that see the first key, in all the heads that share it.
+static inline int64_t llmc_attention_steps(const llmc_attention *attention) {
+    return llmc_ceil_div(attention->query_length, 64) * (attention->heads / attention->kv_heads);
+}
+
+// Whether Hopper's backward pass may be one kernel, which needs an fp32 dq in the workspace. With
+// narrower heads or fewer steps, it gains too little for that memory. This looks only at what a
+// planner knows, and never turns false as the lengths grow.
+static inline bool llmc_attention_may_fuse(const llmc_device_info *info,
+                                           const llmc_attention *attention) {
+    return info->hopper_kernels && attention->dtype != LLMC_F32 && !attention->forward_only &&
+           attention->head_size > 64 && attention->head_size <= 128 &&
+           llmc_attention_steps(attention) >= 64;
+}
+
 // Hopper's attention. The portable kernels use the start of row_terms alone.
 typedef struct llmc_attention_space {
     // [batch, heads, blocks of 64 queries, 2, 64]: log-sum-exp in base 2, and the sum of dout * out
@@ -65,17 +80,24 @@ typedef struct llmc_attention_space {
     uint32_t *visible_keys; // [batch, blocks of 128 keys, 4]: the key mask, as each lane needs it
     int32_t *query_ends;    // [batch, keys]: the first query that no longer sees the key
     uint32_t *tiles_taken;  // [2]: a counter for each launch
+    // For the fused backward pass, by [batch, heads, blocks of 64 queries]:
+    float *dq_sums;     // [64 * 128], in the order of a warpgroup's registers
+    uint32_t *dq_turns; // the tile of keys that adds to them next
 } llmc_attention_space;
 
 static inline llmc_attention_space llmc_attention_space_in(llmc_carver *carver,
+                                                           const llmc_device_info *info,
                                                            const llmc_attention *attention) {
     int64_t batch = attention->batch, keys = attention->key_length;
-    int64_t rows = batch * attention->heads * llmc_round_up(attention->query_length, 64);
+    int64_t blocks = batch * attention->heads * llmc_ceil_div(attention->query_length, 64);
+    int64_t dq_blocks = llmc_attention_may_fuse(info, attention) ? blocks : 0;
     llmc_attention_space space;
-    space.row_terms = (float *)llmc_carve(carver, 2 * rows, sizeof(float));
+    space.row_terms = (float *)llmc_carve(carver, blocks * 2 * 64, sizeof(float));
     space.visible_keys = (uint32_t *)llmc_carve(carver, batch * llmc_ceil_div(keys, 128), 16);
     space.query_ends = (int32_t *)llmc_carve(carver, batch * keys, sizeof(int32_t));
     space.tiles_taken = (uint32_t *)llmc_carve(carver, 2, sizeof(uint32_t));
+    space.dq_sums = (float *)llmc_carve(carver, dq_blocks * 64 * 128, sizeof(float));
+    space.dq_turns = (uint32_t *)llmc_carve(carver, dq_blocks, sizeof(uint32_t));
     return space;
 }
 

@@ -194,6 +194,7 @@ static llmc_attention attention_of(const llmc_model *model, const llmc_block *bl
         .v = heads_in(model, block->qkv, Q + KV, QKV),
         .out = heads_in(model, block->attention, 0, Q),
         .log_sum_exp = block->log_sum_exp,
+        .forward_only = model->options.inference_only,
     };
 }
 

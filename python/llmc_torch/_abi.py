@@ -134,4 +134,6 @@ class Attention(Sized):
         (Heads, "q k v out"),
         (c_void_p, "log_sum_exp"),
         (Heads, "dout dq dk dv"),
+        (c_int64, "window"),
+        (c_bool, "forward_only"),
     )

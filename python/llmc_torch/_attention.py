@@ -13,7 +13,7 @@ from ._operator import Gradients, differentiable_operator, operator
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? document_starts, float? scale, "
-    "bool portable"
+    "int? window, bool portable"
 )
 
 
@@ -25,7 +25,7 @@ def _heads(call: Call, tensor: Tensor) -> _abi.Heads:
 
 
 def _run(function: str, arguments: Sequence[Any], log_sum_exp: Tensor, **heads: Tensor) -> None:
-    q, k, v, key_mask, document_starts, scale, portable = arguments
+    q, k, v, key_mask, document_starts, scale, window, portable = arguments
     call = Call(q.device, portable)
     struct = _abi.Attention(
         dtype=_abi.DTYPES[q.dtype],
@@ -36,6 +36,8 @@ def _run(function: str, arguments: Sequence[Any], log_sum_exp: Tensor, **heads: 
         kv_heads=k.shape[2],
         head_size=q.shape[3],
         scale=scale or 0,
+        window=window or 0,
+        forward_only="dout" not in heads,
         key_mask=None if key_mask is None else call.address(key_mask.contiguous()),
         document_starts=call.dense(document_starts, torch.int32),
         log_sum_exp=call.dense(log_sum_exp, torch.float32),
@@ -107,19 +109,24 @@ def causal_attention(
     scale: float | None = None,
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
+    window: int | None = None,
     portable: bool = False,
 ) -> Tensor:
     """Causal attention on [batch, length, heads, head size], in memory linear in the length.
 
     `k` and `v` may have fewer heads than `q`, and more tokens: the queries are then the last ones.
     `key_mask` and `document_ids` are [batch, keys]. True hides a key, and a query sees only its
-    own run of equal ids. A query that sees no key gives zeros.
+    own run of equal ids. With `window`, it sees at most that many keys, its own included. A query
+    that sees no key gives zeros.
     """
     _check(q, k, v)
     require_mask("key_mask", key_mask)
     require_shape("key_mask", key_mask, k.shape[:2])
     require_shape("document_ids", document_ids, k.shape[:2])
     require_positive("scale", scale)
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, or None for no limit, not {window}")
     dtype = matmul_dtype(q=q, k=k, v=v)
     starts = None if document_ids is None else _document_starts(document_ids, q.shape[1])
-    return _forward(q.to(dtype), k.to(dtype), v.to(dtype), key_mask, starts, scale, portable)[0]
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    return _forward(q, k, v, key_mask, starts, scale, window, portable)[0]

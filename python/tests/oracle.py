@@ -117,11 +117,13 @@ def masked_softmax(scores, hidden):
     return scores.masked_fill(hidden, -torch.inf).masked_fill(empty, 0).softmax(-1) * ~empty
 
 
-def attention(q, k, v, scale=None, key_mask=None, document_ids=None):
+def attention(q, k, v, scale=None, key_mask=None, document_ids=None, window=None):
     queries, keys = q.shape[1], k.shape[1]
     k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[3] ** -0.5)
     hidden = causally_hidden(queries, keys, q.device)
+    if window is not None:
+        hidden = hidden | torch.ones_like(hidden).tril(keys - queries - window)
     if key_mask is not None:
         hidden = hidden | key_mask[:, None, None, :]
     if document_ids is not None:

@@ -24,7 +24,7 @@ def check(inputs, portable=False, **options):
 
 
 @PATHS
-@pytest.mark.parametrize("size", [40, 64, 128])
+@pytest.mark.parametrize("size", [40, 64, 128, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(129, 129), (1, 66), (70, 200)])
 def test_shapes(device, dtype, portable, size, queries, keys):
     check(qkv(device, dtype, queries, keys, size=size), portable)
@@ -40,6 +40,8 @@ def test_padding_and_documents(device, dtype, portable, queries):
     check(inputs, portable, key_mask=key_mask, scale=0.1)
     check(inputs, portable, document_ids=document_ids)
     check(inputs, portable, key_mask=key_mask, document_ids=document_ids)
+    check(inputs, portable, window=70)
+    check(inputs, portable, key_mask=key_mask, document_ids=document_ids, window=20)
 
 
 def test_an_id_that_returns_starts_a_new_document(device):
@@ -103,6 +105,8 @@ def test_wrong_calls():
         causal_attention(q, k[:, :5], v[:, :5])
     with pytest.raises(ValueError, match="scale"):
         causal_attention(q, k, v, scale=1e-60)
+    with pytest.raises(ValueError, match="window"):
+        causal_attention(q, k, v, window=0)
     with pytest.raises(TypeError, match="one type"):
         causal_attention(q, k.half(), v)
     with pytest.raises(TypeError, match="True hides"):

@@ -14,8 +14,10 @@ from llmc_torch._library import Call
 
 def everything(x, weight, target):
     heads = x.unflatten(-1, (1, 64))
-    x = llmc_torch.causal_attention(heads, heads * 0.5, heads, document_ids=target < 0).flatten(2)
-    x = x + llmc_torch.scaled_masked_softmax(x, (target < 0)[..., None], 2.0, causal=True)
+    x = llmc_torch.causal_attention(
+        heads, heads * 0.5, heads, document_ids=target < 0, window=5
+    ).flatten(2)
+    x = x + llmc_torch.scaled_masked_softmax(x, (target < 0)[..., None], 2.0, True, x[:, 0, 0])
     fused = llmc_torch.linear_cross_entropy(x, weight, target, shift=1, return_accuracy=True)
     lean = llmc_torch.linear_cross_entropy(x, weight, target, token_weight=target % 3, mode="lean")
     logprobs, entropy = llmc_torch.linear_logprobs_entropy(x, weight.detach(), target, 0.8)

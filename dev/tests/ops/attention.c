@@ -103,6 +103,7 @@ static llmc_attention make_arguments(op_suite *suite, const attention_case *c) {
                                 .kv_heads = spec->kv_heads == spec->heads ? 0 : spec->kv_heads,
                                 .head_size = spec->head_size,
                                 .scale = spec->scale,
+                                .window = spec->window,
                                 .log_sum_exp = c->log_sum_exp->data};
     llmc_heads *values[] = {&attention.q, &attention.k, &attention.v, &attention.out};
     llmc_heads *gradients[] = {&attention.dq, &attention.dk, &attention.dv, &attention.dout};
@@ -239,6 +240,7 @@ void op_add_attention(op_suite *suite, op_tier tier, llmc_dtype dtype, attention
     op_number(&text, "earlier_keys", (double)spec.earlier_keys);
     if (spec.mask) op_append(&text, " mask=%s", MASKS[spec.mask]);
     op_number(&text, "documents", (double)spec.document_length);
+    op_number(&text, "window", (double)spec.window);
     op_number(&text, "scale", spec.scale);
     op_number(&text, "score_mean", spec.score_mean);
     op_number(&text, "score_deviation", spec.score_deviation);

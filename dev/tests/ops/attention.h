@@ -29,7 +29,7 @@ typedef struct attention_spec {
     int64_t earlier_keys; // beyond the queries
     attention_layout layout;
     attention_mask mask;
-    int64_t document_length;
+    int64_t document_length, window;
     float scale;
     double score_mean, score_deviation; // 0: 0 and 1
     int64_t lead;                       // more sequences, which are not checked

@@ -5,12 +5,12 @@
 #define ADD(tier, dtype, title, ...)                                                               \
     op_add_attention(suite, tier, dtype, (attention_spec){.name = (title), __VA_ARGS__})
 
-// The two head sizes that have kernels of their own on every GPU.
-static const int64_t MAIN_SIZES[] = {64, 128};
+// The head sizes that have kernels of their own on every GPU.
+static const int64_t MAIN_SIZES[] = {64, 128, 256};
 static const int64_t OTHER_SIZES[] = {80, 96, 1, 7, 16, 32, 33, 48, 72, 100, 160, 256};
 
 static void add_each_kernel(op_suite *suite) {
-    static const int64_t SIZES[] = {64, 128, 80, 96, 20};
+    static const int64_t SIZES[] = {64, 128, 256, 80, 20};
     for (size_t i = 0; i < LLMC_COUNT(SIZES); i++) {
         for (llmc_dtype dtype = LLMC_F32; dtype <= LLMC_F16; dtype++) {
             bool plain_path = dtype == LLMC_F32 || SIZES[i] == 20;
@@ -19,8 +19,12 @@ static void add_each_kernel(op_suite *suite) {
             ADD(tier, dtype, "basic", 1, length, 2, 1 + (dtype == LLMC_F16), SIZES[i]);
             ADD(tier, dtype, "basic", 1, length, 2, 1 + (dtype != LLMC_F16), SIZES[i],
                 .mask = MASK_HOLES, .document_length = length / 2);
+            if (dtype == LLMC_BF16)
+                ADD(tier, dtype, "window", 1, length, 2, 1, SIZES[i], .window = 30);
         }
     }
+    // Few queries take the portable tilings of cards with little shared memory.
+    ADD(OP_SMALL, LLMC_BF16, "basic", 1, 64, 2, 1, 128, .earlier_keys = 70, .mask = MASK_HOLES);
 }
 
 static void add_lengths(op_suite *suite) {
@@ -29,6 +33,7 @@ static void add_lengths(op_suite *suite) {
         int64_t other = OTHER_SIZES[length % 2];
         ADD(OP_USUAL, LLMC_BF16, "short_lengths", 2, length, 1, 1, 64);
         ADD(OP_GPU, LLMC_BF16, "short_lengths", 1, length, 2, 1, 128);
+        ADD(OP_GPU, LLMC_BF16, "short_lengths", 1, length, 2, 1, 256);
         ADD(OP_GPU, LLMC_F16, "short_lengths", 1, length, 1, 1, length % 3 ? other : 64);
         ADD(OP_USUAL, LLMC_F32, "short_lengths", 1, length, 2, 1, 8 + length % 5);
     }
@@ -36,6 +41,7 @@ static void add_lengths(op_suite *suite) {
         int64_t length = TILE_EDGES[i / 3] + (int64_t)(i % 3) - 1;
         ADD(length < 300 ? OP_USUAL : OP_GPU, LLMC_BF16, "tile_edges", 2, length, 1, 1, 64);
         ADD(OP_GPU, LLMC_BF16, "tile_edges", 1, length, 2, 1, 128);
+        ADD(OP_GPU, LLMC_BF16, "tile_edges", 1, length, 1, 1, 256);
         ADD(OP_GPU, i % 2 ? LLMC_F16 : LLMC_BF16, "tile_edges", 1, length, 1, 1,
             OTHER_SIZES[i / 2 % 2]);
         ADD(OP_USUAL, LLMC_F32, "tile_edges", 1, length, 1, 1, 8);
@@ -54,6 +60,10 @@ static void add_shapes(op_suite *suite) {
             ADD(OP_USUAL, dtype, "no_queries", 3, 1, 4, 2, 8, .layout = layout, .earlier_keys = 4,
                 .no_queries = true);
         }
+    }
+    for (int64_t size = 8; size <= 264; size += 8) {
+        ADD(OP_GPU, size % 16 ? LLMC_BF16 : LLMC_F16, "padded_heads", 2, 150, 2, 1, size,
+            .layout = size % 24 ? LAYOUT_GAPS : LAYOUT_PACKED);
     }
     for (size_t i = 0; i < LLMC_COUNT(GROUPS); i++) {
         const int64_t *group = GROUPS[i];
@@ -91,8 +101,42 @@ static void add_masks(op_suite *suite, op_tier tier, llmc_dtype dtype, int64_t s
         .mask = MASK_LEFT);
 }
 
+static void add_windows(op_suite *suite, op_tier tier, llmc_dtype dtype, int64_t size) {
+    static const int64_t WINDOWS[] = {1, 2, 63, 64, 65, 129, 200, INT64_MAX};
+    int64_t length = tier == OP_GPU ? 530 : 270;
+    for (size_t i = 0; i < LLMC_COUNT(WINDOWS); i++) {
+        int64_t window = WINDOWS[i];
+        ADD(tier, dtype, "window", 1, length, 2, 1, size, .window = window);
+        ADD(tier, dtype, "window", 2, i % 2 ? 1 : 100, 2, 1, size, .window = window,
+            .earlier_keys = 333);
+        ADD(tier, dtype, "window", 2, length, 1, 1, size, .window = window, .document_length = 150,
+            .mask = (attention_mask)(i % MASK_KINDS));
+    }
+}
+
+// Hopper's fused backward pass takes heads of 72 to 128 with at least 64 blocks of 64 queries in a
+// GQA group. An odd group moves a head's terms of dq from one warpgroup to the other.
+static void add_fused_backward(op_suite *suite) {
+    static const int64_t LENGTHS[] = {1, 64, 65, 128, 129, 191, 257, 384, 530};
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 4100, 1, 1, 72);
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 2, 1100, 8, 2, 128, .document_length = 500,
+        .runs = 20);
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 1000, 4, 1, 128, .lead = 60, .runs = 20);
+    for (size_t i = 0; i < LLMC_COUNT(LENGTHS); i++) {
+        int64_t length = LENGTHS[i],
+                group = llmc_ceil_div(64, llmc_ceil_div(length, 64)) + (int64_t)i % 2;
+        ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, length, group, 1, 128);
+        ADD(OP_GPU, LLMC_F16, "fused_backward", 1, length, 2 * group, 2, 72 + 8 * ((int64_t)i % 7),
+            .layout = LAYOUT_GAPS, .earlier_keys = 37 * (int64_t)i + 100);
+        ADD(OP_GPU, LLMC_BF16, "fused_backward", 2, length, group, 1, 128,
+            .document_length = i % 3 ? 150 : 5, .earlier_keys = i % 2 ? 300 : 0);
+    }
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 260, 13, 1, 128, .score_deviation = 3000);
+    ADD(OP_SMALL, LLMC_BF16, "fused_backward", 1, 260, 13, 1, 72);
+}
+
 static void add_random(op_suite *suite) {
-    static const int64_t SIZES[] = {64, 64, 128, 128, 80, 96, 24};
+    static const int64_t SIZES[] = {64, 64, 128, 128, 80, 96, 24, 256, 192};
     op_dice dice = {.key = 4};
     for (int i = 0; i < 80; i++) {
         attention_spec spec = {.name = "random"};
@@ -105,6 +149,7 @@ static void add_random(op_suite *suite) {
         if (op_chance(&dice, 0.3)) spec.earlier_keys = op_between(&dice, 1, 200);
         if (op_chance(&dice, 0.4)) spec.mask = (attention_mask)op_between(&dice, 1, MASK_KINDS - 1);
         if (op_chance(&dice, 0.4)) spec.document_length = op_between(&dice, 2, 200);
+        if (op_chance(&dice, 0.3)) spec.window = op_between(&dice, 1, 300);
         llmc_dtype dtype = i % 8 == 0 ? LLMC_F32 : i % 4 == 1 ? LLMC_F16 : LLMC_BF16;
         op_add_attention(suite, i < 24 ? OP_USUAL : OP_GPU, dtype, spec);
     }
@@ -116,17 +161,22 @@ void op_attention_cases(op_suite *suite) {
     add_shapes(suite);
     add_masks(suite, OP_USUAL, LLMC_F32, 12);
     add_masks(suite, OP_USUAL, LLMC_F16, 64);
+    add_windows(suite, OP_USUAL, LLMC_F32, 12);
+    add_windows(suite, OP_USUAL, LLMC_F16, 64);
     for (size_t i = 0; i < LLMC_COUNT(MAIN_SIZES); i++) {
         int64_t size = MAIN_SIZES[i];
         add_masks(suite, OP_GPU, LLMC_BF16, size);
+        add_windows(suite, OP_GPU, LLMC_BF16, size);
         // More tiles than processors, so that a persistent kernel's blocks each take several.
         ADD(OP_GPU, LLMC_BF16, "many_tiles", 23, 130, 1024 / size, 1024 / size, size);
-        ADD(OP_GPU, LLMC_BF16, "many_tiles", 17, 390, 6, 3, size, .document_length = 250);
+        ADD(OP_GPU, LLMC_BF16, "many_tiles", size < 256 ? 17 : 9, 390, 6, 3, size,
+            .document_length = 250);
         ADD(OP_GPU, LLMC_BF16, "long", 1, 2100, 2, 1, size);
         ADD(OP_LARGE, LLMC_BF16, "repeats_with_groups", 1, 2048, 1024 / size, 2, size,
             .runs = i ? 20 : 200);
         ADD(OP_LARGE, LLMC_BF16, "offsets_past_int32", 1, 1024, 768 / size, 768 / size, size,
             .lead = 920);
     }
+    add_fused_backward(suite);
     add_random(suite);
 }

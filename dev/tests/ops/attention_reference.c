@@ -14,6 +14,7 @@ typedef struct reference {
 
 static bool sees(const attention_case *c, int64_t sequence, int64_t query, int64_t key) {
     if (key > query + c->spec->earlier_keys) return false;
+    if (c->spec->window && query + c->spec->earlier_keys - key >= c->spec->window) return false;
     if (c->key_mask && c->key_mask[sequence * c->key_length + key]) return false;
     return !c->document_starts || key >= c->document_starts[sequence * c->spec->length + query];
 }
@@ -49,14 +50,14 @@ static void visit_query(const reference *r, int64_t q, double *p) {
     int64_t first = sequence * c->key_length * step + head / (spec->heads / step);
     const attention_rows out = r->results.out, dq = r->results.dq;
 
-    double peak = -INFINITY, sum = 0;
+    double row_max = -INFINITY, sum = 0;
     for (int64_t j = 0; j < keys; j++) {
         p[j] = sees(c, sequence, query, j) ? score_of(r, q, first + j * step) : -INFINITY;
-        if (p[j] > peak) peak = p[j];
+        if (p[j] > row_max) row_max = p[j];
     }
-    *log_sum_exp_of(r, sequence, query, head) = peak;
-    if (peak == -INFINITY) return;
-    for (int64_t j = 0; j < keys; j++) sum += p[j] = p[j] == -INFINITY ? 0 : exp(p[j] - peak);
+    *log_sum_exp_of(r, sequence, query, head) = row_max;
+    if (row_max == -INFINITY) return;
+    for (int64_t j = 0; j < keys; j++) sum += p[j] = p[j] == -INFINITY ? 0 : exp(p[j] - row_max);
     *log_sum_exp_of(r, sequence, query, head) += log(sum);
     for (int64_t j = 0, k = first; j < keys; j++, k += step) {
         if (p[j] == 0) continue;

@@ -128,6 +128,11 @@ llmc_cost llmc_cost_of_rope(const llmc_rope *op, llmc_direction direction) {
 llmc_cost llmc_cost_of_attention(const llmc_attention *op, llmc_direction direction) {
     double queries = (double)op->query_length;
     double pairs = queries * ((double)op->key_length - (queries - 1) / 2);
+    if (op->window > 0 && op->window < op->key_length) {
+        double beyond = (double)(op->key_length - op->window), cut = fmin(queries, beyond);
+        pairs -=
+            cut * (beyond - (cut - 1) / 2); // the last queries lose beyond, beyond - 1, ... keys
+    }
     double product = 2 * pairs * (double)(op->batch * op->heads * op->head_size);
     double tensors = 2 * bytes_of(op->dtype, op->batch * op->head_size,
                                   op->query_length * op->heads + op->key_length * op->kv_heads);

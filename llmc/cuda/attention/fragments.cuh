@@ -33,14 +33,14 @@ struct Sums {
 };
 
 template <typename S>
-using Scores = Sums<S, S::COLUMNS>;
+using Scores = Sums<S, S::BLOCK_N>;
 template <typename S>
-using HeadSums = Sums<S, S::HEAD_SIZE>;
+using HeadSums = Sums<S, S::HEAD_DIM>;
 
 // Scores in the element type, as 16 x 16 left operands.
 template <typename S>
 struct Weights {
-    static constexpr int DOWN = S::WARP_ROWS / 16, ACROSS = S::COLUMNS / 16;
+    static constexpr int DOWN = S::WARP_ROWS / 16, ACROSS = S::BLOCK_N / 16;
     uint4 blocks[DOWN][ACROSS];
 
     // Calls visit(block, its index, r, c), where r and c are those of its first element.
@@ -78,17 +78,17 @@ __device__ inline uint32_t block_across_first(uint32_t tile, int down, int acros
     return tile + down * 16 * S::PITCH + chunk_offset<S>(row, lane_index() / 8 % 2, across * 2);
 }
 
-// A warp's resident rows [WARP_ROWS, HEAD_SIZE], of which all but HELD columns are read from their
-// tile at every use.
+// A warp's resident rows [WARP_ROWS, HEAD_DIM], of which all but IN_REGISTERS columns are read from
+// their tile at every use.
 template <typename S>
 class ResidentRows {
   public:
     __device__ explicit ResidentRows(uint32_t tile) : tile_(tile) {
 #pragma unroll
-        for (int i = 0; i != DOWN * S::HELD / 16; i++) held_[i] = read(i % DOWN, i / DOWN);
+        for (int i = 0; i != DOWN * S::IN_REGISTERS / 16; i++) held_[i] = read(i % DOWN, i / DOWN);
     }
 
-    // rows * tile^T, for a tile [COLUMNS, HEAD_SIZE]
+    // rows * tile^T, for a tile [BLOCK_N, HEAD_DIM]
     __device__ Scores<S> dot(uint32_t tile) const {
         Scores<S> scores;
 #pragma unroll
@@ -96,10 +96,10 @@ class ResidentRows {
             uint4 a[DOWN];
 #pragma unroll
             for (int m = 0; m < DOWN; m++) {
-                a[m] = (k + 1) * 16 <= S::HELD ? held_[k * DOWN + m] : read(m, k);
+                a[m] = (k + 1) * 16 <= S::IN_REGISTERS ? held_[k * DOWN + m] : read(m, k);
             }
 #pragma unroll
-            for (int n = 0; n < S::COLUMNS / 16; n++) {
+            for (int n = 0; n < S::BLOCK_N / 16; n++) {
                 uint4 b = load_matrices(block_across_first<S>(tile, n, k));
 #pragma unroll
                 for (int m = 0; m < DOWN; m++) {
@@ -112,7 +112,7 @@ class ResidentRows {
     }
 
   private:
-    static constexpr int DOWN = S::WARP_ROWS / 16, ACROSS = S::HEAD_SIZE / 16;
+    static constexpr int DOWN = S::WARP_ROWS / 16, ACROSS = S::HEAD_DIM / 16;
 
     __device__ uint4 read(int m, int k) const {
         return load_matrices(block_down_first<S>(tile_, m, k));
@@ -122,13 +122,13 @@ class ResidentRows {
     uint4 held_[DOWN * ACROSS];
 };
 
-// sums += weights * tile, for a tile [COLUMNS, HEAD_SIZE]
+// sums += weights * tile, for a tile [BLOCK_N, HEAD_DIM]
 template <typename S>
 __device__ inline void add_product(HeadSums<S> &sums, const Weights<S> &weights, uint32_t tile) {
 #pragma unroll
-    for (int k = 0; k < S::COLUMNS / 16; k++) {
+    for (int k = 0; k < S::BLOCK_N / 16; k++) {
 #pragma unroll
-        for (int n = 0; n < S::HEAD_SIZE / 16; n++) {
+        for (int n = 0; n < S::HEAD_DIM / 16; n++) {
             uint4 b = load_matrices<true>(block_down_first<S>(tile, k, n));
 #pragma unroll
             for (int m = 0; m < S::WARP_ROWS / 16; m++) {
@@ -142,7 +142,7 @@ __device__ inline void add_product(HeadSums<S> &sums, const Weights<S> &weights,
 
 // Goes through `tile`, which no other warp uses any more, so that global stores are 16 bytes wide.
 template <typename S>
-__device__ inline void write_sums(const Rows<typename S::T> &rows, HeadSums<S> &sums,
+__device__ inline void write_sums(const Rows<typename S::T> &rows, int head_size, HeadSums<S> &sums,
                                   uint32_t tile) {
     __syncwarp();
     sums.each([&](float &, int r, int c) {
@@ -151,19 +151,20 @@ __device__ inline void write_sums(const Rows<typename S::T> &rows, HeadSums<S> &
         shared_at<uint32_t>(chunk + lane_index() % 4 * 4) = sums.pair(r, c);
     });
     __syncwarp();
-    write_warp_tile<S>(rows, tile);
+    write_warp_tile<S>(rows, head_size, tile);
 }
 
 // Which of a step's scores count. Lane l speaks for row l % WARP_ROWS, with a bit for each column.
 template <typename S>
 struct Mask {
-    static constexpr int WORDS = S::COLUMNS / 32;
+    static constexpr int WORDS = (S::BLOCK_N + 31) / 32;
+    static constexpr uint32_t WHOLE_WORD = S::BLOCK_N < 32 ? (1u << S::BLOCK_N % 32) - 1 : ~0u;
     uint32_t visible[WORDS];
 
     __device__ Mask(llmc_span row_sees, int first_column) {
 #pragma unroll
         for (int w = 0; w < WORDS; w++) {
-            visible[w] = llmc_span_bits(row_sees, first_column + w * 32);
+            visible[w] = llmc_span_bits(row_sees, first_column + w * 32) & WHOLE_WORD;
         }
     }
 
@@ -179,7 +180,7 @@ struct Mask {
         uint32_t all = ~0u;
 #pragma unroll
         for (int w = 0; w < WORDS; w++) all &= visible[w];
-        if (__all_sync(ALL_LANES, all == ~0u)) return;
+        if (__all_sync(ALL_LANES, all == WHOLE_WORD)) return;
         uint32_t bits[Scores<S>::ROWS];
         scores.each([&](float &score, int r, int c) {
             if (c % 8 == 0) {

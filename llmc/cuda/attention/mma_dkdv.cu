@@ -1,5 +1,6 @@
-// dv = p^T * dout and dk = scale * ds^T * q on tensor cores. A block owns its keys and streams the
-// queries of every head in their group, so the sums have one order.
+// dv = p^T * dout and dk = scale * ds^T * q by mma.sync. As in FlashAttention-2 (Dao, 2023), a
+// block owns its keys. It streams the queries of every head in their GQA group, so the sums have
+// one order.
 //
 // Sums of both dk and dv for 32 keys would not fit one warp's registers, so two warps share them:
 //     the first:   p^T from k * q^T, which it hands over;   dv += p^T * dout
@@ -11,22 +12,22 @@
 namespace llmc::mma {
 namespace {
 
-// Shared memory: the key tile, the value tile, p^T, then stages of q, dout, log_sum_exp and delta.
+// A key and a value tile are resident, p^T is scratch, and a stage is q, dout, log_sum_exp and
+// delta.
 template <typename Base>
 struct KeyShape : Base {
     static constexpr int PAIRS = Base::WARPS / 2;
-    static constexpr int ROWS = PAIRS * Base::WARP_ROWS;
-    static constexpr int HANDOVER_OFFSET = 2 * ROWS * Base::PITCH;
-    static constexpr int RING_OFFSET = HANDOVER_OFFSET + ROWS * Base::COLUMNS * 2;
+    static constexpr int BLOCK_M = PAIRS * Base::WARP_ROWS;
     static constexpr int STATISTICS_OFFSET = 2 * Base::STEP_TILE_BYTES; // in a stage
-    static constexpr int STAGE_BYTES = STATISTICS_OFFSET + 2 * Base::COLUMNS * sizeof(float);
-    static constexpr int SHARED_BYTES = RING_OFFSET + Base::STAGES * STAGE_BYTES;
+    static constexpr int STAGE_BYTES = STATISTICS_OFFSET + 2 * Base::BLOCK_N * sizeof(float);
+    using Memory = typename Base::template Layout<STAGE_BYTES, BLOCK_M * Base::BLOCK_N * 2,
+                                                  2 * BLOCK_M * Base::PITCH>;
     static constexpr int COPYING_THREADS = PAIRS * WARP;
-    static_assert(Base::COLUMNS <= COPYING_THREADS);
+    static_assert(Base::BLOCK_N <= COPYING_THREADS);
 };
 
-template <typename T, int HEAD_SIZE>
-using DkdvShape = KeyShape<Shape<T, HEAD_SIZE, dkdv_tiling>>;
+template <typename T, typename Tiles>
+using DkdvShape = KeyShape<Shape<T, Tiles>>;
 
 // Steps go through the group's heads, then back to earlier queries. Every block starts at the end
 // of the sequence, so those that run together read the same queries at about the same time.
@@ -37,7 +38,7 @@ struct Cursor {
     __device__ void advance(int group) {
         if (++head < group) return;
         head = 0;
-        first_query -= S::COLUMNS;
+        first_query -= S::BLOCK_N;
     }
 };
 
@@ -58,12 +59,12 @@ struct QueryCopier {
         copy_head(stage, q, attention.q.head_stride);
         copy_head(stage + S::STEP_TILE_BYTES, dout, attention.dout.head_stride);
         int column = threadIdx.x % S::COPYING_THREADS, query = next.first_query + column;
-        if (column < S::COLUMNS) {
+        if (column < S::BLOCK_N) {
             int64_t index = statistics + next.head * attention.query_length + query;
             uint32_t to = stage + S::STATISTICS_OFFSET + column * 4;
             bool present = query < int(attention.query_length);
             copy_async<4>(to, attention.log_sum_exp + index, present);
-            copy_async<4>(to + S::COLUMNS * 4, deltas + index, present);
+            copy_async<4>(to + S::BLOCK_N * 4, deltas + index, present);
         }
         next.advance(group);
     }
@@ -71,7 +72,7 @@ struct QueryCopier {
     __device__ void copy_head(uint32_t tile, Share share, int64_t head_stride) const {
         share.own = share.own.from(next.first_query);
         share.own.data += next.head * head_stride;
-        share.template copy_to<S::COLUMNS>(tile);
+        share.template copy_to<S::BLOCK_N>(tile);
     }
 };
 
@@ -91,12 +92,12 @@ __device__ inline uint4 &handover_slot(uint32_t handover, int block) {
 }
 
 template <typename S>
-__device__ inline Weights<S> probabilities(Scores<S> &scores, float scale2, uint32_t log_sums,
+__device__ inline Weights<S> probabilities(Scores<S> &scores, float scale_log2, uint32_t log_sums,
                                            const Mask<S> &mask, uint32_t handover) {
     with_column_statistics<S>(scores, log_sums, [&](float &score, float log_sum) {
-        score = fmaf(score, scale2, -(log_sum * LOG2_E));
+        score = fmaf(score, scale_log2, -(log_sum * LOG2_E));
     });
-    mask.apply(scores); // only now: a query that sees no key has just made infinities
+    mask.apply(scores); // after the subtraction, where a query with no keys gives inf or NaN
     scores.each([](float &score, int, int) { score = fast_exp2(score); });
     Weights<S> p = round_to_weights<S>(scores);
     p.each([&](uint4 block, int index, int, int) { handover_slot(handover, index) = block; });
@@ -126,17 +127,18 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
     attention_dkdv_kernel(const __grid_constant__ llmc_attention attention, llmc_tile_order order,
                           const float *deltas, int group) {
     using HeadRows = Rows<typename S::T>;
-    llmc_tile_turn turn = llmc_tile_at(order, blockIdx.x);
-    uint32_t batch = turn.head / uint32_t(attention.kv_heads);
-    uint32_t kv_head = turn.head % uint32_t(attention.kv_heads), first_head = kv_head * group;
+    llmc_tile_id id = llmc_tile_at(order, blockIdx.x);
+    uint32_t batch = id.head / uint32_t(attention.kv_heads);
+    uint32_t kv_head = id.head % uint32_t(attention.kv_heads), first_head = kv_head * group;
     llmc_sequence sequence = llmc_sequence_of(&attention, batch);
-    int first_key = turn.rank * S::ROWS;
+    int first_key = id.rank * S::BLOCK_M;
     auto key_rows = [&](const llmc_heads &heads) {
         return HeadRows(heads, batch, kv_head, sequence.keys).from(first_key);
     };
-    uint32_t shared = dynamic_shared_address();
-    copy_resident_rows<S>(shared, key_rows(attention.k));
-    copy_resident_rows<S>(shared + S::ROWS * S::PITCH, key_rows(attention.v));
+    uint32_t shared = dynamic_shared_address(), resident = shared + S::Memory::RESIDENT_AT;
+    int head_size = int(attention.head_size);
+    copy_resident_rows<S>(resident, key_rows(attention.k), head_size);
+    copy_resident_rows<S>(resident + S::BLOCK_M * S::PITCH, key_rows(attention.v), head_size);
 
     // Which queries see this lane's key, and which the block must visit.
     int warp = warp_index();
@@ -146,22 +148,23 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
     llmc_span seen_by = {0, 0};
     if (!llmc_key_is_hidden(&sequence, key)) seen_by = llmc_queries_seeing(&sequence, key, 1);
     llmc_blocks queries =
-        llmc_blocks_over(llmc_queries_seeing(&sequence, first_key, S::ROWS), S::COLUMNS);
+        llmc_blocks_over(llmc_queries_seeing(&sequence, first_key, S::BLOCK_M), S::BLOCK_N);
     if (!__syncthreads_or(seen_by.begin < seen_by.end)) queries.count = 0;
     queries = {uniform(queries.first), uniform(queries.count)};
 
-    Cursor<S> cursor = {queries.first + (queries.count - 1) * S::COLUMNS, 0};
+    Cursor<S> cursor = {queries.first + (queries.count - 1) * S::BLOCK_N, 0};
     auto query_share = [&](const llmc_heads &heads) {
-        return typename QueryCopier<S>::Share(HeadRows(heads, batch, first_head, sequence.queries));
+        return typename QueryCopier<S>::Share(HeadRows(heads, batch, first_head, sequence.queries),
+                                              head_size);
     };
     auto pipeline = start_pipeline<S>(
-        shared + S::RING_OFFSET, queries.count * group,
+        shared, queries.count * group,
         QueryCopier<S>{attention, deltas, query_share(attention.q), query_share(attention.dout),
                        statistics_offset(attention, batch, first_head), group, !makes_dv, cursor});
     pipeline.await_resident_rows();
 
-    uint32_t warp_tile = shared + warp * S::WARP_ROWS * S::PITCH; // of k, or of v
-    uint32_t handover = shared + S::HANDOVER_OFFSET + warp_row * S::COLUMNS * 2;
+    uint32_t warp_tile = resident + warp * S::WARP_ROWS * S::PITCH; // of k, or of v
+    uint32_t handover = shared + S::Memory::SCRATCH_AT + warp_row * S::BLOCK_N * 2;
     ResidentRows<S> own(warp_tile);
     HeadSums<S> sums;
     pipeline.run([&](int, uint32_t stage, auto refill) {
@@ -171,25 +174,27 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
             Mask<S> mask(seen_by, cursor.first_query);
             cursor.advance(group);
             Scores<S> scores = own.dot(q);
-            float scale2 = attention.scale * LOG2_E;
-            add_product<S>(sums, probabilities<S>(scores, scale2, log_sums, mask, handover), dout);
+            float scale_log2 = attention.scale * LOG2_E;
+            add_product<S>(sums, probabilities<S>(scores, scale_log2, log_sums, mask, handover),
+                           dout);
         } else {
             Scores<S> dp = own.dot(dout);
             refill();
-            add_product<S>(sums, score_gradients<S>(dp, log_sums + S::COLUMNS * 4, handover), q);
+            add_product<S>(sums, score_gradients<S>(dp, log_sums + S::BLOCK_N * 4, handover), q);
         }
     });
 
     float factor = makes_dv ? 1 : attention.scale;
     sums.each([&](float &sum, int, int) { sum *= factor; });
-    write_sums<S>(key_rows(makes_dv ? attention.dv : attention.dk).from(warp_row), sums, warp_tile);
+    write_sums<S>(key_rows(makes_dv ? attention.dv : attention.dk).from(warp_row), head_size, sums,
+                  warp_tile);
 }
 
 } // namespace
 
 llmc_status compute_dkdv(const llmc_context *context, const llmc_attention *attention,
                          llmc_error *error) {
-    return with_shape<DkdvShape>(attention, [&](auto shape) {
+    return with_shape<DkdvShape>(DkdvTilings{}, context, attention, [&](auto shape) {
         using S = decltype(shape);
         return launch_tiles<S>(context, error, "attention's dk and dv", attention_dkdv_kernel<S>,
                                attention, attention->kv_heads, attention->key_length,

@@ -1,28 +1,15 @@
-// dq = scale * ds * k on tensor cores, where ds = p * (dout * v^T - delta) and
-// delta = rowsum(dout * out). A block owns its rows of dq, so the sums have one order.
+// dq = scale * dS * k by mma.sync, where dS = P * (dout * v^T - delta), delta = rowsum(dout * out).
+//
+// A block keeps its queries' dq in registers, and recomputes P from log_sum_exp for each tile of
+// keys, as in FlashAttention-2 (Dao, 2023). No other block adds to it, so the sums have one order.
 #include "llmc/cuda/attention/mma_launch.cuh"
 #include "llmc/cuda/attention/query_tile.cuh"
 
 namespace llmc::mma {
 namespace {
 
-template <typename T, int HEAD_SIZE>
-using DqShape = QueryShape<Shape<T, HEAD_SIZE, dq_tiling>, 2>;
-
-// The four lanes that share a row take its chunks in turn.
-template <typename S, typename T>
-__device__ inline float row_dot(const T *left, const T *right) {
-    float sum = 0;
-#pragma unroll
-    for (int done = 0; done < S::CHUNKS; done += 4) {
-        int chunk = done + lane_index() % 4;
-        if (chunk >= S::CHUNKS) break;
-        auto a = load<CHUNK>(left + chunk * CHUNK), b = load<CHUNK>(right + chunk * CHUNK);
-#pragma unroll
-        for (int i = 0; i < CHUNK; i++) sum = fmaf(a[i], b[i], sum);
-    }
-    return warp_sum<4>(sum);
-}
+template <typename T, typename Tiles>
+using DqShape = QueryShape<Shape<T, Tiles>, 2>;
 
 template <typename S>
 struct RowStatistics {
@@ -38,7 +25,7 @@ struct RowStatistics {
             int row = min(Scores<S>::row(r), out.count - 1);
             float log_sum = tile.warp_statistics(attention.log_sum_exp)[row];
             log2_sum[r] = log_sum == -INFINITY ? 0 : log_sum * LOG2_E;
-            delta[r] = row_dot<S>(out[row], dout[row]);
+            delta[r] = row_dot<S::HEAD_DIM>(out[row], dout[row], tile.head_size());
         }
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
@@ -75,14 +62,14 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
     });
 
     dq.each([&](float &sum, int, int) { sum *= attention.scale; });
-    write_sums<S>(tile.warp_rows(attention.dq), dq, tile.warp_tile(0));
+    write_sums<S>(tile.warp_rows(attention.dq), tile.head_size(), dq, tile.warp_tile(0));
 }
 
 } // namespace
 
 llmc_status compute_dq(const llmc_context *context, const llmc_attention *attention,
                        llmc_error *error) {
-    return with_shape<DqShape>(attention, [&](auto shape) {
+    return with_shape<DqShape>(DqTilings{}, context, attention, [&](auto shape) {
         using S = decltype(shape);
         return launch_tiles<S>(context, error, "attention's dq", attention_dq_kernel<S>, attention,
                                attention->heads, attention->query_length,

@@ -1,4 +1,8 @@
-// out = softmax(scale * q * k^T) * v on tensor cores, with a running maximum and sum for each row.
+// out = softmax(scale * q * k^T + mask) * v by mma.sync, as in FlashAttention-2 (Dao, 2023).
+//
+// Each warp owns some of a block's queries. For each tile of keys, which cp.async brings in ahead:
+//     S = q * k^T;   P = exp(S - new row max);   out = out * rescale + P * v
+// The scores never leave registers, and out is divided by the row's sum at the end.
 #include <cfloat>
 
 #include "llmc/cuda/attention/mma_launch.cuh"
@@ -8,36 +12,37 @@
 namespace llmc::mma {
 namespace {
 
-template <typename T, int HEAD_SIZE>
-using ForwardShape = QueryShape<Shape<T, HEAD_SIZE, forward_tiling>, 1>;
+template <typename T, typename Tiles>
+using ForwardShape = QueryShape<Shape<T, Tiles>, 1>;
 
 // A row's softmax so far, in base 2.
-struct Running {
-    float maximum = -FLT_MAX; // finite, so that a row with no key yet makes no NaN
+struct OnlineSoftmax {
+    float row_max = -FLT_MAX; // finite, so that a row with no key yet makes no NaN
     float sum = 0;            // of this lane's columns
 };
 
-// Turns scores into exp2(score * scale2 - maximum), and moves `out` to the new maximum.
+// Turns scores into exp2(score * scale_log2 - row_max), and moves `out` to the new row_max.
 template <typename S>
-__device__ inline void exponentiate(Scores<S> &scores, float scale2, Running *running,
+__device__ inline void exponentiate(Scores<S> &scores, float scale_log2, OnlineSoftmax *softmax,
                                     HeadSums<S> &out) {
-    float largest[Scores<S>::ROWS] = {}, shrink[Scores<S>::ROWS];
-    scores.each(
-        [&](float score, int r, int c) { largest[r] = c == 0 ? score : fmaxf(largest[r], score); });
+    float step_max[Scores<S>::ROWS] = {}, rescale[Scores<S>::ROWS];
+    scores.each([&](float score, int r, int c) {
+        step_max[r] = c == 0 ? score : fmaxf(step_max[r], score);
+    });
     bool moved = false;
 #pragma unroll
     for (int r = 0; r < Scores<S>::ROWS; r++) {
-        float maximum = fmaxf(running[r].maximum, warp_max<4>(largest[r]) * scale2);
-        shrink[r] = fast_exp2(running[r].maximum - maximum);
-        moved |= maximum > running[r].maximum;
-        running[r] = {maximum, running[r].sum * shrink[r]};
+        float new_max = fmaxf(softmax[r].row_max, warp_max<4>(step_max[r]) * scale_log2);
+        rescale[r] = fast_exp2(softmax[r].row_max - new_max);
+        moved |= new_max > softmax[r].row_max;
+        softmax[r] = {new_max, softmax[r].sum * rescale[r]};
     }
     scores.each([&](float &score, int r, int) {
-        score = fast_exp2(fmaf(score, scale2, -running[r].maximum));
-        running[r].sum += score;
+        score = fast_exp2(fmaf(score, scale_log2, -softmax[r].row_max));
+        softmax[r].sum += score;
     });
-    // Maxima soon settle. This branch, placed last, also keeps head size 128 from spilling.
-    if (__any_sync(ALL_LANES, moved)) out.each([&](float &sum, int r, int) { sum *= shrink[r]; });
+    // The row max soon settles. This branch, placed last, also keeps head size 128 from spilling.
+    if (__any_sync(ALL_LANES, moved)) out.each([&](float &sum, int r, int) { sum *= rescale[r]; });
 }
 
 template <typename S>
@@ -51,11 +56,11 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
 
     ResidentRows<S> q(tile.warp_tile(0));
     HeadSums<S> out;
-    Running running[HeadSums<S>::ROWS];
+    OnlineSoftmax softmax[HeadSums<S>::ROWS];
     tile.each_visible_step(pipeline, [&](uint32_t k, uint32_t v, const Mask<S> &mask) {
         Scores<S> scores = q.dot(k);
         mask.apply(scores);
-        exponentiate<S>(scores, attention.scale * LOG2_E, running, out);
+        exponentiate<S>(scores, attention.scale * LOG2_E, softmax, out);
         add_product<S>(out, round_to_weights<S>(scores), v);
     });
 
@@ -63,15 +68,15 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_PROCESSOR)
     float inverse[HeadSums<S>::ROWS];
 #pragma unroll
     for (int r = 0; r < HeadSums<S>::ROWS; r++) {
-        float sum = warp_sum<4>(running[r].sum);
+        float sum = warp_sum<4>(softmax[r].sum);
         inverse[r] = sum > 0 ? __fdividef(1, sum) : 0;
         if (attention.log_sum_exp && out.column(0) == 0 && out.row(r) < rows.count) {
             tile.warp_statistics(attention.log_sum_exp)[out.row(r)] =
-                fmaf(running[r].maximum, LN_2, __logf(sum));
+                fmaf(softmax[r].row_max, LN_2, __logf(sum));
         }
     }
     out.each([&](float &sum, int r, int) { sum *= inverse[r]; });
-    write_sums<S>(rows, out, tile.warp_tile(0));
+    write_sums<S>(rows, tile.head_size(), out, tile.warp_tile(0));
 }
 
 bool has_aligned_rows(const llmc_heads &heads) {
@@ -87,8 +92,8 @@ namespace llmc {
 bool mma_attention_serves(const llmc_attention *attention, bool backward) {
     using mma::has_aligned_rows;
     const llmc_attention &a = *attention;
-    bool compiled = a.dtype != LLMC_F32 && (a.head_size == 64 || a.head_size == 80 ||
-                                            a.head_size == 96 || a.head_size == 128);
+    bool compiled =
+        a.dtype != LLMC_F32 && a.head_size % CHUNK == 0 && a.head_size <= mma::MAX_HEAD_SIZE;
     // No tile has fewer than 16 rows, so this bounds the blocks and the steps of every kernel.
     bool countable = a.key_length <= LLMC_LONGEST_SEQUENCE &&
                      a.batch * a.heads * llmc_ceil_div(a.key_length, 16) <= INT32_MAX;
@@ -101,11 +106,13 @@ bool mma_attention_serves(const llmc_attention *attention, bool backward) {
 
 llmc_status mma_attention_forward(const llmc_context *context, const llmc_attention *attention,
                                   llmc_error *error) {
-    return mma::with_shape<mma::ForwardShape>(attention, [&](auto shape) {
-        using S = decltype(shape);
-        return mma::launch_tiles<S>(context, error, "attention", mma::attention_forward_kernel<S>,
-                                    attention, attention->heads, attention->query_length);
-    });
+    return mma::with_shape<mma::ForwardShape>(
+        mma::ForwardTilings{}, context, attention, [&](auto shape) {
+            using S = decltype(shape);
+            return mma::launch_tiles<S>(context, error, "attention",
+                                        mma::attention_forward_kernel<S>, attention,
+                                        attention->heads, attention->query_length);
+        });
 }
 
 llmc_status mma_attention_backward(const llmc_context *context, const llmc_attention *attention,

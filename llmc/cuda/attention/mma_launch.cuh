@@ -13,29 +13,42 @@ llmc_status compute_dq(const llmc_context *context, const llmc_attention *attent
 llmc_status compute_dkdv(const llmc_context *context, const llmc_attention *attention,
                          llmc_error *error);
 
-// Calls body(S{}) with the instance of ShapeFor that suits the arguments.
-template <template <typename, int> class ShapeFor, typename Body>
-llmc_status with_shape(const llmc_attention *attention, Body body) {
-    auto with_type = [&](auto zero) {
-        using T = decltype(zero);
-        if (attention->head_size == 64) return body(ShapeFor<T, 64>{});
-        if (attention->head_size == 80) return body(ShapeFor<T, 80>{});
-        if (attention->head_size == 96) return body(ShapeFor<T, 96>{});
-        return body(ShapeFor<T, 128>{});
-    };
-    return attention->dtype == LLMC_BF16 ? with_type(bf16{}) : with_type(f16{});
+// A wide tiling is taken where two of its blocks fit an SM, unless half of each would have no
+// query.
+template <typename S>
+bool suits(const llmc_context *context, const llmc_attention *attention) {
+    if (attention->head_size > S::HEAD_DIM) return false;
+    if (!S::WIDE) return true;
+    int bytes = 0;
+    cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                           device_of(context).index);
+    return 2 * (S::Memory::BYTES + RESERVED_BYTES) <= bytes && attention->query_length > 64;
 }
 
-// One block for every S::ROWS of `length` rows, in each of `heads` heads of each sequence.
+// Calls body(S{}) with the ShapeFor the call's element type and the first tiling that suits it.
+template <template <typename, typename> class ShapeFor, typename Tiles, typename... Rest,
+          typename Body>
+llmc_status with_shape(TilingList<Tiles, Rest...>, const llmc_context *context,
+                       const llmc_attention *attention, Body body) {
+    if constexpr (sizeof...(Rest) > 0) {
+        if (!suits<ShapeFor<bf16, Tiles>>(context, attention))
+            return with_shape<ShapeFor>(TilingList<Rest...>{}, context, attention, body);
+    }
+    return attention->dtype == LLMC_BF16 ? body(ShapeFor<bf16, Tiles>{})
+                                         : body(ShapeFor<f16, Tiles>{});
+}
+
+// One block for every S::BLOCK_M of `length` rows, in each of `heads` heads of each sequence.
 template <typename S, typename Kernel, typename... Rest>
 llmc_status launch_tiles(const llmc_context *context, llmc_error *error, const char *name,
                          Kernel kernel, const llmc_attention *attention, int64_t heads,
                          int64_t length, Rest... rest) {
-    static_assert(S::SHARED_BYTES <= MAX_SHARED_BYTES);
+    constexpr int BLOCKS_ON_SMALL_SM = S::WIDE || S::HEAD_DIM == MAX_HEAD_SIZE ? 1 : 2;
+    static_assert(BLOCKS_ON_SMALL_SM * (S::Memory::BYTES + RESERVED_BYTES) <= SMALL_SM_BYTES);
     llmc_tile_order order =
-        llmc_order_tiles(attention->batch * heads, llmc_ceil_div(length, S::ROWS),
+        llmc_order_tiles(attention->batch * heads, llmc_ceil_div(length, S::BLOCK_M),
                          SECTION_TILES_PER_PROCESSOR * processors_of(context));
-    Grid grid = {order.heads * order.tiles, S::THREADS, S::SHARED_BYTES};
+    Grid grid = {order.heads * order.tiles, S::THREADS, S::Memory::BYTES};
     return launch(context, error, name, kernel, grid, *attention, order, rest...);
 }
 

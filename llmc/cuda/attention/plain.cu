@@ -1,6 +1,7 @@
-// Attention in fp32 arithmetic, for any type, head size and alignment.
+// Attention and its gradients in fp32 arithmetic, for any type, head size and alignment: the tiling
+// and online softmax of FlashAttention (Dao et al., 2022), without tensor cores.
 //
-// A block owns 64 rows by 64 elements of a result, and meets the other side 64 rows at a time.
+// A block owns 64 rows by 64 elements of a result, and takes the other side 64 rows at a time.
 // Heads wider than 64 take several blocks, each of which computes the whole scores.
 #include <cfloat>
 
@@ -20,8 +21,8 @@ constexpr int OWN = TILE / SIDE;
 __device__ inline int own_row(int r) { return r * SIDE + threadIdx.x / SIDE; }
 __device__ inline int own_column(int c) { return c * SIDE + threadIdx.x % SIDE; }
 
-// One thread's share of a [TILE, TILE] matrix.
-struct Share {
+// One thread's part of a [TILE, TILE] matrix.
+struct Fragment {
     float at[OWN][OWN] = {};
 
     template <typename Visit>
@@ -33,32 +34,34 @@ struct Share {
 
 // The square of `rows` from element `first` on, with zeros past their ends.
 template <typename T>
-__device__ inline Share read(const Rows<T> &rows, int64_t first, int64_t head_size) {
-    Share share;
-    share.each([&](float &value, int r, int c) {
+__device__ inline Fragment read(const Rows<T> &rows, int64_t first, int64_t head_size) {
+    Fragment fragment;
+    fragment.each([&](float &value, int r, int c) {
         int64_t element = first + own_column(c);
         if (own_row(r) < rows.count && element < head_size) value = rows[own_row(r)][element];
     });
-    return share;
+    return fragment;
 }
 
 template <typename T>
-__device__ inline void write(const Rows<T> &rows, int64_t first, int64_t head_size, Share share) {
-    share.each([&](float value, int r, int c) {
+__device__ inline void write(const Rows<T> &rows, int64_t first, int64_t head_size,
+                             Fragment fragment) {
+    fragment.each([&](float value, int r, int c) {
         int64_t element = first + own_column(c);
         if (own_row(r) < rows.count && element < head_size) rows[own_row(r)][element] = T(value);
     });
 }
 
 // sums += left * right, or left * right^T. The whole block calls it.
-__device__ inline void add_product(Share &sums, Share left, Share right, bool transpose_right) {
+__device__ inline void add_product(Fragment &sums, Fragment left, Fragment right,
+                                   bool transpose_right) {
     __shared__ float a[TILE][TILE + 1], b[TILE][TILE + 1];
     left.each([&](float value, int r, int c) { a[own_row(r)][own_column(c)] = value; });
     right.each([&](float value, int r, int c) {
         (transpose_right ? b[own_column(c)][own_row(r)] : b[own_row(r)][own_column(c)]) = value;
     });
     __syncthreads();
-    Share product; // summed apart, so that rounding errors grow slowly with the length
+    Fragment product; // summed apart, so that rounding errors grow slowly with the length
 #pragma unroll 4
     for (int k = 0; k < TILE; k++) {
         product.each([&](float &sum, int r, int c) {
@@ -71,8 +74,8 @@ __device__ inline void add_product(Share &sums, Share left, Share right, bool tr
 
 // left * right^T over the whole head
 template <typename T>
-__device__ inline Share dots(const Rows<T> &left, const Rows<T> &right, int64_t head_size) {
-    Share sums;
+__device__ inline Fragment dots(const Rows<T> &left, const Rows<T> &right, int64_t head_size) {
+    Fragment sums;
     for (int64_t first = 0; first < head_size; first += TILE) {
         add_product(sums, read(left, first, head_size), read(right, first, head_size), true);
     }
@@ -100,14 +103,14 @@ struct Place {
 
 // TILE queries of one head against TILE keys.
 template <typename T>
-struct Meeting {
+struct ScoreTile {
     const llmc_attention &a;
     llmc_sequence sequence;
     int64_t batch, head, kv_head;
     int query, key;
 
-    __device__ Meeting(const llmc_attention &attention, int64_t of_batch, int64_t of_head,
-                       int first_query, int first_key)
+    __device__ ScoreTile(const llmc_attention &attention, int64_t of_batch, int64_t of_head,
+                         int first_query, int first_key)
         : a(attention), sequence(llmc_sequence_of(&a, of_batch)), batch(of_batch), head(of_head),
           kv_head(head / (a.heads / a.kv_heads)), query(first_query), key(first_key) {}
 
@@ -148,34 +151,34 @@ struct Meeting {
 
 template <typename T>
 __device__ inline void compute_out(const llmc_attention &a, Place place) {
-    Meeting<T> m(a, place.batch, place.head, place.row, 0);
-    Share out;
-    float maximum[OWN], sum[OWN];
+    ScoreTile<T> m(a, place.batch, place.head, place.row, 0);
+    Fragment out;
+    float row_max[OWN], sum[OWN];
 #pragma unroll
-    for (int r = 0; r < OWN; r++) maximum[r] = -FLT_MAX, sum[r] = 0;
+    for (int r = 0; r < OWN; r++) row_max[r] = -FLT_MAX, sum[r] = 0;
     m.each_key_tile([&] {
-        Share p = dots(m.queries(a.q), m.keys(a.k), a.head_size);
-        float largest[OWN] = {}, shrink[OWN];
+        Fragment p = dots(m.queries(a.q), m.keys(a.k), a.head_size);
+        float new_max[OWN] = {}, rescale[OWN];
         p.each([&](float &score, int r, int c) {
             score = m.sees(own_row(r), own_column(c)) ? m.scaled(score) : -INFINITY;
-            largest[r] = fmaxf(c == 0 ? maximum[r] : largest[r], score);
+            new_max[r] = fmaxf(c == 0 ? row_max[r] : new_max[r], score);
         });
 #pragma unroll
         for (int r = 0; r < OWN; r++) {
-            largest[r] = warp_max<SIDE>(largest[r]);
-            shrink[r] = expf(maximum[r] - largest[r]);
-            maximum[r] = largest[r];
-            sum[r] *= shrink[r];
+            new_max[r] = warp_max<SIDE>(new_max[r]);
+            rescale[r] = expf(row_max[r] - new_max[r]);
+            row_max[r] = new_max[r];
+            sum[r] *= rescale[r];
         }
-        p.each([&](float &score, int r, int) { sum[r] += score = expf(score - maximum[r]); });
-        out.each([&](float &value, int r, int) { value *= shrink[r]; });
+        p.each([&](float &score, int r, int) { sum[r] += score = expf(score - row_max[r]); });
+        out.each([&](float &value, int r, int) { value *= rescale[r]; });
         add_product(out, p, read(m.keys(a.v), place.element, a.head_size), false);
     });
 #pragma unroll
     for (int r = 0; r < OWN; r++) {
         sum[r] = warp_sum<SIDE>(sum[r]);
         if (a.log_sum_exp && place.element + own_column(0) == 0 && m.has_query(own_row(r))) {
-            a.log_sum_exp[m.statistic(own_row(r))] = maximum[r] + logf(sum[r]);
+            a.log_sum_exp[m.statistic(own_row(r))] = row_max[r] + logf(sum[r]);
         }
     }
     out.each([&](float &value, int r, int) { value = sum[r] == 0 ? 0 : value / sum[r]; });
@@ -184,10 +187,10 @@ __device__ inline void compute_out(const llmc_attention &a, Place place) {
 
 template <typename T>
 __device__ inline void compute_dq(const llmc_attention &a, Place place, float *deltas) {
-    Meeting<T> m(a, place.batch, place.head, place.row, 0);
+    ScoreTile<T> m(a, place.batch, place.head, place.row, 0);
     // The diagonal of dout * out^T, summed just as dout * v^T is: where one key has all the weight,
     // the two cancel exactly.
-    Share squares = dots(m.queries(a.dout), m.queries(a.out), a.head_size);
+    Fragment squares = dots(m.queries(a.dout), m.queries(a.out), a.head_size);
     float delta[OWN];
 #pragma unroll
     for (int r = 0; r < OWN; r++) {
@@ -197,10 +200,10 @@ __device__ inline void compute_dq(const llmc_attention &a, Place place, float *d
             deltas[m.statistic(own_row(r))] = delta[r];
         }
     }
-    Share dq;
+    Fragment dq;
     m.each_key_tile([&] {
-        Share p = dots(m.queries(a.q), m.keys(a.k), a.head_size);
-        Share ds = dots(m.queries(a.dout), m.keys(a.v), a.head_size);
+        Fragment p = dots(m.queries(a.q), m.keys(a.k), a.head_size);
+        Fragment ds = dots(m.queries(a.dout), m.keys(a.v), a.head_size);
         ds.each([&](float &gradient, int r, int c) {
             m.differentiate(own_row(r), own_column(c), delta[r], p.at[r][c], gradient);
         });
@@ -213,13 +216,13 @@ __device__ inline void compute_dq(const llmc_attention &a, Place place, float *d
 template <typename T>
 __device__ inline void compute_dkdv(const llmc_attention &a, Place place, const float *deltas) {
     int64_t group = a.heads / a.kv_heads;
-    Meeting<T> m(a, place.batch, place.head * group, 0, place.row);
+    ScoreTile<T> m(a, place.batch, place.head * group, 0, place.row);
     llmc_span seen_by = llmc_queries_seeing(&m.sequence, m.key, TILE);
-    Share dk, dv;
+    Fragment dk, dv;
     for (; m.head < (place.head + 1) * group; m.head++) {
         for (m.query = seen_by.begin; m.query < seen_by.end; m.query += TILE) {
-            Share p = dots(m.keys(a.k), m.queries(a.q), a.head_size);
-            Share ds = dots(m.keys(a.v), m.queries(a.dout), a.head_size);
+            Fragment p = dots(m.keys(a.k), m.queries(a.q), a.head_size);
+            Fragment ds = dots(m.keys(a.v), m.queries(a.dout), a.head_size);
             ds.each([&](float &gradient, int r, int c) {
                 float delta = m.has_query(own_column(c)) ? deltas[m.statistic(own_column(c))] : 0;
                 m.differentiate(own_column(c), own_row(r), delta, p.at[r][c], gradient);

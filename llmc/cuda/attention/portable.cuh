@@ -7,7 +7,7 @@
 
 namespace llmc {
 
-// On tensor cores: bf16 and fp16, head sizes 64, 80, 96 and 128, rows aligned to 16 bytes.
+// On tensor cores: bf16 and fp16, head sizes up to 256, rows in whole aligned chunks of 16 bytes.
 bool mma_attention_serves(const llmc_attention *attention, bool backward);
 llmc_status mma_attention_forward(const llmc_context *context, const llmc_attention *attention,
                                   llmc_error *error);

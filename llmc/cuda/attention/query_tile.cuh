@@ -5,14 +5,14 @@
 
 namespace llmc::mma {
 
-// Shared memory: RESIDENT_TILES tiles [ROWS, HEAD_SIZE], then stages of a key and a value tile.
+// There are RESIDENT_TILES tiles [BLOCK_M, HEAD_DIM], and a stage is a key and a value tile.
 template <typename Base, int RESIDENT_TILES>
 struct QueryShape : Base {
-    static constexpr int ROWS = Base::WARPS * Base::WARP_ROWS;
-    static constexpr int RESIDENT_TILE_BYTES = ROWS * Base::PITCH;
-    static constexpr int RING_OFFSET = RESIDENT_TILES * RESIDENT_TILE_BYTES;
+    static constexpr int BLOCK_M = Base::WARPS * Base::WARP_ROWS;
+    static constexpr int RESIDENT_TILE_BYTES = BLOCK_M * Base::PITCH;
     static constexpr int STAGE_BYTES = 2 * Base::STEP_TILE_BYTES;
-    static constexpr int SHARED_BYTES = RING_OFFSET + Base::STAGES * STAGE_BYTES;
+    using Memory =
+        typename Base::template Layout<STAGE_BYTES, 0, RESIDENT_TILES * RESIDENT_TILE_BYTES>;
 };
 
 template <typename S>
@@ -22,17 +22,19 @@ class QueryTile {
 
     __device__ QueryTile(const llmc_attention &attention, llmc_tile_order order)
         : attention_(attention), warp_(warp_index()) {
-        llmc_tile_turn turn = llmc_tile_at(order, blockIdx.x);
-        batch_ = turn.head / uint32_t(attention.heads);
-        head_ = turn.head % uint32_t(attention.heads);
-        first_ = (order.tiles - 1 - turn.rank) * S::ROWS;
+        llmc_tile_id id = llmc_tile_at(order, blockIdx.x);
+        batch_ = id.head / uint32_t(attention.heads);
+        head_ = id.head % uint32_t(attention.heads);
+        first_ = (order.tiles - 1 - id.rank) * S::BLOCK_M;
         sequence_ = llmc_sequence_of(&attention, batch_);
-        keys_ = llmc_blocks_over(llmc_keys_seen(&sequence_, first_, S::ROWS), S::COLUMNS);
+        keys_ = llmc_blocks_over(llmc_keys_seen(&sequence_, first_, S::BLOCK_M), S::BLOCK_N);
     }
+
+    __device__ int head_size() const { return int(attention_.head_size); }
 
     // Starts to copy the block's rows of `heads` into resident tile `index`.
     __device__ void copy_resident(int index, const llmc_heads &heads) const {
-        copy_resident_rows<S>(resident_tile(index), head_rows(heads).from(first_));
+        copy_resident_rows<S>(resident_tile(index), head_rows(heads).from(first_), head_size());
     }
 
     __device__ uint32_t warp_tile(int index) const {
@@ -49,15 +51,17 @@ class QueryTile {
 
     __device__ auto start_keys() const {
         uint32_t kv_head = head_ / (uint32_t(attention_.heads) / uint32_t(attention_.kv_heads));
-        Source<S> k(Rows<T>(attention_.k, batch_, kv_head, sequence_.keys).from(keys_.first));
-        Source<S> v(Rows<T>(attention_.v, batch_, kv_head, sequence_.keys).from(keys_.first));
+        Source<S> k(Rows<T>(attention_.k, batch_, kv_head, sequence_.keys).from(keys_.first),
+                    head_size());
+        Source<S> v(Rows<T>(attention_.v, batch_, kv_head, sequence_.keys).from(keys_.first),
+                    head_size());
         auto copy_next = [k, v](uint32_t stage) mutable {
-            k.template copy_to<S::COLUMNS>(stage);
-            v.template copy_to<S::COLUMNS>(stage + S::STEP_TILE_BYTES);
-            k.own = k.own.from(S::COLUMNS);
-            v.own = v.own.from(S::COLUMNS);
+            k.template copy_to<S::BLOCK_N>(stage);
+            v.template copy_to<S::BLOCK_N>(stage + S::STEP_TILE_BYTES);
+            k.own = k.own.from(S::BLOCK_N);
+            v.own = v.own.from(S::BLOCK_N);
         };
-        return start_pipeline<S>(dynamic_shared_address() + S::RING_OFFSET, keys_.count, copy_next);
+        return start_pipeline<S>(dynamic_shared_address(), keys_.count, copy_next);
     }
 
     // Calls use(key tile, value tile, mask) for the steps in which this warp sees a key.
@@ -67,7 +71,7 @@ class QueryTile {
             llmc_keys_seen(&sequence_, warp_first() + lane_index() % S::WARP_ROWS, 1);
         pipeline.run([&](int step, uint32_t stage, auto refill) {
             refill();
-            int first_key = keys_.first + step * S::COLUMNS;
+            int first_key = keys_.first + step * S::BLOCK_N;
             Mask<S> mask(row_sees, first_key);
             if (attention_.key_mask) hide_masked_keys(mask, first_key);
             if (!mask.hides_all()) use(stage, stage + S::STEP_TILE_BYTES, mask);
@@ -76,7 +80,7 @@ class QueryTile {
 
   private:
     __device__ static uint32_t resident_tile(int index) {
-        return dynamic_shared_address() + index * S::RESIDENT_TILE_BYTES;
+        return dynamic_shared_address() + S::Memory::RESIDENT_AT + index * S::RESIDENT_TILE_BYTES;
     }
 
     __device__ int warp_first() const { return first_ + warp_ * S::WARP_ROWS; }

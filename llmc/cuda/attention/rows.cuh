@@ -1,7 +1,7 @@
 // One head of one sequence, in global memory.
 #pragma once
 
-#include "llmc/cuda/runtime.cuh"
+#include "llmc/cuda/vector.cuh"
 
 namespace llmc {
 
@@ -27,6 +27,25 @@ struct Rows {
         return rest;
     }
 };
+
+constexpr int CHUNK = 8; // 16-bit elements in 16 bytes
+
+// The dot product of two rows, whose chunks four neighbouring lanes take in turn.
+template <int MAX_SIZE, typename T>
+__device__ inline float row_dot(const T *left, const T *right, int head_size) {
+    float sum = 0;
+#pragma unroll
+    for (int done = 0; done < MAX_SIZE; done += 4 * CHUNK) {
+        // Past the end, a lane reads the last chunk again, so that no branch separates the loads.
+        int first = done + lane_index() % 4 * CHUNK, read = min(first, head_size - CHUNK);
+        auto a = load<CHUNK>(left + read), b = load<CHUNK>(right + read);
+        float with_chunk = sum;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) with_chunk = fmaf(a[i], b[i], with_chunk);
+        if (first < head_size) sum = with_chunk;
+    }
+    return warp_sum<4>(sum);
+}
 
 // Where a head starts in log_sum_exp and delta.
 __device__ inline int64_t statistics_offset(const llmc_attention &attention, int64_t batch,

@@ -7,31 +7,38 @@
 
 namespace llmc::mma {
 
-constexpr int CHUNK = 8; // elements in 16 bytes
-
-// A Tiling as constants, for one element type and head size.
-template <typename Element, int HEAD_SIZE_, Tiling (*TILING)(int)>
-struct Shape {
+// What follows from a tiling and an element type.
+template <typename Element, typename Tiles>
+struct Shape : Tiles {
     using T = Element;
-    static constexpr int HEAD_SIZE = HEAD_SIZE_;
-    static constexpr int WARPS = TILING(HEAD_SIZE).warps;
-    static constexpr int THREADS = WARPS * WARP;
-    static constexpr int WARP_ROWS = TILING(HEAD_SIZE).warp_rows;
-    static constexpr int COLUMNS = TILING(HEAD_SIZE).columns;
-    static constexpr int STAGES = TILING(HEAD_SIZE).stages;
-    static constexpr int HELD = TILING(HEAD_SIZE).held;
-    static constexpr int BLOCKS_PER_PROCESSOR = TILING(HEAD_SIZE).blocks_per_processor;
+    using Tiles::BLOCK_N, Tiles::HEAD_DIM, Tiles::IN_REGISTERS, Tiles::STAGES, Tiles::WARP_ROWS;
+    static constexpr int THREADS = Tiles::WARPS * WARP;
+    static constexpr int BLOCKS_PER_PROCESSOR = 8 / Tiles::WARPS; // caps the registers
 
     // The same chunk of eight rows must fall in eight different sets of banks. Rows of whole
     // 128-byte lines have their chunks permuted; others are padded to an odd number of chunks.
-    static constexpr int CHUNKS = HEAD_SIZE / CHUNK;
+    static constexpr int CHUNKS = HEAD_DIM / CHUNK;
     static constexpr bool SWIZZLED = CHUNKS % 8 == 0;
     static constexpr int PITCH = (SWIZZLED ? CHUNKS : CHUNKS + 1) * 16;
-    static constexpr int LANES_PER_ROW = CHUNKS <= 8 ? 8 : 16; // in copies
-    static constexpr int STEP_TILE_BYTES = COLUMNS * PITCH;
+    static constexpr int LANES_PER_ROW = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32; // in copies
+    static constexpr int STEP_TILE_BYTES = BLOCK_N * PITCH;
 
-    static_assert(HEAD_SIZE % 16 == 0 && HEAD_SIZE <= 128 && HELD % 16 == 0 && HELD <= HEAD_SIZE);
-    static_assert((WARP_ROWS == 16 || WARP_ROWS == 32) && COLUMNS % 32 == 0 && STAGES >= 2);
+    // Shared memory holds the stages, then any scratch, then the resident rows. Rows that move
+    // wholly to registers are not read once the steps begin, so they start on the last stage
+    // instead, which the first step fills.
+    static constexpr bool OVERLAID = IN_REGISTERS == HEAD_DIM;
+    template <int STAGE_BYTES, int SCRATCH_BYTES, int RESIDENT_BYTES>
+    struct Layout {
+        static constexpr int SCRATCH_AT = STAGES * STAGE_BYTES, END = SCRATCH_AT + SCRATCH_BYTES;
+        static constexpr int RESIDENT_AT = OVERLAID ? SCRATCH_AT - STAGE_BYTES : END;
+        static constexpr int BYTES =
+            RESIDENT_AT + RESIDENT_BYTES > END ? RESIDENT_AT + RESIDENT_BYTES : END;
+    };
+
+    static_assert(HEAD_DIM % 16 == 0 && HEAD_DIM <= MAX_HEAD_SIZE && IN_REGISTERS % 16 == 0 &&
+                  IN_REGISTERS <= HEAD_DIM);
+    static_assert((WARP_ROWS == 16 || WARP_ROWS == 32) && (BLOCK_N == 16 || BLOCK_N % 32 == 0) &&
+                  STAGES >= 2);
 };
 
 // The offset in a tile of chunk lane_chunk + common_chunk, where the two have no bit in common.
@@ -55,8 +62,9 @@ struct Source {
     __device__ static int row() { return threadIdx.x % THREADS / S::LANES_PER_ROW; }
     __device__ static int chunk() { return threadIdx.x % S::LANES_PER_ROW; }
 
-    __device__ explicit Source(const Rows<typename S::T> &rows) : own(rows.from(row())) {
+    __device__ Source(const Rows<typename S::T> &rows, int head_size) : own(rows.from(row())) {
         own.data += chunk() * CHUNK;
+        if (chunk() * CHUNK >= head_size) own.count = 0; // padding
     }
 
     // Starts to copy ROWS rows, with zeros for those past the end.
@@ -75,18 +83,20 @@ struct Source {
 };
 
 template <typename S>
-__device__ inline void copy_resident_rows(uint32_t tile, const Rows<typename S::T> &rows) {
-    Source<S>(rows).template copy_to<S::ROWS>(tile);
+__device__ inline void copy_resident_rows(uint32_t tile, const Rows<typename S::T> &rows,
+                                          int head_size) {
+    Source<S>(rows, head_size).template copy_to<S::BLOCK_M>(tile);
 }
 
 // One warp writes its rows of a tile out.
 template <typename S>
-__device__ inline void write_warp_tile(const Rows<typename S::T> &rows, uint32_t tile) {
+__device__ inline void write_warp_tile(const Rows<typename S::T> &rows, int head_size,
+                                       uint32_t tile) {
     int chunk = lane_index() % S::LANES_PER_ROW;
 #pragma unroll
     for (int done = 0; done < S::WARP_ROWS; done += WARP / S::LANES_PER_ROW) {
         int row = done + lane_index() / S::LANES_PER_ROW;
-        if (chunk < S::CHUNKS && row < rows.count) {
+        if (chunk * CHUNK < head_size && row < rows.count) {
             *reinterpret_cast<uint4 *>(rows[row] + chunk * CHUNK) =
                 shared_at<uint4>(tile + chunk_offset<S>(row, chunk));
         }
@@ -123,6 +133,7 @@ class Pipeline {
             spent = current;
             current = current == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : current + S::STAGE_BYTES;
         }
+        if (S::OVERLAID) __syncthreads(); // results leave through the resident rows' place
     }
 
   private:

@@ -1,4 +1,4 @@
-// Causal attention on Hopper: bf16 and fp16, head sizes 64 and 128.
+// Causal attention on Hopper: bf16 and fp16, and head sizes that are multiples of 8, up to 256.
 #pragma once
 
 #include "llmc/cuda/runtime.cuh"
@@ -11,13 +11,14 @@ llmc_status attention_forward(const llmc_context *context, const llmc_attention 
 llmc_status attention_backward(const llmc_context *context, const llmc_attention *attention,
                                llmc_error *error);
 
-// The three kernels, once the workspace is prepared. The last needs what the one before leaves
-// there.
+// The kernels, once the workspace is prepared. The backward pass is dq and then dkdv, or fused.
 llmc_status attention_out(const llmc_context *context, const llmc_attention *attention,
                           llmc_error *error);
 llmc_status attention_dq(const llmc_context *context, const llmc_attention *attention,
                          llmc_error *error);
 llmc_status attention_dkdv(const llmc_context *context, const llmc_attention *attention,
                            llmc_error *error);
+llmc_status attention_fused(const llmc_context *context, const llmc_attention *attention,
+                            llmc_error *error);
 
 } // namespace llmc::sm90

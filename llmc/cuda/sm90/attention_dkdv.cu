@@ -1,148 +1,171 @@
-// dv = P^T * dout and dk = scale * dS^T * q. A tile of keys stays put while the queries of every
-// head in its group stream past, so the sums need no atomics. Scores are transposed here: a row is
-// a key, and a column a query.
+// dv = P^T * dout and dk = scale * dS^T * q, where dS = P * (dout * v^T - delta).
+//
+// As in FlashAttention-2 (Dao, 2023), a tile of keys keeps its dk and dv in registers and
+// recomputes P for each block of queries. It visits every head of its GQA group, so the sums need
+// no atomics.
 #include "llmc/cuda/sm90/attention_kernel.cuh"
-#include "llmc/cuda/sm90/attention_mask.cuh"
+#include "llmc/cuda/sm90/attention_keys.cuh"
 
 namespace llmc::sm90 {
 namespace {
 
-enum { K, V };
-enum { QUERIES, DOUTS };
-
-template <typename Tiles>
-struct KeyPipeline : Pipeline<Tiles, 2, true> {
-    using Base = Pipeline<Tiles, 2, true>;
-    using Base::BLOCK, Base::in;
-    static_assert(BLOCK == GROUP_ROWS);
-
-    __device__ int heads_in_group() const { return int(in.op.heads) / int(in.op.kv_heads); }
-
-    __device__ Work describe(llmc_tile_turn turn) const {
-        int batch = turn.head / int(in.op.kv_heads), kv_head = turn.head % int(in.op.kv_heads);
-        int first_key = turn.rank * Tiles::ROWS;
-        llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
-        llmc_span queries = llmc_queries_seeing(&sequence, first_key, Tiles::ROWS);
-        bool hidden = true;
-        for (int key = first_key; key < min(sequence.keys, first_key + Tiles::ROWS);
-             key += GROUP_ROWS) {
-            hidden &= in.template hides_all<GROUP_ROWS>(batch, key);
-        }
-        return {batch, kv_head, first_key, queries.begin / BLOCK * BLOCK, hidden ? 0 : queries.end};
-    }
-
-    template <typename Hook>
-    __device__ void stream(const Work &work, Hook after_each_block) {
-        for (int head = work.head * heads_in_group(), stop = head + heads_in_group(); head < stop;
-             head++) {
-            for (int query = work.begin; query < work.end; query += BLOCK) {
-                this->send_block(QUERIES, work.batch, head, query,
-                                 in.row_terms(work.batch, head, query));
-                this->send_block(DOUTS, work.batch, head, query);
-                after_each_block();
-            }
-        }
-    }
-
-    __device__ int first_query_seeing(int key) const {
-        return key - int(in.op.key_length - in.op.query_length);
-    }
-
-    __device__ llmc_span queries_seeing(const Work &work, int half) const {
-        int key = this->own_row(work, half);
-        if (key >= int(in.op.key_length)) return {0, 0};
-        bool masked = in.op.key_mask || in.op.document_starts;
-        return {first_query_seeing(key),
-                masked ? in.space.query_ends[work.batch * in.op.key_length + key]
-                       : int(in.op.query_length)};
-    }
+struct Tiling64 : KeyTiling {
+    static constexpr int HEAD_DIM = 64, STAGES = 6, SLOTS = 2;
+    static constexpr bool IN_REGISTERS = true;
+};
+struct Tiling128 : KeyTiling {
+    static constexpr int HEAD_DIM = 128, STAGES = 4;
+};
+struct Tiling256 : KeyTiling {
+    static constexpr int HEAD_DIM = 256, BLOCK_M = 64;
 };
 
-template <typename Tiles>
-struct KeyGradients : KeyPipeline<Tiles> {
-    using Base = KeyPipeline<Tiles>;
-    using Base::BLOCK, Base::HEAD, Base::in;
-    using Resident = typename Base::Resident;
-
-    __device__ void add_block(int query, const llmc_span (&spans)[2], Resident &k, Resident &v,
-                              float (&dk)[HEAD / 2], float (&dv)[HEAD / 2]) {
-        float p[BLOCK / 2], dp[BLOCK / 2];
-        this->issue_scores(p, k, QUERIES);
-        this->issue_scores(dp, v, DOUTS);
-        const float2 *log_sums =
-            reinterpret_cast<const float2 *>(this->memory + this->terms_offset()) +
-            lane_index() % 4;
-        const float2 *deltas = log_sums + BLOCK / 2;
-
-        wgmma_wait<1>();
-        fence_operand(p);
-        mask_scores(p, spans, query);
-#pragma unroll
-        for (int i = 0; i < BLOCK / 2; i++) {
-            float2 log_sum = log_sums[i / 4 * 4];
-            p[i] = fast_exp2(fmaf(p[i], in.scale_log2, i % 2 ? -log_sum.y : -log_sum.x));
-        }
-        Fragment weights[BLOCK / 16], ds[BLOCK / 16];
-        this->pack(weights, p);
-        this->issue_sums(dv, weights, DOUTS);
-
-        wgmma_wait<1>();
-        fence_operand(dp);
-#pragma unroll
-        for (int i = 0; i < BLOCK / 2; i++) {
-            float2 delta = deltas[i / 4 * 4];
-            p[i] *= dp[i] - (i % 2 ? delta.y : delta.x);
-        }
-        this->pack(ds, p);
-        this->issue_sums(dk, ds, QUERIES);
-        k.renew(in.zero);
-        v.renew(in.zero);
-        this->hold_order(QUERIES);
-        wgmma_wait<0>();
-        fence_operand(dk);
-        fence_operand(dv);
-        fence_operand(weights);
-        this->release_block(QUERIES);
-        this->release_block(DOUTS);
-    }
+// Each warpgroup has 64 keys of its own.
+template <typename T, typename Tiles>
+struct KeyGradients : KeyPipeline<T, Tiles> {
+    using Base = KeyPipeline<T, Tiles>;
+    using Base::BLOCK_N, Base::HEAD_DIM, Base::in;
 
     __device__ void consume(const Work &work) {
         llmc_span spans[2] = {this->queries_seeing(work, 0), this->queries_seeing(work, 1)};
-        Resident k(*this, K), v(*this, V);
+        typename Base::Resident k(*this, K), v(*this, V);
         this->resident_copied();
 
-        float dk[HEAD / 2] = {}, dv[HEAD / 2] = {};
-        int group_begin = this->first_query_seeing(work.first_row + this->group() * GROUP_ROWS);
-        for (int head = this->heads_in_group(); head > 0; head--) {
+        float dk[HEAD_DIM / 2] = {}, dv[HEAD_DIM / 2] = {};
+        int first_key = this->group_row(work);
+        int begin = this->queries_in_window(first_key).begin;
+        int end = min(work.end, this->queries_in_window(first_key + GROUP_ROWS - 1).end);
+        for (int head = in.heads_per_kv_head(); head > 0; head--) {
             int query = work.begin;
-            for (; query < work.end && query + BLOCK <= group_begin; query += BLOCK)
-                this->skip_block();
-            for (; query < work.end; query += BLOCK) add_block(query, spans, k, v, dk, dv);
+            for (; query < end && query + BLOCK_N <= begin; query += BLOCK_N) this->skip_block();
+            for (; query < end; query += BLOCK_N) {
+                this->issue_block(query, spans, k, v, dk, dv, [](auto &) {});
+                this->finish_block();
+            }
+            for (; query < work.end; query += BLOCK_N) this->skip_block();
         }
+        fence_operand(dk);
+        fence_operand(dv);
         this->resident_used();
-        this->write_result(0, work, dk, in.op.scale, in.op.scale);
-        this->write_result(1, work, dv, 1, 1);
+        this->write_result(0, work, dk, {in.op.scale, in.op.scale});
+        this->write_result(1, work, dv, {1, 1});
     }
 };
 
-template <typename Tiles>
-llmc_status run(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
-    return launch_attention<KeyGradients<Tiles>>(
-        context, op, "attention's dk and dv", {{op->k, true}, {op->v, true}},
-        {{op->q, false}, {op->dout, false}}, {{op->dk, true}, {op->dv, true}}, error);
-}
+// At head size 256, dk and dv of 64 keys would each fill half of a warpgroup's registers, so two
+// warpgroups share the keys:
+//     the first:   P^T from k * q^T, which it hands over;   dv += P^T * dout
+//     the second:  dS^T from v * dout^T and P^T;            dk += dS^T * q
+// Both lay their scores out alike, so each lane hands over to its twin, through the two boxes of
+// the twin's store buffer in turn.
+template <typename T, typename Tiles>
+struct SplitKeyGradients : KeyPipeline<T, Tiles> {
+    using Base = KeyPipeline<T, Tiles>;
+    using Base::BLOCK_N, Base::HEAD_DIM, Base::in, Base::streams, Base::warp;
+    using Resident = typename Base::Resident;
 
-template <typename T>
-llmc_status run_type(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
-    if (op->head_size == 64) return run<Tiling<T, 64, 2, 64, 6, 2, true>>(context, op, error);
-    return run<Tiling<T, 128, 2, 64, 4, 1, false>>(context, op, error);
-}
+    __device__ void sync_with_twin() const { named_sync(1 + warp % 4, 2 * WARP); }
+
+    // The ring has two stages, so its stage also says whose turn it is among the boxes.
+    __device__ uint4 &handover(int step) const {
+        static_assert(Base::STAGES == 2);
+        char *box = this->memory + Base::WARP_BUFFERS_AT + (4 + warp % 4) * StoreBuffer::BYTES +
+                    streams[DOUTS].stage * StoreBuffer::BOX_BYTES;
+        return reinterpret_cast<uint4 *>(box)[step * WARP + lane_index()];
+    }
+
+    __device__ void add_to_dv(int query, const llmc_span (&spans)[2], const Resident &k,
+                              float (&dv)[HEAD_DIM / 2]) {
+        float p[BLOCK_N / 2];
+        Fragment weights[BLOCK_N / 16];
+        this->issue_scores(p, k, QUERIES);
+        wgmma_wait<0>();
+        fence_operand(p);
+        this->softmax(p, spans, query);
+        this->pack(weights, p);
+        this->release_block(QUERIES);
+#pragma unroll
+        for (int step = 0; step < BLOCK_N / 16; step++) {
+            const uint32_t *pairs = weights[step].at;
+            handover(step) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+        streams[DOUTS].wait_until_full();
+        this->issue_sums(dv, weights, DOUTS);
+        sync_with_twin();
+        wgmma_wait<0>();
+        fence_operand(dv);
+        fence_operand(weights);
+        this->release_block(DOUTS);
+    }
+
+    __device__ void add_to_dk(const Resident &v, float (&dk)[HEAD_DIM / 2]) {
+        float p[BLOCK_N / 2], dp[BLOCK_N / 2];
+        Fragment ds[BLOCK_N / 16];
+        this->issue_scores(dp, v, DOUTS);
+        streams[QUERIES].wait_until_full();
+        sync_with_twin();
+#pragma unroll
+        for (int step = 0; step < BLOCK_N / 16; step++) {
+            uint4 received = handover(step);
+            uint32_t pairs[] = {received.x, received.y, received.z, received.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float2 pair = unpack_pair<T>(pairs[i]);
+                p[8 * step + 2 * i] = pair.x, p[8 * step + 2 * i + 1] = pair.y;
+            }
+        }
+        wgmma_wait<0>();
+        fence_operand(dp);
+        this->release_block(DOUTS);
+        this->softmax_backward(p, dp);
+        this->pack(ds, p);
+        this->issue_sums(dk, ds, QUERIES);
+        wgmma_wait<0>();
+        fence_operand(dk);
+        fence_operand(ds);
+        this->release_block(QUERIES);
+    }
+
+    // Calls visit(first query) for each block that streams past.
+    template <typename Visit>
+    __device__ void each_block(const Work &work, Visit visit) const {
+        for (int head = in.heads_per_kv_head(); head > 0; head--) {
+#pragma unroll 1
+            for (int query = work.begin; query < work.end; query += BLOCK_N) visit(query);
+        }
+    }
+
+    __device__ void consume(const Work &work) {
+        bool makes_dv = warp < 4;
+        Resident own(*this, makes_dv ? K : V);
+        float sums[HEAD_DIM / 2] = {};
+        this->store_buffer.drain(); // the last tile's dk has left the boxes
+        sync_with_twin();
+        if (makes_dv) {
+            llmc_span spans[2] = {this->queries_seeing(work, 0), this->queries_seeing(work, 1)};
+            each_block(work, [&](int query) { add_to_dv(query, spans, own, sums); });
+        } else {
+            each_block(work, [&](int) { add_to_dk(own, sums); });
+        }
+        this->resident_used();
+        float scale = makes_dv ? 1 : in.op.scale;
+        this->write_result(makes_dv, work, sums, {scale, scale});
+    }
+};
 
 } // namespace
 
 llmc_status attention_dkdv(const llmc_context *context, const llmc_attention *op,
                            llmc_error *error) {
-    return (op->dtype == LLMC_BF16 ? run_type<bf16> : run_type<f16>)(context, op, error);
+    return with_tiling<Tiling64, Tiling128, Tiling256>(op, [&](auto zero, auto tiles) {
+        using T = decltype(zero);
+        using Tiles = decltype(tiles);
+        using Kernel = std::conditional_t<Tiles::BLOCK_M == GROUP_ROWS, SplitKeyGradients<T, Tiles>,
+                                          KeyGradients<T, Tiles>>;
+        return launch_attention<Kernel>(
+            context, op, "attention's dk and dv", {by_key(op->k), by_key(op->v)},
+            {by_query(op->q), by_query(op->dout)}, {by_key(op->dk), by_key(op->dv)}, error);
+    });
 }
 
 } // namespace llmc::sm90

@@ -1,7 +1,6 @@
-// The kernel that runs an attention pipeline, and its launch.
+// The persistent kernel that runs an attention pipeline, and its launch.
 //
-// A block takes tiles from a counter, heaviest first. No two tiles write the same output, so the
-// order in which they run changes no bit.
+// A block takes tiles from a counter, heaviest first. Which block takes which changes no bit.
 #pragma once
 
 #include "llmc/cuda/sm90/attention.cuh"
@@ -11,28 +10,37 @@ namespace llmc::sm90 {
 
 constexpr int SECTION_TILES_PER_PROCESSOR = 3; // see llmc_tile_order
 
-// A Kernel is a Pipeline with Work describe(llmc_tile_turn), stream(Work, after_each_block) and
+// A Kernel is a Pipeline with Work describe(llmc_tile_id), stream(Work, after_each_block) and
 // consume(Work).
 template <typename Kernel>
 __device__ void produce(Kernel &kernel) {
     const AttentionParameters &in = kernel.in;
     auto send = [&](uint32_t tile) {
-        Work work = {-1, 0, 0, 0, 0};
+        Work work = {};
+        work.batch = -1;
         if (tile < in.order.heads * in.order.tiles)
             work = kernel.describe(llmc_tile_at(in.order, tile));
         kernel.send_work(work);
         return work;
     };
-    // Once a tile's blocks have gone round the ring, every warpgroup has begun it. A slot is then
-    // free, and the next tile's rows can come in long before they are needed.
-    constexpr bool SENDS_EARLY = Kernel::IN_REGISTERS || Kernel::SLOTS > 1;
-    for (Work work = send(blockIdx.x), next; work.batch >= 0; work = next) {
-        uint32_t taken = atomicAdd(in.tiles_taken, 1);
-        int blocks = 0;
-        kernel.stream(work, [&] {
-            if (SENDS_EARLY && blocks++ == Kernel::STAGES) next = send(gridDim.x + taken);
-        });
-        if (blocks <= Kernel::STAGES) next = send(gridDim.x + taken);
+    if constexpr (Kernel::PREFETCHES_TILE) {
+        // Once a tile's blocks have gone round the ring, every warpgroup has begun it. A slot is
+        // then free, and the next tile's rows can come in long before they are needed.
+        for (Work work = send(blockIdx.x), next; work.batch >= 0; work = next) {
+            uint32_t taken = atomicAdd(in.tiles_taken, 1);
+            int blocks = 0;
+            kernel.stream(work, [&] {
+                if (blocks++ == Kernel::STAGES) next = send(gridDim.x + taken);
+            });
+            if (blocks <= Kernel::STAGES) next = send(gridDim.x + taken);
+        }
+    } else {
+        // A tile is taken only when the last is all but done, so tiles start in their order.
+        for (;;) {
+            Work work = send(atomicAdd(in.tiles_taken, 1));
+            if (work.batch < 0) break;
+            kernel.stream(work, [] {});
+        }
     }
 }
 
@@ -47,7 +55,11 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
 
     if (kernel.warp >= Kernel::WARPS) {
         shrink_registers<Kernel::PRODUCER_REGISTERS>();
-        if (kernel.warp == Kernel::WARPS && elect_one()) produce(kernel);
+        if (kernel.warp > Kernel::WARPS) {
+            kernel.run_spare_warp(kernel.warp - Kernel::WARPS - 1);
+        } else if (elect_one()) {
+            produce(kernel);
+        }
     } else {
         grow_registers<Kernel::CONSUMER_REGISTERS>();
         for (;;) {
@@ -58,7 +70,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
             if (work.batch < 0) break;
             kernel.consume(work);
         }
-        kernel.store_buffer.drain();
+        kernel.finish();
     }
 }
 
@@ -66,24 +78,31 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
 struct Tensor {
     llmc_heads heads;
     bool of_keys;
+
+    int64_t length(const llmc_attention *op) const {
+        return of_keys ? op->key_length : op->query_length;
+    }
+    int64_t head_count(const llmc_attention *op) const {
+        return of_keys ? op->kv_heads : op->heads;
+    }
 };
+
+inline Tensor by_query(const llmc_heads &heads) { return {heads, false}; }
+inline Tensor by_key(const llmc_heads &heads) { return {heads, true}; }
 
 // The first resident tensor's rows make the tiles.
 template <typename Kernel>
 llmc_status launch_attention(const llmc_context *context, const llmc_attention *op,
                              const char *name, std::initializer_list<Tensor> resident,
                              std::initializer_list<Tensor> streamed,
-                             std::initializer_list<Tensor> results, llmc_error *error) {
-    auto length_of = [&](const Tensor &tensor) {
-        return tensor.of_keys ? op->key_length : op->query_length;
-    };
-    auto heads_of = [&](const Tensor &tensor) { return tensor.of_keys ? op->kv_heads : op->heads; };
+                             std::initializer_list<Tensor> results, llmc_error *error,
+                             const llmc_tile_order *own_order = nullptr) {
     auto map_all = [&](CUtensorMap *maps, std::initializer_list<Tensor> tensors, int box_rows) {
         for (const Tensor &tensor : tensors) {
             const llmc_heads &heads = tensor.heads;
             LLMC_TRY(make_tensor_map(context, maps++, op->dtype, heads.data, op->head_size,
-                                     {{length_of(tensor), heads.token_stride, box_rows},
-                                      {heads_of(tensor), heads.head_stride, 1},
+                                     {{tensor.length(op), heads.token_stride, box_rows},
+                                      {tensor.head_count(op), heads.head_stride, 1},
                                       {op->batch, heads.batch_stride, 1}},
                                      error));
         }
@@ -91,21 +110,33 @@ llmc_status launch_attention(const llmc_context *context, const llmc_attention *
     };
     AttentionParameters in = {};
     LLMC_TRY(map_all(in.resident, resident, GROUP_ROWS));
-    LLMC_TRY(map_all(in.streamed, streamed, Kernel::BLOCK));
+    LLMC_TRY(map_all(in.streamed, streamed, Kernel::BLOCK_N));
     LLMC_TRY(map_all(in.results, results, StoreBuffer::ROWS));
 
     const Tensor &tiled = *resident.begin();
     llmc_carver carver = {static_cast<char *>(context->workspace), 0};
     in.op = *op;
-    in.space = llmc_attention_space_in(&carver, op);
-    in.order =
-        llmc_order_tiles(op->batch * heads_of(tiled), llmc_ceil_div(length_of(tiled), Kernel::ROWS),
-                         SECTION_TILES_PER_PROCESSOR * processors_of(context));
+    in.space = llmc_attention_space_in(&carver, &context->device->info, op);
+    in.order = llmc_order_tiles(op->batch * tiled.head_count(op),
+                                llmc_ceil_div(tiled.length(op), Kernel::BLOCK_M),
+                                SECTION_TILES_PER_PROCESSOR * processors_of(context));
+    if (own_order) in.order = *own_order;
     in.tiles_taken = in.space.tiles_taken + tiled.of_keys;
+    in.window = llmc_window_of(op);
     in.scale_log2 = op->scale * LOG2_E;
     int64_t blocks = llmc_min(processors_of(context), int64_t(in.order.heads) * in.order.tiles);
-    return launch(context, error, name, attention_kernel<Kernel>,
-                  {unsigned(blocks), Kernel::THREADS, Kernel::SHARED_BYTES, true}, in);
+    Grid grid = {unsigned(blocks), Kernel::THREADS, Kernel::SHARED_BYTES};
+    grid.dependent_launch = true;
+    return launch(context, error, name, attention_kernel<Kernel>, grid, in);
+}
+
+// Calls body(T{}, Tiles{}) with the call's element type, and the first tiling that holds its heads.
+template <typename Tiles, typename... Wider, typename Body>
+llmc_status with_tiling(const llmc_attention *op, Body body) {
+    if constexpr (sizeof...(Wider) > 0) {
+        if (op->head_size > Tiles::HEAD_DIM) return with_tiling<Wider...>(op, body);
+    }
+    return op->dtype == LLMC_BF16 ? body(bf16{}, Tiles{}) : body(f16{}, Tiles{});
 }
 
 } // namespace llmc::sm90

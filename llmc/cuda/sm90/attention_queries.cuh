@@ -1,41 +1,45 @@
-// Tiles of queries, past which keys and values stream: what the out and dq kernels share.
+// Tiles of queries, past which keys and values stream: what the forward and dq kernels share.
 #pragma once
 
 #include "llmc/cuda/sm90/attention_pipeline.cuh"
 
 namespace llmc::sm90 {
 
-enum { KEYS, VALUES };
+enum { KEYS, VALUES }; // the streams
 
-template <typename Tiles, int RESIDENTS>
-struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
-    using Base = Pipeline<Tiles, RESIDENTS>;
-    using Base::BLOCK, Base::in;
+template <typename T, typename Tiles>
+struct QueryPipeline : Pipeline<T, Tiles> {
+    using Base = Pipeline<T, Tiles>;
+    using Base::BLOCK_N, Base::in;
 
     // The first block from `key` on that the key mask does not hide whole.
     __device__ int next_block(const Work &work, int key) const {
-        while (in.op.key_mask && key < work.end && in.template hides_all<BLOCK>(work.batch, key))
-            key += BLOCK;
+        while (in.op.key_mask && key < work.end && in.template hides_all<BLOCK_N>(work.batch, key))
+            key += BLOCK_N;
         return key;
     }
 
     // Tiles are counted back from the last query, so that the one that sticks out is the lightest.
-    __device__ Work describe(llmc_tile_turn turn) const {
-        int heads = int(in.op.heads), batch = turn.head / heads, head = turn.head % heads;
+    __device__ Work describe(llmc_tile_id tile) const {
+        int heads = int(in.op.heads), batch = tile.head / heads, head = tile.head % heads;
         llmc_sequence sequence = llmc_sequence_of(&in.op, batch);
-        int stop =
-            (sequence.queries + GROUP_ROWS - 1) / GROUP_ROWS * GROUP_ROWS - turn.rank * Tiles::ROWS;
-        int first = max(0, stop - Tiles::ROWS);
+        int stop = (sequence.queries + GROUP_ROWS - 1) / GROUP_ROWS * GROUP_ROWS -
+                   tile.rank * Tiles::BLOCK_M;
+        int first = max(0, stop - Tiles::BLOCK_M);
         llmc_span keys = llmc_keys_seen(&sequence, first, stop - first);
-        Work work = {batch, head, stop - Tiles::ROWS, keys.begin / BLOCK * BLOCK, keys.end};
-        work.begin = next_block(work, work.begin);
+        Work work = {};
+        work.batch = batch;
+        work.head = head;
+        work.first_row = stop - Tiles::BLOCK_M;
+        work.end = keys.end;
+        work.begin = next_block(work, keys.begin / BLOCK_N * BLOCK_N);
         return work;
     }
 
     template <typename Hook>
     __device__ void stream(const Work &work, Hook after_each_block) {
-        int kv_head = work.head / (int(in.op.heads) / int(in.op.kv_heads));
-        for (int key = work.begin; key < work.end; key = next_block(work, key + BLOCK)) {
+        int kv_head = work.head / in.heads_per_kv_head();
+        for (int key = work.begin; key < work.end; key = next_block(work, key + BLOCK_N)) {
             this->send_block(KEYS, work.batch, kv_head, key);
             this->send_block(VALUES, work.batch, kv_head, key);
             after_each_block();
@@ -44,12 +48,20 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
 
     // Where this warpgroup's own keys end; the blocks from there to work.end are for later ones.
     __device__ int group_end(const Work &work) const {
-        int stop = work.first_row + (this->group() + 1) * GROUP_ROWS;
-        return stop > 0 ? min(work.end, stop + int(in.op.key_length - in.op.query_length)) : 0;
+        int stop = this->group_row(work) + GROUP_ROWS;
+        return stop > 0 ? min(work.end, stop + in.earlier_keys()) : 0;
+    }
+
+    // Skips the blocks before this warpgroup's window, and returns the next.
+    __device__ int skip_to_window(const Work &work) {
+        int begin = min(work.end, this->group_row(work) + in.earlier_keys() + 1 - in.window);
+        int key = work.begin;
+        for (; key + BLOCK_N <= begin; key = next_block(work, key + BLOCK_N)) this->skip_block();
+        return key;
     }
 
     __device__ void skip_from(const Work &work, int key) {
-        for (; key < work.end; key = next_block(work, key + BLOCK)) this->skip_block();
+        for (; key < work.end; key = next_block(work, key + BLOCK_N)) this->skip_block();
     }
 
     __device__ bool is_query(int row) const { return row >= 0 && row < int(in.op.query_length); }
@@ -64,7 +76,7 @@ struct QueryPipeline : Pipeline<Tiles, RESIDENTS> {
     __device__ uint32_t allowed_keys(const Work &work, int key) const {
         if (!in.op.key_mask) return ~0u;
         uint32_t word = __ldg(in.key_words(work.batch, key) + lane_index() % 4);
-        return BLOCK == 128 ? word : word >> key % 128 / 4 | 0xffff0000u;
+        return BLOCK_N == 128 ? word : word >> key % 128 / 4 | 0xffff0000u;
     }
 };
 

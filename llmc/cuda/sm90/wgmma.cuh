@@ -136,12 +136,13 @@ __device__ inline void multiply(float (&d)[COUNT], SharedOperand<A> a, SharedOpe
 template <typename T, int COUNT, int STEPS, Major B>
 __device__ inline void multiply(float (&d)[COUNT], const Fragment (&a)[STEPS], SharedOperand<B> b,
                                 int step, bool add) {
-    static_assert(COUNT == 32 || COUNT == 64);
+    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 128);
 #define LLMC_INPUTS                                                                                \
     "r"(a[step].at[0]), "r"(a[step].at[1]), "r"(a[step].at[2]), "r"(a[step].at[3]),                \
         "l"(b.at(step)), "n"(int(B))
     LLMC_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37, add, 1, 1, %38", LLMC_INPUTS);
     LLMC_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69, add, 1, 1, %70", LLMC_INPUTS);
+    LLMC_WGMMA(256, "%128", "{%129, %130, %131, %132}, %133, add, 1, 1, %134", LLMC_INPUTS);
 #undef LLMC_INPUTS
 }
 
