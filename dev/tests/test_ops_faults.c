@@ -35,7 +35,8 @@ FAULT_BEFORE(no_documents, embedding_backward, llmc_embedding, op.positions.docu
 FAULT_BEFORE(epsilon_off, norm_forward, llmc_norm, op.epsilon *= 1.001f)
 FAULT_BEFORE(overwrites, norm_backward, llmc_norm, op.accumulate = false)
 FAULT_AFTER(last_row_off, linear_backward, llmc_linear_backward,
-            scale(op.dweight + (op.outputs - 1) * op.inputs, LLMC_F32, op.inputs, 1.0001f))
+            if (op.dweight)
+                scale(op.dweight + (op.outputs - 1) * op.inputs, LLMC_F32, op.inputs, 1.0001f))
 FAULT_AFTER(other_recomputed_bits, linear_backward, llmc_linear_backward,
             scale(op.in, op.dtype, op.recompute_in, 1 + 0x1p-23f))
 FAULT_BEFORE(one_weight_for_both, rope_backward, llmc_rope, op.k_weight = op.q_weight)
