@@ -36,7 +36,8 @@ NCCL_FLAGS := $(if $(filter 1,$(NO_MULTI_GPU)),-DLLMC_NO_NCCL) $(if $(NCCL_HOME)
 
 # Likewise libarchive, which is loaded to read a compressed file.
 ifneq ($(NO_LIBARCHIVE),1)
-ARCHIVE_CFLAGS := $(shell $(CC) $(CFLAGS) -include archive.h -E -x c /dev/null >/dev/null 2>&1 && echo -DLLMC_HAS_LIBARCHIVE)
+ARCHIVE_CFLAGS := $(shell $(CC) $(CFLAGS) -include archive.h -include zlib.h -E -x c /dev/null >/dev/null 2>&1 && \
+    echo -DLLMC_HAS_LIBARCHIVE)
 endif
 
 ifeq ($(NO_CUDA),1)

@@ -92,7 +92,10 @@ decompresses() {
     "$1" -1 <many.jsonl >"many.jsonl.$2" && "$1" <"$rows" >"once.$2" && "$1" </dev/null >"empty.txt.$2" &&
         cat "once.$2" "once.$2" >"twice.jsonl.$2" && head -c -20 "many.jsonl.$2" >"cut.txt.$2" &&
         gives many.ids "empty.txt.$2" "many.jsonl.$2" && gives <(cat "$ids" "$ids") "twice.jsonl.$2" &&
-        refuses 1 "cut.txt.$2: cannot be decompressed" --out cut "cut.txt.$2"
+        refuses 1 "cut.txt.$2: cannot be decompressed" --out cut "cut.txt.$2" &&
+        # Four bytes at the end, where each format keeps a checksum.
+        { head -c -8 "many.jsonl.$2" && printf XXXX && tail -c 4 "many.jsonl.$2"; } >"bad.txt.$2" &&
+        refuses 1 "bad.txt.$2: cannot be decompressed" --out bad "bad.txt.$2"
 }
 echo text >"it's.txt.gz"
 LLMC_ARCHIVE_LIBRARY=absent.so expect without_libarchive_the_pipe_is_given \

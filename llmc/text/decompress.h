@@ -11,8 +11,8 @@ typedef struct llmc_decompressor llmc_decompressor;
 
 // LLMC_ERROR_UNSUPPORTED says why there is no libarchive. Close the decompressor even after a
 // failure, and before `file`. `name` is for messages.
-llmc_status llmc_decompressor_open(FILE *file, const char *name, llmc_decompressor **decompressor,
-                                   llmc_error *error);
+llmc_status llmc_decompressor_open(FILE *file, const char *name, bool is_gzip,
+                                   llmc_decompressor **decompressor, llmc_error *error);
 // Gives `size` bytes, or fewer at the end, and adds the compressed bytes that it took to `*taken`.
 llmc_status llmc_decompress(llmc_decompressor *decompressor, char *to, size_t size, size_t *got,
                             int64_t *taken, llmc_error *error);

@@ -209,7 +209,9 @@ static llmc_status open_converter(llmc_input *input, llmc_error *error) {
 }
 
 static llmc_status open_decompressor(llmc_input *input, const char *path, llmc_error *error) {
-    llmc_status status = llmc_decompressor_open(input->file, path, &input->decompressor, error);
+    bool is_gzip = has_extension(path, strlen(path), ".gz");
+    llmc_status status =
+        llmc_decompressor_open(input->file, path, is_gzip, &input->decompressor, error);
     if (status != LLMC_ERROR_UNSUPPORTED) return status;
     llmc_buffer word = {0};
     llmc_set_message(error, "%s: is compressed, and %s. Give - in its place: %s %s | llmc ...",
