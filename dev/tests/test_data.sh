@@ -163,6 +163,20 @@ all_the_data_has_one_tokenizer() {
     refused 1 'has another tokenizer' train --vocab-size 600 -i gpt2 -i text.txt
 }
 
+a_model_with_no_tokenizer_knows_that_of_its_shards() {
+    local name fixtures=$root/dev/tests/fixtures/text
+    for name in gpt2 qwen; do llmc tokenize --tokenizer "$fixtures/$name.json" --out $name/set text.txt; done
+    train -x 1 --vocab-size 600 -i qwen -o run
+    says run/latest/config.json '"eos_token_id": 480'
+    train_with_only -o run -y 1 -x 2
+    llmc convert run model
+    llmc eval -e model -i qwen
+    refused 1 'than the shards that model learned from' llmc eval -e model -i gpt2
+    refused 1 'another tokenizer' train -e run -i gpt2
+    refused 1 'another tokenizer' train_with_only -o run -y 1 -i gpt2 --restart-data
+    train -x 1 -e run -i gpt2 --tokenizer "$fixtures/gpt2.json"
+}
+
 chats_keep_to_their_template() {
     local name
     for name in base chat; do
@@ -211,5 +225,5 @@ run_tests every_file_that_is_named_is_read_once shards_hide_only_their_own_text 
     validation_files_are_not_trained_on splits_are_known_by_whole_words a_run_is_never_data \
     a_resumed_run_keeps_its_split validation_equals_eval_directly_and_through_shards \
     the_default_length_grows_to_the_longest_example all_the_data_has_one_tokenizer \
-    chats_keep_to_their_template a_changed_shard_stops_the_run_with_a_checkpoint \
-    an_encoding_is_named_for_training_too
+    a_model_with_no_tokenizer_knows_that_of_its_shards chats_keep_to_their_template \
+    a_changed_shard_stops_the_run_with_a_checkpoint an_encoding_is_named_for_training_too

@@ -11,6 +11,7 @@
 #include "llmc/text/unicode.h"
 
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
+#define RECORD_FILE "llmc_tokenizer.json"
 
 enum { DEFAULT_LENGTH = 1024, LENGTH_MULTIPLE = 64 };
 
@@ -37,6 +38,46 @@ llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error) 
     return llmc_bundle_open_tokenizer(&inputs->bundle, LEGACY_TOKENIZER, error);
 }
 
+// A model that learns from shards alone has no tokenizer to save. It keeps their record of theirs.
+llmc_status llmc_keep_tokenizer_record(llmc_inputs *inputs, const llmc_corpus *corpus,
+                                       llmc_error *error) {
+    llmc_bundle *bundle = &inputs->bundle;
+    llmc_tokenizer_record record = llmc_corpus_describe(corpus).tokenizer;
+    if (bundle->tokenizer || !record.path) return LLMC_OK;
+    const llmc_model_source *source = &bundle->checkpoint.source;
+    if (!source->has_weights && record.delimiter >= 0 &&
+        record.delimiter < source->config.vocabulary) {
+        bundle->tokens.bos = bundle->tokens.eos[0] = record.delimiter;
+        bundle->tokens.eos_count = 1;
+    }
+    char text[96];
+    snprintf(text, sizeof text, "{\"vocab_size\": %" PRId64 ", \"hash\": \"%016" PRIx64 "\"}\n",
+             record.vocabulary, record.hash);
+    return llmc_companions_set(&bundle->companions, RECORD_FILE, text, strlen(text), error);
+}
+
+static llmc_status check_tokenizer_record(const llmc_model_source *source,
+                                          llmc_tokenizer_record data, llmc_error *error) {
+    if (!data.path || !source->has_weights || !llmc_has_file(source->path, RECORD_FILE)) {
+        return LLMC_OK;
+    }
+    char path[LLMC_PATH_BYTES];
+    llmc_json_document kept = {0};
+    LLMC_TRY(llmc_path_join(path, source->path, RECORD_FILE, error));
+    llmc_status status = llmc_json_load(&kept, path, LLMC_MIB, error);
+    if (status == LLMC_OK &&
+        strtoull(llmc_json_string(llmc_json_get(kept.root, "hash"), ""), NULL, 16) != data.hash) {
+        status = LLMC_FAIL(error, LLMC_ERROR_DATA,
+                           "%s: was made with another tokenizer, of %" PRId64
+                           " tokens, than the shards that %s learned from, of %" PRId64
+                           ". Tokenize it again, or give its own with --tokenizer",
+                           data.path, data.vocabulary, source->path,
+                           llmc_json_integer(llmc_json_get(kept.root, "vocab_size"), 0));
+    }
+    llmc_json_free(&kept);
+    return status;
+}
+
 // Small files are done before a bar could be read.
 static void show_progress(void *user, int64_t done_bytes, int64_t total_bytes, int64_t tokens) {
     if (llmc_max(done_bytes, total_bytes) < (int64_t)(4 * LLMC_MIB)) return;
@@ -59,7 +100,8 @@ llmc_status llmc_open_data(llmc_inputs *inputs, const llmc_texts *patterns, llmc
     LLMC_TRY(llmc_corpus_from_files(name.message, files, &options, corpus, error));
     llmc_corpus_info info = llmc_corpus_describe(*corpus);
     if (info.warning) llmc_note("warning: %s", info.warning);
-    if (inputs->bundle.tokenizer || !info.has_text) return LLMC_OK;
+    if (inputs->bundle.tokenizer) return LLMC_OK;
+    if (!info.has_text) return check_tokenizer_record(source, info.tokenizer, error);
     if (source->config.vocabulary != LLMC_BYTE_VOCABULARY) {
         LLMC_REQUIRE(!source->has_weights, error,
                      "%s is text, and %s comes with no tokenizer: give --tokenizer", info.name,

@@ -27,6 +27,10 @@ llmc_status llmc_open_default_tokenizer(llmc_inputs *inputs, llmc_error *error);
 // tokenizer.
 llmc_status llmc_open_data(llmc_inputs *inputs, const llmc_texts *patterns, llmc_paths *files,
                            llmc_corpus_options options, llmc_corpus **corpus, llmc_error *error);
+// After llmc_bundle_gather: lets a model with no tokenizer refuse shards of another than this
+// data's.
+llmc_status llmc_keep_tokenizer_record(llmc_inputs *inputs, const llmc_corpus *corpus,
+                                       llmc_error *error);
 // The default `length`, grown to hold an example of `longest` tokens as far as the model's context
 // allows. It divides `must_divide`, unless that is 0.
 int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t longest,

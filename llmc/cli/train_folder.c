@@ -99,6 +99,7 @@ static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     LLMC_TRY(llmc_bundle_gather(&job->inputs.bundle, error));
     LLMC_TRY(llmc_job_add_end_tokens(job, error));
+    LLMC_TRY(llmc_keep_tokenizer_record(&job->inputs, job->train_corpus, error));
     LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &job->state.fingerprint, error));
 
     LLMC_TRY(llmc_run_rewind(flags->folder, job->saved_step, llmc_print_notice, error));

@@ -111,7 +111,8 @@ static llmc_status tokenize_with(const llmc_tokenizer *tokenizer, llmc_store *st
                                  const llmc_corpus_options *options, llmc_error *error) {
     const llmc_tokenizer_info *info = llmc_tokenizer_describe(tokenizer);
     llmc_tokenizer_record record = {store->parts[t->parts[0]].shard.path, info->vocabulary,
-                                    llmc_tokenizer_hash(tokenizer, info->vocabulary)};
+                                    llmc_tokenizer_hash(tokenizer, info->vocabulary),
+                                    info->delimiter};
     LLMC_TRY(check_tokenizer(store, record, options, error));
     for (int64_t i = 0; i < t->count; i++) store->parts[t->parts[i]].delimiter = info->delimiter;
     store->has_text = true;
@@ -194,7 +195,8 @@ static llmc_status inspect_files(llmc_store *store, const llmc_corpus_options *o
         part->delimiter = shard_delimiter(&header, options);
         LLMC_TRY(check_set(before, path, &header, error));
         before = &part->shard;
-        llmc_tokenizer_record record = {path, header.vocabulary, header.tokenizer};
+        llmc_tokenizer_record record = {path, header.vocabulary, header.tokenizer,
+                                        header.delimiter};
         if (header.mark) LLMC_TRY(check_tokenizer(store, record, options, error));
         if (part->has_examples) {
             LLMC_TRY(check_chat_template(path, header.chat_template, options->tokenizer, error));
@@ -365,6 +367,7 @@ llmc_corpus_info llmc_corpus_describe(const llmc_corpus *corpus) {
                               .tokens = corpus->tokens,
                               .longest_example = store->longest_example,
                               .hash = hash,
+                              .tokenizer = store->tokenizer,
                               .has_text = store->has_text,
                               .has_examples = store->has_examples};
 }

@@ -33,12 +33,21 @@ llmc_status llmc_corpus_from_text(const char *name, const char *text, size_t len
 // Accepts NULL.
 void llmc_corpus_close(llmc_corpus *corpus);
 
+// The tokenizer that some file's tokens came from, as a shard records it.
+typedef struct llmc_tokenizer_record {
+    const char *path; // of that file; NULL if no file has a record
+    int64_t vocabulary;
+    uint64_t hash;
+    int32_t delimiter;
+} llmc_tokenizer_record;
+
 typedef struct llmc_corpus_info {
     const char *name;
     const char *warning; // a doubt about the input, to show the user; or NULL
     int64_t files, examples, tokens;
     int64_t longest_example; // in tokens, held-out examples included
     uint64_t hash;           // of the tokens, by which ranks compare their data
+    llmc_tokenizer_record tokenizer;
     bool has_text;     // some file was tokenized here, so the tokenizer belongs with the model
     bool has_examples; // only replies count, and the document mask is always on
 } llmc_corpus_info;

@@ -17,13 +17,6 @@ typedef struct llmc_part {
     int32_t delimiter; // marks the documents of a part with no examples; -1 if unknown
 } llmc_part;
 
-// The tokenizer that some file's tokens came from, as a shard records it.
-typedef struct llmc_tokenizer_record {
-    const char *path; // of that file; NULL if no file has a record
-    int64_t vocabulary;
-    uint64_t hash;
-} llmc_tokenizer_record;
-
 // What a corpus shares with the one that is held out of it.
 typedef struct llmc_store {
     int users;
