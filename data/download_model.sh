@@ -22,7 +22,7 @@ repository=${cache/#\~\//${HOME-}/}/models--${name/\//--}
 
 # values KEY PATTERN: those of the JSON on standard input that match
 values() { { grep -oE "\"$1\": *\"?$2[\",} ]" || true; } | sed -E 's/^[^:]*: *"?//; s/.$//'; }
-# files PATTERN: those of the model. No pattern lets a slash or a control code through.
+# files PATTERN: those of the model. No pattern lets a control code or a path of the hub's choice through.
 files() { values rfilename "$1" <<<"$description"; }
 # property FILE KEY PATTERN, from {"rfilename": FILE, "blobId": ..., "size": ..., "lfs": {"sha256": ...}}
 property() {
@@ -43,10 +43,11 @@ weights=$(files 'model\.safetensors')
 [[ $weights ]] || fail "$name has no model.safetensors, and llmc reads no other weights"
 json='config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab'
 small=$(files "(($json|chat_template)\.json|merges\.txt|tokenizer\.model|chat_template\.jinja)")
+templates=$(files "additional_chat_templates/$word\\.jinja")
 
 snapshot=$repository/snapshots/$commit
-mkdir -p "$snapshot" "$repository/refs"
-for file in $small $weights; do
+mkdir -p "$snapshot${templates:+/additional_chat_templates}" "$repository/refs"
+for file in $small $templates $weights; do
     size=$(property "$file" size '[0-9]+')
     hash=$(property "$file" sha256 '[0-9a-f]{64}')
     hash=${hash:-$(property "$file" blobId '[0-9a-f]{40}')}
@@ -54,7 +55,7 @@ for file in $small $weights; do
         fetch "$hub/$name/resolve/$commit/$file" "$snapshot/$file" "$size" "$hash"
     fi
 done
-rm -f "$repository"/snapshots/*/.*.part # of commits that are no longer the newest
+rm -f "$repository"/snapshots/*/{,*/}.*.part # of commits that are no longer the newest
 
 # The name resolves only from here on.
 printf '%s' "$commit" >"$repository/refs/.main.part"

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-#define LLMC_VERSION "0.1.0"
+#define LLMC_VERSION "0.2.0"
 
 // The LLMC_VERSION of the library that is linked.
 LLMC_API const char *llmc_version(void);
@@ -338,6 +338,9 @@ typedef struct llmc_generation {
     // The prompt's first tokens that the KV cache holds already, from an earlier call; at most all
     // but the last. The cache holds that call's prompt and the tokens it emitted, but for the last.
     int64_t cached_tokens;
+    // As in transformers, and before the temperature: the logit of each token that is in the prompt
+    // or was emitted is divided by this, or multiplied if it is negative. 0: none.
+    double repetition_penalty;
 } llmc_generation;
 
 // Continues a prompt. Logits that are not finite give LLMC_ERROR_NUMERIC.

@@ -4,6 +4,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -43,7 +44,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[:sent])
 
     def do_GET(self):
-        hub, name = self.server, self.path.rsplit("/", 1)[1]
+        hub = self.server
+        name = re.sub(rf"^/storage/|.*/{COMMIT}/|.*/", "", self.path, count=1)
         body = hub.files.get(name, HELLASWAG if name.startswith("hellaswag") else hub.shard)
         if self.headers["Authorization"] != (hub.token and f"Bearer {hub.token}"):
             self.answer(401)
@@ -226,6 +228,14 @@ def test_the_command_in_the_message_makes_the_name_work(hub):
     assert hub.found() == CACHED
     hub.run(*convert)
     assert snapshot_download(NAME, cache_dir=hub.out, local_files_only=True)
+
+
+def test_named_templates_come_too(hub):
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"tools"
+    hub.files["additional_chat_templates/../up.jinja"] = b"no"
+    hub.run(MODEL_SCRIPT, NAME)
+    assert hub.found() == CACHED | {"tool_use.jinja": b"tools"}
+    assert next(hub.out.rglob("tool_use.jinja")).parent.name == "additional_chat_templates"
 
 
 def test_only_a_damaged_file_is_fetched_again(hub):

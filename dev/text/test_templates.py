@@ -14,6 +14,7 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -257,23 +258,88 @@ def converse(model, lines, *flags):
     return done
 
 
-def test_a_full_context_forgets_the_oldest_turns(tmp_path):
-    make_model(tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    train = [
-        LLMC,
-        "train",
-        "-e",
-        "demo",
-        "--tokenizer",
-        tmp_path,
-        "-i",
-        __file__,
-        "-o",
-        tmp_path / "run",
+def train_one_step(folder, *flags):
+    """A small model with the folder's tokenizer."""
+    command = [LLMC, "train", "-e", "demo", "--tokenizer", folder, "-i", __file__]
+    quickly = ["--device", "cpu", "-x", "1", "-t", "8", "-v", "0", "-s", "0"]
+    subprocess.run([*command, "-o", folder / "run", *quickly, *flags], check=True)
+    return folder / "run/latest"
+
+
+USER_TURNS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+
+
+def test_named_templates_are_used_and_saved(tmp_path):
+    make_model(tmp_path, "")
+    turns = "{% for m in messages %}{{ m.content }}{% endfor %}</s>"
+    named = {name: name + ' "é"\n' + turns for name in ("default", "tool_use", "rag")}
+    theirs: Any = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    theirs.chat_template = named
+    theirs.save_pretrained(tmp_path)
+    assert (tmp_path / "additional_chat_templates/tool_use.jinja").exists()
+    saved = train_one_step(tmp_path)
+    assert PreTrainedTokenizerFast.from_pretrained(saved).chat_template == named
+    copy = tmp_path / "copy"
+    subprocess.run([LLMC, "convert", saved, copy], check=True)
+
+    tool = {"type": "function", "function": {"name": "f"}}
+    rows: list[Any] = [{"messages": [ASK, REPLY]}, {"messages": [ASK, REPLY], "tools": [tool]}]
+    wanted = [
+        theirs.apply_chat_template(row["messages"], tools=row.get("tools"))["input_ids"]
+        for row in rows
     ]
-    subprocess.run(
-        [*train, *["--device", "cpu", "-x", "1", "-t", "8", "-v", "0", "-s", "0"]], check=True
-    )
+    assert wanted[0] != wanted[1]
+    for folder in (tmp_path, copy):
+        assert [[word % IS_PROMPT for word in words] for words in tokenize(folder, rows)] == wanted
+
+
+def test_the_repetition_penalty_is_that_of_transformers(tmp_path):
+    make_model(tmp_path, USER_TURNS)
+    folder = tmp_path / "model"
+    subprocess.run([LLMC, "convert", train_one_step(tmp_path, "-l", "0"), folder], check=True)
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 4.0}')
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    prompt = tokenizer("Hello", return_tensors="pt")
+
+    def theirs(**options):
+        ids = model.generate(**prompt, max_new_tokens=12, **options)[0, 5:]
+        return tokenizer.decode(ids) + "\n"
+
+    assert theirs() != theirs(repetition_penalty=1.0)
+    assert converse(folder, ["Hello"], "--max-tokens", "12").stdout == theirs()
+    plain = converse(folder, ["Hello"], "--max-tokens", "12", "--repetition-penalty", "1")
+    assert plain.stdout == theirs(repetition_penalty=1.0)
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_conversation(tmp_path):
+    make_model(tmp_path, USER_TURNS)
+    folder = tmp_path / "model"
+    subprocess.run([LLMC, "convert", train_one_step(tmp_path, "-l", "0"), folder], check=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 16}))
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"a\nb\n\x04")
+    command = [LLMC, "chat", "-e", folder, "--device", "cpu", "--verbose"]
+    endless = ["--context", "65536", "--max-tokens", "60000", "--repetition-penalty", "0.01"]
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, *endless], stdin=terminal, **pipes) as chat:
+        assert chat.stdout and chat.stderr
+        for _ in range(2):
+            assert chat.stdout.read(1)
+            chat.send_signal(signal.SIGINT)
+            written = re.search(rb"(\d+) written", chat.stderr.readline())
+            assert written and int(written[1]) < 60000
+            assert chat.stdout.readline().endswith(b"\n")
+        chat.communicate()
+    os.close(keyboard)
+    os.close(terminal)
+    assert chat.returncode == 0
+
+
+def test_a_full_context_forgets_the_oldest_turns(tmp_path):
+    make_model(tmp_path, USER_TURNS)
+    train_one_step(tmp_path)
     lines = ["aaaa", "b\\", "bb", "x" * 11, "c", "dd"]
     done = converse(tmp_path / "run", lines, "--context", "10", "--max-tokens", "1")
     turns = re.findall(r"(\d+) tokens cached, (\d+) read|(holds 10|forgotten)", done.stderr)

@@ -8,22 +8,44 @@
 #include "llmc/llmc.h"
 #include "llmc/text/sampler.h"
 
+// Each array is [vocabulary].
+typedef struct scratch {
+    float *logits;
+    llmc_candidate *candidates;
+    bool *is_seen; // in the prompt, or since
+} scratch;
+
+static void penalize_repeats(const scratch *s, int64_t vocabulary, float penalty) {
+    for (int64_t id = 0; id < vocabulary; id++) {
+        float logit = s->logits[id];
+        if (s->is_seen[id]) s->logits[id] = logit < 0 ? logit * penalty : logit / penalty;
+    }
+}
+
 static llmc_status continue_prompt(llmc_model *model, const llmc_generation *generation,
-                                   float *logits, llmc_candidate *candidates, llmc_error *error) {
+                                   const scratch *s, llmc_error *error) {
+    const int64_t vocabulary = llmc_model_config(model)->vocabulary;
+    const float penalty = (float)generation->repetition_penalty;
     llmc_sampling sampling = {generation->temperature, generation->top_k,
                               generation->top_p > 0 ? generation->top_p : 1};
     uint64_t key = llmc_random(generation->seed, LLMC_KEY_SAMPLING);
     int64_t cached = generation->cached_tokens;
     LLMC_TRY(llmc_model_decode(model, generation->prompt + cached,
-                               generation->prompt_length - cached, cached, logits, error));
+                               generation->prompt_length - cached, cached, s->logits, error));
+    for (int64_t i = 0; i < generation->prompt_length; i++) {
+        int32_t token = generation->prompt[i];
+        if (token >= 0 && token < vocabulary) s->is_seen[token] = true; // cached ones are unchecked
+    }
     for (int64_t made = 0;; made++) {
-        int32_t token = llmc_sample(&sampling, logits, llmc_model_config(model)->vocabulary,
-                                    llmc_random_uniform(key, (uint64_t)made), candidates);
+        if (penalty > 0) penalize_repeats(s, vocabulary, penalty);
+        int32_t token = llmc_sample(&sampling, s->logits, vocabulary,
+                                    llmc_random_uniform(key, (uint64_t)made), s->candidates);
         if (token < 0) return LLMC_FAIL(error, LLMC_ERROR_NUMERIC, "the logits are not finite");
         if (!generation->emit(generation->user, token)) return LLMC_OK;
         if (made + 1 == generation->most_tokens) return LLMC_OK;
-        LLMC_TRY(
-            llmc_model_decode(model, &token, 1, generation->prompt_length + made, logits, error));
+        s->is_seen[token] = true;
+        LLMC_TRY(llmc_model_decode(model, &token, 1, generation->prompt_length + made, s->logits,
+                                   error));
     }
 }
 
@@ -35,6 +57,9 @@ static llmc_status check(const llmc_generation *asked, int64_t room, llmc_error 
     LLMC_REQUIRE(asked->temperature >= 0 && isfinite(asked->temperature), error,
                  "generation->temperature is %g; it must be finite and at least 0",
                  asked->temperature);
+    LLMC_REQUIRE(asked->repetition_penalty >= 0 && isfinite(asked->repetition_penalty), error,
+                 "generation->repetition_penalty is %g; it must be finite and at least 0",
+                 asked->repetition_penalty);
     LLMC_REQUIRE(asked->top_p >= 0 && asked->top_p <= 1, error,
                  "generation->top_p is %g; it must be in [0, 1]", asked->top_p);
     LLMC_REQUIRE(asked->top_k >= 0 && asked->most_tokens >= 0, error,
@@ -54,12 +79,14 @@ llmc_status llmc_generate(llmc_model *model, const llmc_generation *generation, 
     LLMC_TRY(check(&own, llmc_model_settings(model)->decode_length, error));
     if (own.most_tokens == 0) return LLMC_OK;
     size_t vocabulary = (size_t)llmc_model_config(model)->vocabulary;
-    float *logits = malloc(vocabulary * sizeof *logits);
-    llmc_candidate *candidates = malloc(vocabulary * sizeof *candidates);
-    llmc_status status = logits && candidates
-                             ? continue_prompt(model, &own, logits, candidates, error)
+    scratch s = {.logits = malloc(vocabulary * sizeof *s.logits),
+                 .candidates = malloc(vocabulary * sizeof *s.candidates),
+                 .is_seen = calloc(vocabulary, sizeof *s.is_seen)};
+    llmc_status status = s.logits && s.candidates && s.is_seen
+                             ? continue_prompt(model, &own, &s, error)
                              : LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
-    free(logits);
-    free(candidates);
+    free(s.logits);
+    free(s.candidates);
+    free(s.is_seen);
     return status;
 }

@@ -20,8 +20,8 @@ typedef struct settings {
     llmc_use_flags use;
     const char *system, *prompt;
     int64_t most_tokens, context, seed;
-    int64_t top_k; // these three are negative until they are given or read from the model
-    double temperature, top_p;
+    int64_t top_k; // these four are negative until they are given or read from the model
+    double temperature, top_p, repetition_penalty;
     bool verbose;
 } settings;
 
@@ -45,6 +45,8 @@ static const llmc_option SAMPLING_OPTIONS[] = {
      "draw from the N likeliest tokens; 0: all"},
     {NULL, "--top-p", LLMC_NUMBER(settings, top_p, 0, 1), NULL,
      "draw from the fewest tokens whose probability reaches X"},
+    {NULL, "--repetition-penalty", LLMC_NUMBER(settings, repetition_penalty, 0.01, 100), NULL,
+     "divides the logits of tokens that the conversation has had; 1: off"},
     {NULL, "--seed", LLMC_INTEGER(settings, seed, 0, LLMC_LARGEST_COUNT - 1), "42", "of the draws"},
     {0},
 };
@@ -76,6 +78,32 @@ typedef struct conversation {
 
 // ---- Sampling as the model's makers advise, and as transformers would
 
+// transformers' other settings that change a reply, each with the number that turns it off.
+static void note_unapplied(const llmc_json *config, const char *path) {
+    static const struct {
+        const char *key;
+        double off;
+    } KEYS[] = {{"num_beams", 1},
+                {"no_repeat_ngram_size", 0},
+                {"min_length", 0},
+                {"min_new_tokens", 0},
+                {"min_p", 0},
+                {"typical_p", 1},
+                {"epsilon_cutoff", 0},
+                {"eta_cutoff", 0},
+                {"bad_words_ids", 0},
+                {"suppress_tokens", 0},
+                {"begin_suppress_tokens", 0},
+                {"sequence_bias", 0},
+                {"stop_strings", 0}};
+    for (size_t i = 0; i < LLMC_COUNT(KEYS); i++) {
+        const llmc_json *value = llmc_json_get(config, KEYS[i].key);
+        if (llmc_json_first(value) || llmc_json_number(value, KEYS[i].off) != KEYS[i].off) {
+            llmc_note("%s sets %s, which llmc does not apply", path, KEYS[i].key);
+        }
+    }
+}
+
 static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *error) {
     enum { USUAL_TOP_K = 50 }; // transformers' default
     char path[LLMC_PATH_BYTES];
@@ -84,6 +112,10 @@ static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *
     llmc_status status = LLMC_OK;
     if (llmc_is_file(path)) status = llmc_json_load(&document, path, LLMC_MIB, error);
     const llmc_json *config = status == LLMC_OK ? document.root : NULL;
+    note_unapplied(config, path);
+    if (s->repetition_penalty < 0) { // it applies to a greedy reply too
+        s->repetition_penalty = llmc_json_number(llmc_json_get(config, "repetition_penalty"), 1);
+    }
     bool samples = llmc_json_bool(llmc_json_get(config, "do_sample"), false);
     if (!samples) config = NULL;
     if (s->temperature < 0) {
@@ -197,6 +229,7 @@ static llmc_status reply(conversation *c, llmc_error *error) {
         .temperature = s->temperature,
         .top_k = s->top_k,
         .top_p = s->top_p,
+        .repetition_penalty = s->repetition_penalty,
         .seed = llmc_random((uint64_t)s->seed, (uint64_t)c->replies++),
         .emit = emit,
         .user = c,
@@ -301,7 +334,7 @@ static llmc_status chat(conversation *c, llmc_error *error) {
 }
 
 int llmc_chat_command(int argc, char **argv) {
-    conversation c = {.s = {.top_k = -1, .temperature = -1, .top_p = -1}};
+    conversation c = {.s = {.top_k = -1, .temperature = -1, .top_p = -1, .repetition_penalty = -1}};
     llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &c.s);
     if (arguments.finished) return arguments.exit_status;
     llmc_error error;

@@ -2,24 +2,26 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
+#include "llmc/io/chat_templates.h"
 #include "llmc/io/json.h"
 #include "llmc/io/magic.h"
 #include "llmc/io/model_source.h"
 
-enum { TOKENIZER, LEGACY_TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG };
+enum { TOKENIZER, LEGACY_TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE };
 
 static const char *const NAMES[] = {
     [TOKENIZER] = "tokenizer.json",
     [LEGACY_TOKENIZER] = "gpt2_tokenizer.bin",
     [TOKENIZER_CONFIG] = "tokenizer_config.json",
     [GENERATION_CONFIG] = "generation_config.json",
+    [CHAT_TEMPLATE] = "chat_template.jinja",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
-    "chat_template.jinja",
     "chat_template.json",
+    "llmc_tokenizer.json", // of a model that learned from shards, with no tokenizer
 };
 
 _Static_assert(LLMC_COUNT(NAMES) <= LLMC_COUNT(((llmc_companions *)0)->files), "a slot for each");
@@ -36,7 +38,8 @@ static llmc_status load_folder(llmc_companions *companions, const char *folder, 
         LLMC_TRY(llmc_path_join(path, folder, NAMES[i], error));
         if (llmc_is_file(path)) LLMC_TRY(load_file(&companions->files[i], path, error));
     }
-    return LLMC_OK;
+    llmc_buffer *files = companions->files;
+    return llmc_fold_chat_templates(folder, &files[TOKENIZER_CONFIG], &files[CHAT_TEMPLATE], error);
 }
 
 llmc_status llmc_companions_read(llmc_companions *companions, const char *path, llmc_error *error) {
@@ -83,14 +86,7 @@ static void write_with_end_tokens(llmc_buffer *out, const llmc_json *config,
         llmc_buffer_printf(out, "%s%d", i ? ", " : "", (int)all.eos[i]);
     }
     llmc_buffer_printf(out, "]");
-    for (const llmc_json *item = llmc_json_first(config); item; item = llmc_json_next(item)) {
-        if (!item->key || strcmp(item->key, KEY) == 0) continue;
-        llmc_buffer_printf(out, ",\n  ");
-        llmc_json_write_string(out, item->key, item->key_length);
-        llmc_buffer_printf(out, ": ");
-        llmc_json_write_value(out, item);
-    }
-    llmc_buffer_printf(out, "\n}\n");
+    llmc_json_write_other_members(out, config, KEY);
 }
 
 llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,

@@ -143,3 +143,14 @@ void llmc_json_write_value(llmc_buffer *out, const llmc_json *value) {
     default: write_container(out, value);
     }
 }
+
+void llmc_json_write_other_members(llmc_buffer *out, const llmc_json *object, const char *key) {
+    for (const llmc_json *item = llmc_json_first(object); item; item = llmc_json_next(item)) {
+        if (!item->key || strcmp(item->key, key) == 0) continue;
+        llmc_buffer_printf(out, ",\n  ");
+        llmc_json_write_string(out, item->key, item->key_length);
+        llmc_buffer_printf(out, ": ");
+        llmc_json_write_value(out, item);
+    }
+    llmc_buffer_printf(out, "\n}\n");
+}

@@ -98,6 +98,8 @@ void llmc_json_write_string(llmc_buffer *out, const char *string, size_t size);
 void llmc_json_write_number(llmc_buffer *out, double number);
 // A parsed value of any type, on one line.
 void llmc_json_write_value(llmc_buffer *out, const llmc_json *value);
+// Ends an object whose member `key` was written anew: adds the other members, and the brace.
+void llmc_json_write_other_members(llmc_buffer *out, const llmc_json *object, const char *key);
 // Digits with a point or an exponent, or NaN or Infinity, so that Python reads a float.
 void llmc_json_write_float(llmc_buffer *out, double number);
 

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "llmc/base/file.h"
+#include "llmc/io/chat_templates.h"
 #include "llmc/io/hub.h"
 #include "llmc/io/magic.h"
 #include "llmc/text/chat/chat.h"
@@ -118,18 +119,32 @@ static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error)
     return status;
 }
 
-static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
-    static const char *const NAMES[] = {CONFIG_FILE, SPECIAL_FILE, ADDED_FILE, TEMPLATE_FILE};
-    char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_parent(folder, tokenizer->info.name, error));
-    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
-        LLMC_TRY(llmc_path_join(path, folder, NAMES[i], error));
-        if (!llmc_is_file(path)) continue;
-        llmc_named_bytes *file = add_file(tokenizer, NAMES[i]);
-        LLMC_TRY(
-            llmc_read_file(path, SIDE_FILE_MIB * LLMC_MIB, &file->bytes, &file->length, error));
-    }
+// Leaves `file` empty if the folder has none of that name.
+static llmc_status read_side_file(const char *folder, const char *name, llmc_buffer *file,
+                                  llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, name, error));
+    if (!llmc_is_file(path)) return LLMC_OK;
+    LLMC_TRY(llmc_read_file(path, SIDE_FILE_MIB * LLMC_MIB, &file->bytes, &file->size, error));
+    file->capacity = file->size + 1;
     return LLMC_OK;
+}
+
+static llmc_status read_side_files(llmc_tokenizer *tokenizer, llmc_error *error) {
+    static const char *const NAMES[] = {CONFIG_FILE, TEMPLATE_FILE, SPECIAL_FILE, ADDED_FILE};
+    llmc_buffer files[LLMC_COUNT(NAMES)] = {0}, *config = &files[0], *template = &files[1];
+    char folder[LLMC_PATH_BYTES];
+    llmc_status status = llmc_path_parent(folder, tokenizer->info.name, error);
+    for (size_t i = 0; i < LLMC_COUNT(NAMES) && status == LLMC_OK; i++) {
+        status = read_side_file(folder, NAMES[i], &files[i], error);
+    }
+    if (status == LLMC_OK) status = llmc_fold_chat_templates(folder, config, template, error);
+    for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {
+        if (!files[i].bytes) continue;
+        *add_file(tokenizer, NAMES[i]) =
+            (llmc_named_bytes){NAMES[i], files[i].bytes, files[i].size};
+    }
+    return status;
 }
 
 static llmc_status read_files(llmc_tokenizer *tokenizer, llmc_error *error) {

@@ -16,7 +16,7 @@ void llmc_chat_template_free(llmc_chat_template *chat_template);
 typedef struct llmc_chat_info {
     bool has_template;
     const char *built_in; // its text, if the tokenizer has a chat format's tokens and no template
-    uint64_t hash;        // of its text, or 0. Shards record it, so it must not change
+    uint64_t hash;        // of its texts, or 0. Shards record it, so it must not change
     bool writes_date;
     char date[sizeof "YYYY-MM-DD"]; // at first, the day on which the tokenizer was loaded
     int32_t ends[2];                // of an earlier reply and of a chat's last one; -1: no token

@@ -254,6 +254,8 @@ llmc_status llmc_chat_template_load(llmc_tokenizer *tokenizer, const llmc_tokeni
     t->info.has_template = true;
     for (size_t i = 0; i < l.length; i++)
         t->info.hash = llmc_random(t->info.hash, (uint8_t)l.text[i]);
+    for (const char *c = l.tool_text; c && *c; c++)
+        t->info.hash = llmc_random(t->info.hash, (uint8_t)*c);
     t->info.writes_date =
         strstr(l.text, "strftime_now") || (l.tool_text && strstr(l.tool_text, "strftime_now"));
     set_today(tokenizer);
