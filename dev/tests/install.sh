@@ -6,11 +6,11 @@ source dev/tests/trainer/harness.sh
 prefix="$scratch/the prefix"
 export PKG_CONFIG_PATH=$prefix/lib/pkgconfig LD_LIBRARY_PATH=$prefix/lib
 STRICT=(-Wall -Wextra -pedantic -Werror)
-CC=${CC:-cc}
+read -ra compiler <<<"${CC:-cc}" # such as "ccache cc"
 
 # compile PKG_CONFIG_FLAGS COMMAND...: pkg-config escapes spaces, which xargs understands.
 compile() { xargs pkg-config llmc <<<"$1" | xargs "${@:2}"; }
-shared() { compile '--cflags --libs' "$CC" -std=c99 "${STRICT[@]}" "$@"; }
+shared() { compile '--cflags --libs' "${compiler[@]}" -std=c99 "${STRICT[@]}" "$@"; }
 files_in() { (cd "$1" && find . ! -type d | sort | xargs); }
 
 installs_under_destdir_and_uninstalls() {
@@ -54,7 +54,7 @@ exports_are_the_headers_functions_and_are_in_the_manual() {
 
 the_fused_loss_example_learns_linked_either_way() {
     shared "$root/examples/fused_loss.c" -o shared
-    compile '--static --cflags --libs' "$CC" "$root/examples/fused_loss.c" -o static \
+    compile '--static --cflags --libs' "${compiler[@]}" "$root/examples/fused_loss.c" -o static \
         -l:libllmc.a -Wl,--as-needed
     lacks <(readelf -d static) libllmc
     ./shared >out
@@ -89,8 +89,8 @@ the_finetuning_example_shares_checkpoints_with_the_trainer() {
 
 nothing_leaks() {
     echo 'int main(void) { return 0; }' >empty.c
-    { "$CC" -fsanitize=leak empty.c -o empty && ./empty; } || skip 'LeakSanitizer does not run here'
-    compile '--static --libs' "$CC" -fsanitize=leak -I"$root" "$root/dev/tests/test_library.c" \
+    { "${compiler[@]}" -fsanitize=leak empty.c -o empty && ./empty; } || skip 'LeakSanitizer does not run here'
+    compile '--static --libs' "${compiler[@]}" -fsanitize=leak -I"$root" "$root/dev/tests/test_library.c" \
         -o library -l:libllmc.a
     (cd "$root" && "$OLDPWD/library")
 }
