@@ -16,6 +16,7 @@ every_file_that_is_named_is_read_once() {
     mkdir -p in/deep
     seq 100 >in/a.txt
     seq 200 >in/deep/b.txt
+    ln -s nowhere in/unmatched.png
     train -x 1 -i text.txt -i 'in/**/*.txt' -i in/a.txt
     equal "$(tokens_of training)" "$(tokens_in text.txt in/a.txt in/deep/b.txt)"
     says err 'in/a.txt: given twice'
@@ -79,6 +80,9 @@ splits_are_known_by_whole_words() {
     equal "$(tokens_of validation)" "$(tokens_in small.txt)"
     rm in/a-* in/*.py
     equal "$(eval_loss -e run -i in)" "$(eval_loss -e run -i small.txt)"
+    llmc tokenize --out set/s in >out 2>err
+    says out "$(tokens_in text.txt) tokens"
+    says err 'in/wiki.valid.txt: named as held-out data'
 }
 
 a_run_is_never_data() {
@@ -87,6 +91,7 @@ a_run_is_never_data() {
     train -x 1 -i in -o in/first -s 1 -g 4
     train -x 1 -i in -o in/second
     echo notes >in/second/console.txt
+    rm -r in/first/step_* # which breaks its link
     train -x 2 -i in -o in/second -y 1
     equal "$(tokens_of training)" "$(tokens_in text.txt)"
     rm -r in/second

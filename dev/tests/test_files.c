@@ -52,10 +52,10 @@ static bool a_walk_is_ordered_and_ends(void) {
     CHECK(put_text("tree/.git/hidden", "") && mkfifo("tree/pipe", 0600) == 0);
     CHECK(symlink("..", "tree/a/back") == 0 && symlink("a", "tree/link") == 0);
     llmc_buffer list = {0};
-    CHECK_OK(llmc_walk_files("tree/", add_path, &list, &error));
+    CHECK_OK(llmc_walk_files("tree/", NULL, add_path, &list, &error));
     CHECK(strcmp(list.bytes, "tree/B tree/a/z tree/a.b tree/link/z ") == 0);
     CHECK(symlink("nowhere", "tree/broken") == 0);
-    CHECK_FAILS(llmc_walk_files("tree", add_path, &list, &error), LLMC_ERROR_FILE,
+    CHECK_FAILS(llmc_walk_files("tree", NULL, add_path, &list, &error), LLMC_ERROR_FILE,
                 "tree/broken: cannot open: No such file");
     llmc_buffer_free(&list);
     return true;

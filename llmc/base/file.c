@@ -237,14 +237,17 @@ llmc_status llmc_remove(const char *path, llmc_error *error) {
     return status;
 }
 
-llmc_status llmc_walk_files(const char *folder, llmc_file_visitor *visit, void *user,
-                            llmc_error *error) {
+llmc_status llmc_walk_files(const char *folder, llmc_path_filter *is_wanted,
+                            llmc_file_visitor *visit, void *user, llmc_error *error) {
     FTS *walk = start_walk(folder, FTS_LOGICAL);
     if (!walk) return refused("list the folder", folder, error);
     llmc_status status = LLMC_OK;
     for (FTSENT *entry; status == LLMC_OK && (entry = fts_read(walk));) {
         int kind = entry->fts_info;
-        if (entry->fts_level > 0 && entry->fts_name[0] == '.') {
+        bool is_folder = kind == FTS_D || kind == FTS_DNR;
+        if (kind == FTS_DP) continue; // a folder comes again, after all that it holds
+        if (entry->fts_level > 0 && (entry->fts_name[0] == '.' ||
+                                     (is_wanted && !is_wanted(user, entry->fts_path, is_folder)))) {
             fts_set(walk, entry, FTS_SKIP);
         } else if (kind == FTS_F) {
             status = visit(user, entry->fts_path, error);

@@ -73,9 +73,11 @@ llmc_status llmc_list_folder(const char *folder, llmc_folder_visitor *visit, voi
 
 // Visits each regular file under a folder, depth first and in strcmp's order, until a visit fails.
 // It follows links, but not round a cycle, and passes over names that start with a dot.
+// `is_wanted` is optional. What it rejects is not entered, and is no error if it cannot be opened.
+typedef bool llmc_path_filter(void *user, const char *path, bool is_folder);
 typedef llmc_status llmc_file_visitor(void *user, const char *path, llmc_error *error);
-llmc_status llmc_walk_files(const char *folder, llmc_file_visitor *visit, void *user,
-                            llmc_error *error);
+llmc_status llmc_walk_files(const char *folder, llmc_path_filter *is_wanted,
+                            llmc_file_visitor *visit, void *user, llmc_error *error);
 
 // Whether anything has this name, even a broken link.
 bool llmc_exists(const char *path);

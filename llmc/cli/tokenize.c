@@ -11,6 +11,7 @@
 #include "llmc/cli/inputs.h"
 #include "llmc/cli/output.h"
 #include "llmc/cli/process.h"
+#include "llmc/data/selection.h"
 #include "llmc/data/store.h"
 #include "llmc/text/input.h"
 
@@ -90,16 +91,22 @@ static llmc_status write_shards(const settings *s, llmc_text_job job, const llmc
     return LLMC_OK;
 }
 
-static llmc_status add_input(llmc_paths *files, const char *pattern, llmc_error *error) {
-    int64_t first = files->count;
-    LLMC_TRY(llmc_paths_add(files, pattern, LLMC_FOLDER_TEXT, error));
-    LLMC_TRY(llmc_refuse_tables(pattern, files->paths + first, files->count - first, error));
-    for (int64_t i = first; i < files->count; i++) {
+// `found` is empty, and the caller frees it.
+static llmc_status add_input(const settings *s, const char *pattern, llmc_paths *found,
+                             llmc_paths *files, llmc_error *error) {
+    LLMC_TRY(llmc_paths_add(found, pattern, LLMC_FOLDER_TEXT, error));
+    LLMC_TRY(llmc_refuse_tables(pattern, found->paths, found->count, error));
+    for (int64_t i = 0; i < found->count; i++) {
         llmc_shard shard;
         llmc_shard_header header;
-        llmc_shard_inspect(files->paths[i], &shard, &header, NULL);
+        llmc_shard_inspect(found->paths[i], &shard, &header, NULL);
         LLMC_REQUIRE(shard.kind == LLMC_NOT_A_SHARD, error,
-                     "%s: is already a token shard; --decode prints its text", files->paths[i]);
+                     "%s: is already a token shard; --decode prints its text", found->paths[i]);
+    }
+    llmc_selection selection = {&pattern, 1, llmc_print_notice};
+    if (s->out) LLMC_TRY(llmc_drop_held_out_files(&selection, found, error));
+    for (int64_t i = 0; i < found->count; i++) {
+        LLMC_TRY(llmc_paths_append(files, found->paths[i], error));
     }
     return LLMC_OK;
 }
@@ -109,7 +116,9 @@ static llmc_status encode(const settings *s, const llmc_tokenizer *tokenizer,
     llmc_paths files = {0};
     llmc_status status = LLMC_OK;
     for (int i = 0; i < arguments->operand_count && status == LLMC_OK; i++) {
-        status = add_input(&files, arguments->operands[i], error);
+        llmc_paths found = {0};
+        status = add_input(s, arguments->operands[i], &found, &files, error);
+        llmc_paths_free(&found);
     }
     llmc_error warning = {{0}};
     llmc_text_job job = {.tokenizer = tokenizer, .warning = &warning, .encoding = s->encoding};

@@ -77,11 +77,6 @@ static bool starts_with_run_name(const char *path) {
     return false;
 }
 
-static bool holds(const char *folder, const char *name) {
-    char path[LLMC_PATH_BYTES];
-    return llmc_path_join(path, folder, name, NULL) == LLMC_OK && llmc_is_file(path);
-}
-
 static bool is_same_folder(const char *a, const char *b) {
     struct stat first, second;
     return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
@@ -110,8 +105,8 @@ static bool is_run_output(const search *s, const char *path) {
         snprintf(folder, sizeof folder, "%.*s.", (int)offset, path);
         if (run_folder && offset > s->named_bytes && is_same_folder(folder, run_folder))
             return true;
-        if (starts_with_run_name(name) && holds(folder, LLMC_MAIN_LOG) &&
-            holds(folder, LLMC_METRICS_LOG)) {
+        if (starts_with_run_name(name) && llmc_has_file(folder, LLMC_MAIN_LOG) &&
+            llmc_has_file(folder, LLMC_METRICS_LOG)) {
             return true;
         }
     }
@@ -130,20 +125,25 @@ static bool matches(const char *pattern, const char *path) {
     return first_names_match(pattern, path) && matches(after_name(pattern), after_name(path));
 }
 
+static bool is_wanted(void *user, const char *path, bool is_folder) {
+    const search *s = user;
+    if (s->deep_glob && !is_folder) {
+        const char *below = path + s->root_bytes;
+        if (!matches(s->deep_glob, below + strspn(below, "/"))) return false;
+    }
+    return !is_run_output(s, path);
+}
+
 static llmc_status add_found_file(void *user, const char *path, llmc_error *error) {
     const search *s = user;
-    if (s->deep_glob) {
-        const char *below = path + s->root_bytes;
-        if (!matches(s->deep_glob, below + strspn(below, "/"))) return LLMC_OK;
-    }
-    return is_run_output(s, path) ? LLMC_OK : llmc_paths_append(s->list, path, error);
+    return llmc_paths_append(s->list, path, error);
 }
 
 static llmc_status add_folder(search *s, const char *folder, llmc_error *error) {
     llmc_paths *list = s->list;
     int64_t first = list->count;
     s->root_bytes = strlen(folder);
-    LLMC_TRY(llmc_walk_files(folder, add_found_file, s, error));
+    LLMC_TRY(llmc_walk_files(folder, is_wanted, add_found_file, s, error));
     if (s->use == LLMC_FOLDER_ALL) return LLMC_OK;
     bool wants_shards = false;
     for (int64_t i = first; i < list->count && s->use == LLMC_FOLDER_SHARDS_OR_TEXT; i++) {
@@ -188,8 +188,8 @@ static llmc_status add_glob(search *s, const char *pattern, llmc_error *error) {
         s->named_bytes = (size_t)(rest - path);
         if (llmc_is_folder(path)) {
             status = add_folder(s, path, error);
-        } else if (!s->deep_glob) {
-            status = add_found_file(s, path, error);
+        } else if (!s->deep_glob && !is_run_output(s, path)) {
+            status = llmc_paths_append(s->list, path, error);
         }
     }
     globfree(&found);

@@ -262,6 +262,21 @@ static llmc_status select_all(const selector *s, llmc_error *error) {
     return LLMC_OK;
 }
 
+llmc_status llmc_drop_held_out_files(const llmc_selection *selection, llmc_paths *files,
+                                     llmc_error *error) {
+    split_name *names = calloc((size_t)files->count, sizeof *names);
+    if (!names) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    name_splits(files, names);
+    dropped held_out = {0};
+    for (int64_t i = 0; i < files->count; i++) {
+        if (names[i].split > TRAIN) drop(&held_out, files, i);
+    }
+    free(names);
+    llmc_paths_close_gaps(files);
+    tell(selection, &held_out, "named as held-out data, so left out: tokenize it apart");
+    return LLMC_OK;
+}
+
 llmc_status llmc_select_scored_files(const llmc_selection *selection, llmc_paths *files,
                                      llmc_error *error) {
     return select_all(&(selector){.selection = selection, .files = files}, error);

@@ -21,5 +21,8 @@ llmc_status llmc_select_scored_files(const llmc_selection *selection, llmc_paths
 // it is emptied instead.
 llmc_status llmc_select_training_files(const llmc_selection *selection, llmc_paths *validation,
                                        llmc_paths *files, llmc_error *error);
+// For shards, which would mix them: drops the held-out splits of text that has a training split.
+llmc_status llmc_drop_held_out_files(const llmc_selection *selection, llmc_paths *files,
+                                     llmc_error *error);
 
 #endif
