@@ -11,7 +11,7 @@ DEBIAN_PACKAGES=(
 )
 # conda-forge's PyTorch for CPUs is a fraction of the size of PyPI's.
 CONDA_PACKAGES=(python=3.12 pytorch-cpu=2.13 transformers=5.17 matplotlib-base pytest ruff=0.16 mypy=1.20 pip)
-PIP_PACKAGES=('accelerate==1.*' 'peft==0.22.*' 'trl==1.20.*' 'tensorboard==2.*' pyarrow)
+PIP_PACKAGES=('accelerate==1.*' 'peft==0.22.*' 'trl==1.20.*' 'tensorboard==2.*' pyarrow 'bitsandbytes==0.51.*')
 PYTHON_PACKAGES="${CONDA_PACKAGES[*]} ${PIP_PACKAGES[*]}"
 ENVIRONMENT=${XDG_CACHE_HOME:-$HOME/.cache}/llmc-ci/python-$(cksum <<<"$PYTHON_PACKAGES" | cut -d' ' -f1)
 

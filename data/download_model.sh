@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Downloads a model from the Hugging Face hub into the local hub cache, where `--model NAME` and
-# transformers find it. Run it again to continue a download that was cut off.
+# transformers find it. Run it again to continue a download that was cut off. A PEFT adapter comes
+# without its base, which needs a download of its own.
 #
 #   HF_HUB_CACHE   the cache; by default $HF_HOME/hub or ~/.cache/huggingface/hub
 # shellcheck source=data/hub.sh
@@ -36,18 +37,17 @@ description=$(tr -d '\r\n' <"$scratch.json")
 commit=$(values sha '[0-9a-f]{40}' <<<"$description" | sed -n 1p)
 [[ $commit ]] || fail "$hub did not answer with a description of $name"
 
-[[ -z $(files 'adapter_config\.json') ]] ||
-    fail "$name holds a PEFT adapter, which llmc does not apply: merge it with PEFT's merge_and_unload()"
 weights=$(files 'model\.safetensors')
 [[ $weights ]] || weights=$(files 'model[A-Za-z0-9_.-]*\.safetensors(\.index\.json)?')
-[[ $weights ]] || fail "$name has no model.safetensors, and llmc reads no other weights"
+adapter=$(files 'adapter_(config\.json|model\.safetensors)')
+[[ $weights || $adapter == *.safetensors* ]] || fail "$name has no model.safetensors, and llmc reads no other weights"
 json='config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab'
 small=$(files "(($json|chat_template)\.json|merges\.txt|tokenizer\.model|chat_template\.jinja)")
 templates=$(files "additional_chat_templates/$word\\.jinja")
 
 snapshot=$repository/snapshots/$commit
 mkdir -p "$snapshot${templates:+/additional_chat_templates}" "$repository/refs"
-for file in $small $templates $weights; do
+for file in $small $templates $weights $adapter; do
     size=$(property "$file" size '[0-9]+')
     hash=$(property "$file" sha256 '[0-9a-f]{64}')
     hash=${hash:-$(property "$file" blobId '[0-9a-f]{40}')}

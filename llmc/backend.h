@@ -63,6 +63,33 @@ typedef enum llmc_activation {
     LLMC_ACTIVATION_SWIGLU, // a row holds all gates, then all values: silu(gate) * value
 } llmc_activation;
 
+enum { LLMC_MAX_LORA_PARTS = 3 }; // q, k and v
+
+typedef struct llmc_lora_part {
+    int64_t first_output, outputs; // the layer's outputs that it adds to
+    const void *b;                 // [outputs, rank]
+    float *db;
+} llmc_lora_part;
+
+// A low-rank adapter on a linear layer, with a part for each of the matrices that the layer packs.
+// Part i has rows [i * rank, (i + 1) * rank) of `a`, and those columns of `hidden` and `dhidden`.
+//
+//     hidden = scale * in * a^T       out += hidden * b^T
+//     dhidden = scale * dout * b      din += dhidden * a
+//     db = dout^T * hidden            da = dhidden^T * in
+typedef struct llmc_lora {
+    int32_t parts; // 0: no adapter
+    int64_t rank;
+    float scale;
+    llmc_lora_part part[LLMC_MAX_LORA_PARTS];
+    const void *a; // [parts * rank, inputs]
+    float *da;     // backward needs it, and each db
+    void *hidden;  // [rows, parts * rank]: forward writes, and backward reads
+    void *dhidden; // likewise shaped: backward's scratch
+} llmc_lora;
+
+static inline int64_t llmc_lora_width(const llmc_lora *lora) { return lora->parts * lora->rank; }
+
 // out = in * weight^T + bias, then activated = activation(out as stored)
 typedef struct llmc_linear_forward {
     llmc_dtype dtype;
@@ -71,9 +98,10 @@ typedef struct llmc_linear_forward {
     const void *weight; // [outputs, inputs]
     const void *bias;   // optional
     void *out;          // [rows, outputs]
-    bool out_is_f32;    // for logits; excludes a bias and an activation
+    bool out_is_f32;    // for logits; excludes a bias, an activation and an adapter
     llmc_activation activation;
     void *activated; // [rows, outputs], or half as wide for SwiGLU
+    llmc_lora lora;
 } llmc_linear_forward;
 
 // The gradients of a linear layer, carried on through the activation that made its input.
@@ -89,6 +117,7 @@ typedef struct llmc_linear_backward {
     void *din;                  // with an activation, the gradient of `preactivation`
     float *dweight, *dbias;
     bool accumulate;
+    llmc_lora lora;
 } llmc_linear_backward;
 
 // A linear layer on bf16 tensors whose products are taken in FP8; widths are multiples of 16. An
@@ -187,6 +216,16 @@ typedef struct llmc_convert {
     void *to;
 } llmc_convert;
 
+// A matrix in QLoRA's format, as llmc/nf4.h lays it out.
+typedef struct llmc_nf4 {
+    llmc_dtype dtype;
+    int64_t count;
+    void *values;
+    uint8_t *packed;
+    // [blocks]. Quantizing writes these and the codes; the caller makes the rest of `packed`.
+    float *absmax;
+} llmc_nf4;
+
 typedef struct llmc_copy_rows {
     int64_t rows;
     size_t row_bytes, from_pitch, to_pitch; // all in bytes
@@ -244,7 +283,8 @@ typedef struct llmc_backend {
     llmc_status (*check)(llmc_device *, llmc_error *);
     llmc_status (*allocate)(llmc_device *, size_t bytes, void **memory, llmc_error *);
     void (*free)(llmc_device *, void *memory);
-    // Host memory that the device copies to and from at full speed.
+    // Host memory that the device copies to and from at full speed. An operation may also take it
+    // in place of the device's own, and then reads and writes it across the bus.
     llmc_status (*allocate_host)(llmc_device *, size_t bytes, void **memory, llmc_error *);
     void (*free_host)(llmc_device *, void *memory);
     llmc_status (*upload)(const llmc_context *, void *to, const void *from, size_t bytes,
@@ -256,6 +296,8 @@ typedef struct llmc_backend {
 
     llmc_status (*fill)(const llmc_context *, const llmc_fill *, llmc_error *);
     llmc_status (*convert)(const llmc_context *, const llmc_convert *, llmc_error *);
+    llmc_status (*nf4_quantize)(const llmc_context *, const llmc_nf4 *, llmc_error *);
+    llmc_status (*nf4_dequantize)(const llmc_context *, const llmc_nf4 *, llmc_error *);
     llmc_status (*copy_rows)(const llmc_context *, const llmc_copy_rows *, llmc_error *);
     llmc_status (*sum)(const llmc_context *, const llmc_sum *, llmc_error *);
     llmc_status (*adamw)(const llmc_context *, const llmc_adamw *, llmc_error *);

@@ -24,6 +24,19 @@ typedef enum llmc_family {
     LLMC_FAMILY_QWEN3 = 3, // Llama with an RMSNorm on each q and k head
 } llmc_family;
 
+// The matrices of a block that LoRA can adapt. GPT-2 has one for q, k and v together, and no gate.
+typedef enum llmc_lora_target {
+    LLMC_LORA_Q = 1,
+    LLMC_LORA_K = 2,
+    LLMC_LORA_V = 4,
+    LLMC_LORA_ATTENTION_OUT = 8,
+    LLMC_LORA_GATE = 16,
+    LLMC_LORA_UP = 32,
+    LLMC_LORA_DOWN = 64,
+} llmc_lora_target;
+
+#define LLMC_MAX_LORA_RANK 4096
+
 typedef struct llmc_config {
     size_t size;
     llmc_family family;
@@ -39,6 +52,12 @@ typedef struct llmc_config {
     bool untied_head;                              // the LM head has a weight of its own
     bool qkv_bias, attention_output_bias, qk_norm; // set for you where the family has them
     double softcap; // logits become softcap * tanh(logit / softcap); 0: off
+
+    // LoRA: each target W acts as W + lora_alpha / lora_rank * B A, and only A and B are trained
+    // and saved. To add a new adapter, set these in a copy of a bundle's config.
+    int64_t lora_rank;     // 0: no adapter
+    double lora_alpha;     // 0: 2 * lora_rank
+    uint32_t lora_targets; // llmc_lora_target's bits; 0: all
 } llmc_config;
 
 // Fills in the defaults, and refuses a shape that cannot be built.
@@ -66,6 +85,16 @@ typedef enum llmc_tensor_role {
     LLMC_TENSOR_MLP_UP_BIAS,
     LLMC_TENSOR_MLP_DOWN_WEIGHT,
     LLMC_TENSOR_MLP_DOWN_BIAS,
+    // An adapter's. A is [rank, inputs] and B is [outputs, rank] for each target, one under
+    // another.
+    LLMC_TENSOR_QKV_LORA_A,
+    LLMC_TENSOR_QKV_LORA_B,
+    LLMC_TENSOR_ATTENTION_OUT_LORA_A,
+    LLMC_TENSOR_ATTENTION_OUT_LORA_B,
+    LLMC_TENSOR_MLP_UP_LORA_A,
+    LLMC_TENSOR_MLP_UP_LORA_B,
+    LLMC_TENSOR_MLP_DOWN_LORA_A,
+    LLMC_TENSOR_MLP_DOWN_LORA_B,
 } llmc_tensor_role;
 
 typedef struct llmc_tensor_info {
@@ -77,7 +106,7 @@ typedef struct llmc_tensor_info {
     char name[64];         // such as "block.3.qkv.weight"
 } llmc_tensor_info;
 
-// These four take a completed config. Tensors are numbered from 0.
+// These four take a completed config. Tensors are numbered from 0, an adapter's after all others.
 LLMC_API int64_t llmc_parameter_count(const llmc_config *config);
 LLMC_API int64_t llmc_tensor_count(const llmc_config *config);
 // -1 when the model has no such tensor. `layer` counts only for a block's tensors.
@@ -136,6 +165,11 @@ typedef enum llmc_optimizer {
     LLMC_OPTIMIZER_MUON = 1,
 } llmc_optimizer;
 
+typedef enum llmc_quantization {
+    LLMC_QUANTIZE_NONE = 0,
+    LLMC_QUANTIZE_NF4 = 1, // QLoRA's, with double quantization: 4.127 bits a weight
+} llmc_quantization;
+
 typedef struct llmc_model_options {
     size_t size;
     llmc_precision precision;
@@ -166,6 +200,13 @@ typedef struct llmc_model_options {
     // no gradient, master copy or moments: those read as zeros, and writes to them are dropped.
     const bool *frozen;
     llmc_optimizer optimizer;
+
+    uint64_t adapter_seed; // for the A of a new adapter, whose B starts as zeros
+    // Of the blocks' matrices, which must be frozen unless the model is inference_only. Write each
+    // whole and in order; it reads back as the values that the model computes with.
+    llmc_quantization quantize;
+    // Master weights and moments stay in pinned host memory. The results are the same.
+    bool offload_optimizer;
 } llmc_model_options;
 
 // Bytes of one arena. The parts sum to `total`.
@@ -178,6 +219,7 @@ typedef struct llmc_memory_plan {
     uint64_t head_workspace; // the head's part of `scratch`
     // What one rank of many sends, if collectives go round a ring.
     uint64_t sent_per_step, sent_per_micro_batch;
+    uint64_t offloaded; // on the host, and so no part of `total`
 } llmc_memory_plan;
 
 // What llmc_model_create would allocate on a device like `target`, which need not be present:
@@ -384,8 +426,8 @@ typedef struct llmc_bundle_options {
     void (*notice)(const char *message);
 } llmc_bundle_options;
 
-// `name` is whatever the command line's --model takes: a Hugging Face folder or a name in its
-// cache, a run folder, an llm.c file, a config.json, a preset, a descriptor such as "d12", or
+// `name` is whatever the command line's --model takes: a Hugging Face or PEFT folder or a name in
+// the cache, a run folder, an llm.c file, a config.json, a preset, a descriptor such as "d12", or
 // "demo". A shape of 257 tokens with no tokenizer gets one for bytes. `options` may be NULL.
 LLMC_API llmc_status llmc_bundle_open(const char *name, const llmc_bundle_options *options,
                                       llmc_bundle **bundle, llmc_error *error);
@@ -408,8 +450,8 @@ LLMC_API llmc_status llmc_bundle_describe(const llmc_bundle *bundle, llmc_bundle
 // Whether generation stops at `token`: the end of a document or of a chat turn.
 LLMC_API bool llmc_bundle_is_end(const llmc_bundle *bundle, int32_t token);
 
-// Sets the weights of a model that was made with the bundle's config. A bundle with no weights is
-// an error: see llmc_model_randomize.
+// Sets the weights of a model that was made with the bundle's config, or with that and a new
+// adapter. A bundle with no weights is an error: see llmc_model_randomize.
 LLMC_API llmc_status llmc_model_load(llmc_model *model, const llmc_bundle *bundle,
                                      llmc_error *error);
 
@@ -422,9 +464,10 @@ typedef struct llmc_run_position {
 } llmc_run_position;
 
 // Adds a checkpoint to a run folder, in the trainer's format, and makes the folder if need be. The
-// step must be later than those already there. With a bundle, its tokenizer is saved too. A
-// failure leaves the earlier checkpoints whole. In a group, all ranks call this and the next, and
-// get the same status; rank 0 alone writes.
+// step must be later than those already there. With a bundle, its tokenizer is saved too. With
+// LoRA it is a PEFT folder, which names the base that was loaded, and does not hold it. A failure
+// leaves the earlier checkpoints whole. In a group, all ranks call this and the next, and get the
+// same status; rank 0 alone writes.
 LLMC_API llmc_status llmc_model_save(llmc_model *model, const llmc_bundle *bundle,
                                      const char *folder, const llmc_run_position *position,
                                      llmc_error *error);

@@ -213,10 +213,10 @@ wrappers_in_names_are_dropped() {
 an_adapter_is_never_ignored() {
     copy llama
     mkdir alone
-    echo '{"peft_type": "LORA"}' | tee {model,alone}/adapter_config.json
+    echo '{"peft_type": "IA3"}' | tee {model,alone}/adapter_config.json
     local name
     for name in model model/model.safetensors alone alone/adapter_config.json; do
-        refused 1 'holds a PEFT adapter' llmc convert $name export
+        refused 1 '"peft_type" is "IA3"' llmc convert $name export
     done
     rm model/adapter_config.json
     rename 's/q_proj/q_proj.lora_A/g'

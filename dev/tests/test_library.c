@@ -137,6 +137,71 @@ static bool a_resumed_loop_takes_the_same_steps(void) {
     return true;
 }
 
+// Replaces the learner's model by one with a new adapter on the same files.
+static bool add_adapter(learner *l) {
+    llmc_error error;
+    llmc_config config = *l->info.config;
+    llmc_model_options options = *llmc_model_settings(l->model);
+    config.lora_rank = 8;
+    config.lora_targets = LLMC_LORA_V | LLMC_LORA_UP | LLMC_LORA_DOWN;
+    llmc_model_destroy(l->model);
+    CHECK_OK(llmc_model_create(l->device, &config, &options, &l->model, &error));
+    CHECK_OK(llmc_model_load(l->model, l->bundle, &error));
+    return true;
+}
+
+static bool an_adapter_is_trained_saved_and_resumed(void) {
+    llmc_error error;
+    learner base, whole, resumed, loaded;
+    CHECK(start(&base, "demo") && learn(&base, 1));
+    CHECK_OK(llmc_model_save(base.model, base.bundle, "base", &base.at, &error));
+    CHECK(start(&whole, "base") && add_adapter(&whole) && learn(&whole, 0) && agree(&whole, &base));
+    CHECK(learn(&whole, 3));
+    CHECK_OK(llmc_model_save(whole.model, whole.bundle, "adapter", &whole.at, &error));
+    CHECK(start(&loaded, "adapter") && loaded.info.config->lora_alpha == 16);
+    CHECK(learn(&loaded, 0) && agree(&loaded, &whole));
+
+    CHECK(start(&resumed, "base") && add_adapter(&resumed));
+    CHECK_OK(llmc_model_resume(resumed.model, "adapter", &resumed.at, &error));
+    CHECK(learn(&resumed, 9) && learn(&whole, 9) && agree(&resumed, &whole));
+    CHECK(whole.loss < base.loss - 0.2);
+
+    CHECK_FAILS(llmc_model_load(base.model, loaded.bundle, &error), LLMC_ERROR_DATA, "its adapter");
+    CHECK_OK(llmc_remove("base", &error)); // a save must not need the base's files
+    CHECK_OK(llmc_model_save(whole.model, NULL, "adapter", &whole.at, &error));
+    CHECK_OK(llmc_model_write(whole.model, LLMC_STATE_WEIGHT, 0, 0, 1, &(float){1}, &error));
+    CHECK_FAILS(llmc_model_save(whole.model, NULL, "changed", &whole.at, &error),
+                LLMC_ERROR_ARGUMENT, "base is in no file");
+    finish(&base), finish(&whole), finish(&resumed), finish(&loaded);
+    return true;
+}
+
+static bool a_quantized_matrix_is_written_whole(void) {
+    enum { COUNT = 8 * 8 };
+    llmc_error error;
+    llmc_config config = {sizeof config, LLMC_FAMILY_LLAMA, 9, 4, 1, 8, .heads = 2};
+    llmc_model_options options = {sizeof options, .quantize = LLMC_QUANTIZE_NF4};
+    llmc_device *device;
+    llmc_model *model;
+    CHECK_OK(llmc_cpu_open(NULL, &device, &error));
+    CHECK_FAILS(llmc_model_create(device, &config, &options, &model, &error), LLMC_ERROR_ARGUMENT,
+                "both quantized and trained");
+    options.inference_only = true;
+    CHECK_OK(llmc_model_create(device, &config, &options, &model, &error));
+    int64_t tensor =
+        llmc_tensor_find(llmc_model_config(model), LLMC_TENSOR_ATTENTION_OUT_WEIGHT, 0);
+    float values[COUNT] = {-2, 0.9f, 0.01f}, read[3];
+    CHECK_OK(llmc_model_write(model, LLMC_STATE_WEIGHT, tensor, 0, 2, values, &error));
+    CHECK_OK(llmc_model_write(model, LLMC_STATE_WEIGHT, tensor, 2, COUNT - 2, values + 2, &error));
+    CHECK_FAILS(llmc_model_write(model, LLMC_STATE_WEIGHT, tensor, 1, 1, values, &error),
+                LLMC_ERROR_ARGUMENT, "whole and in order");
+    CHECK_OK(llmc_model_read(model, LLMC_STATE_WEIGHT, tensor, 0, 3, read, &error));
+    CHECK(read[0] == -2 && read[1] == 2 * 0.440709829f && read[2] == 0);
+    llmc_model_destroy(model);
+    llmc_device_close(device);
+    return true;
+}
+
 static bool resuming_drops_a_step_under_way(void) {
     llmc_error error;
     learner whole, rolled_back;
@@ -259,6 +324,8 @@ static int tests(void) {
     int failed = RUN(text_makes_a_round_trip_in_buffers_of_any_size);
     failed += RUN(a_resumed_loop_takes_the_same_steps);
     failed += RUN(resuming_drops_a_step_under_way) + RUN(resuming_compares_the_whole_shape);
+    failed +=
+        RUN(an_adapter_is_trained_saved_and_resumed) + RUN(a_quantized_matrix_is_written_whole);
     failed += RUN(saving_changes_no_file_of_the_callers);
     failed += RUN(two_models_run_on_two_threads);
     failed += RUN(wrong_calls_give_a_status_and_a_message);

@@ -39,6 +39,7 @@ FAULT_AFTER(last_row_off, linear_backward, llmc_linear_backward,
                 scale(op.dweight + (op.outputs - 1) * op.inputs, LLMC_F32, op.inputs, 1.0001f))
 FAULT_AFTER(other_recomputed_bits, linear_backward, llmc_linear_backward,
             scale(op.in, op.dtype, op.recompute_in, 1 + 0x1p-23f))
+FAULT_BEFORE(adapter_scale_off, linear_backward, llmc_linear_backward, op.lora.scale *= 1.001f)
 FAULT_BEFORE(one_weight_for_both, rope_backward, llmc_rope, op.k_weight = op.q_weight)
 FAULT_BEFORE(softmax_scale_off, softmax_forward, llmc_softmax, op.scale *= 1.003f)
 FAULT_BEFORE(softmax_unmasked, softmax_backward, llmc_softmax, op.mask = NULL)
@@ -125,6 +126,7 @@ static int plant_wrong_values(llmc_device *device) {
     failed += PLANT(norm_backward, overwrites, OP_LIST_SMALL, "norm");
     failed += PLANT(linear_backward, last_row_off, OP_LIST_SMALL, "linear");
     failed += PLANT(linear_backward, other_recomputed_bits, OP_LIST_SMALL, "linear");
+    failed += PLANT(linear_backward, adapter_scale_off, OP_LIST_SMALL, "lora");
     failed += PLANT(rope_backward, one_weight_for_both, OP_LIST_SMALL, "rope");
     failed += PLANT(softmax_forward, softmax_scale_off, OP_LIST_SMALL, "softmax bf16 options");
     failed += PLANT(softmax_backward, softmax_unmasked, OP_LIST_SMALL, "softmax bf16 options");

@@ -34,8 +34,9 @@ every_flag_is_stored_but_those_of_one_start() {
     for flag in $("$trainer" --help | sed -n 's/^  [-a-z, ]\{5\}\(--[-a-z0-9]*\).*/\1/p'); do
         grep -qF -- "\"$flag=" run/step_00000001/trainer.json || unstored+=("$flag")
     done
-    # The first five have no value in this run.
-    equal "${unstored[*]}" "--encoding --tokenizer --chat-date --vocab-size --epochs --out --resume --restart-data \
+    # Those before --out have no value in this run.
+    equal "${unstored[*]}" "--encoding --tokenizer --chat-date --vocab-size --lora-rank --lora-alpha \
+--lora-targets --epochs --out --resume --restart-data \
 --profile --ranks --rank --gpus-per-node --init-method --init-address --init-folder --rank-timeout --gelu-fusion"
 }
 

@@ -250,11 +250,15 @@ def test_only_a_damaged_file_is_fetched_again(hub):
     assert hub.found() == hub.files | {"main": COMMIT.encode()}
 
 
+def test_an_adapter_is_downloaded(hub):
+    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.run(MODEL_SCRIPT, NAME)
+    assert hub.found() == hub.files | {"main": COMMIT.encode()}
+
+
 def test_models_that_are_refused(hub):
     assert "check the name" in hub.run(MODEL_SCRIPT, "someone/else", status=1)
     assert "usage" in hub.run(MODEL_SCRIPT, "../up", status=2)
-    hub.files["adapter_config.json"] = b"{}"
-    assert "PEFT adapter" in hub.run(MODEL_SCRIPT, NAME, status=1)
     hub.files = {"config.json": b"{}", "pytorch_model.bin": b""}
     assert "no model.safetensors" in hub.run(MODEL_SCRIPT, NAME, status=1)
     assert not list(hub.out.iterdir())

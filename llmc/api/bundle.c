@@ -117,11 +117,11 @@ static llmc_status load_tokenizer_files(llmc_companions *companions, const char 
 
 llmc_status llmc_companions_gather(llmc_companions *companions, const llmc_model_source *source,
                                    const char *tokenizer, llmc_error *error) {
-    bool is_folder = source->kind == LLMC_SOURCE_FOLDER;
-    if (!tokenizer || !*tokenizer) tokenizer = is_folder ? source->path : source->tokenizer;
+    if (!tokenizer || !*tokenizer) tokenizer = source->tokenizer_folder;
+    if (!*tokenizer) tokenizer = source->tokenizer;
     if (*tokenizer) LLMC_TRY(load_tokenizer_files(companions, tokenizer, error));
-    if (!is_folder) return LLMC_OK;
-    return llmc_companions_keep_generation_config(companions, source->path, error);
+    if (!*source->generation_folder) return LLMC_OK;
+    return llmc_companions_keep_generation_config(companions, source->generation_folder, error);
 }
 
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error) {
@@ -130,6 +130,11 @@ llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error) {
     LLMC_TRY(llmc_companions_gather(&bundle->companions, source, bundle->tokenizer_path, error));
     bool is_built_in = bundle->tokenizer && !bundle->tokenizer_path[0];
     return is_built_in ? add_files_of(bundle->tokenizer, &bundle->companions, error) : LLMC_OK;
+}
+
+llmc_status llmc_bundle_keep_end_tokens(llmc_bundle *bundle, llmc_error *error) {
+    LLMC_TRY(llmc_companions_need_generation_config(&bundle->companions, error));
+    return llmc_companions_add_end_tokens(&bundle->companions, &bundle->tokens, error);
 }
 
 llmc_status llmc_bundle_add_end_token(llmc_bundle *bundle, int32_t id, llmc_error *error) {

@@ -31,6 +31,9 @@ llmc_status llmc_bundle_fill(llmc_bundle *bundle, const char *name,
 llmc_status llmc_bundle_gather(llmc_bundle *bundle, llmc_error *error);
 void llmc_bundle_clear(llmc_bundle *bundle);
 
+// After llmc_bundle_gather, for an adapter: it has no config.json, so its end tokens need a
+// generation config.
+llmc_status llmc_bundle_keep_end_tokens(llmc_bundle *bundle, llmc_error *error);
 // After llmc_bundle_gather: makes `id` end generation, here and in the model that is saved.
 llmc_status llmc_bundle_add_end_token(llmc_bundle *bundle, int32_t id, llmc_error *error);
 

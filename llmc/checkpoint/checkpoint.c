@@ -9,8 +9,8 @@
 #include "llmc/base/error.h"
 #include "llmc/checkpoint/checksums.h"
 #include "llmc/checkpoint/shape.h"
+#include "llmc/io/peft.h"
 
-#define WEIGHTS_FILE "model.safetensors"
 #define OPTIMIZER_FILE "optimizer.safetensors"
 #define TRAINER_FILE "trainer.json"
 
@@ -42,6 +42,7 @@ int64_t llmc_saved_elements(const llmc_config *config, llmc_optimizer optimizer,
                             llmc_tensor_state state, int64_t tensor) {
     llmc_tensor_info info = {.size = sizeof info};
     if (llmc_tensor_describe(config, tensor, &info, NULL) != LLMC_OK) return 0;
+    if (tensor < llmc_first_saved_tensor(config)) return 0;
     if (state == LLMC_STATE_SECOND_MOMENT && llmc_uses_muon(optimizer, &info)) return 0;
     return info.rows * info.columns;
 }
@@ -51,7 +52,7 @@ static bool is_saved(const llmc_config *config, const llmc_trainer_state *state,
 }
 
 uint64_t llmc_checkpoint_bytes(const llmc_config *config, llmc_optimizer optimizer) {
-    int64_t elements = llmc_parameter_count(config);
+    int64_t elements = llmc_saved_parameter_count(config);
     for (int64_t i = 0; i < moment_count(config); i++) {
         elements += llmc_saved_elements(config, optimizer, MOMENTS[i % 2], i / 2);
     }
@@ -112,12 +113,15 @@ static llmc_status write_optimizer(const char *path, const llmc_checkpoint_conte
     return llmc_safetensors_finish(&writer, status, error);
 }
 
-static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error);
+static llmc_status open_state(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error);
 
 // Reads the state and the headers as a resume would, so that none of its limits is met only then.
+// An adapter's base is left out: the save must not fail if that has been moved.
 static llmc_status read_back(const char *folder, const llmc_config *config, llmc_error *error) {
-    llmc_checkpoint written = {0};
-    llmc_status status = open_files(&written, folder, error);
+    llmc_checkpoint written = {.source.config = llmc_without_adapter(*config)};
+    llmc_status status = config->lora_rank ? llmc_peft_open(&written.source, folder, error)
+                                           : llmc_source_open(&written.source, folder, error);
+    if (status == LLMC_OK) status = open_state(&written, folder, error);
     if (status == LLMC_OK) {
         status = llmc_check_same_shape(config, &written.source.config, folder, error);
     }
@@ -132,7 +136,8 @@ llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_cont
                          .weights = {read_weights, (void *)contents},
                          .dtype = LLMC_F32,
                          .tokens = contents->tokens,
-                         .companions = contents->companions};
+                         .companions = contents->companions,
+                         .base = contents->base};
     LLMC_TRY(llmc_write_model_folder(folder, &model, error));
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, folder, OPTIMIZER_FILE, error));
@@ -160,11 +165,11 @@ static llmc_status find_moment(const llmc_checkpoint *checkpoint, int64_t index,
     return LLMC_OK;
 }
 
-static llmc_status open_files(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
+// After the source.
+static llmc_status open_state(llmc_checkpoint *checkpoint, const char *folder, llmc_error *error) {
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
     LLMC_TRY(llmc_trainer_state_read(&checkpoint->state, path, error));
-    LLMC_TRY(llmc_source_open(&checkpoint->source, folder, error));
     LLMC_TRY(llmc_path_join(path, folder, OPTIMIZER_FILE, error));
     LLMC_TRY(llmc_safetensors_open(&checkpoint->optimizer, path, error));
     const llmc_stored_tensor *stored;
@@ -180,7 +185,8 @@ llmc_status llmc_checkpoint_open(llmc_checkpoint *checkpoint, const char *folder
     llmc_status status =
         llmc_checksums_visit(folder, TRAINER_FILE, llmc_checksum_verify, NULL, error);
     checkpoint->is_verified = status == LLMC_OK;
-    if (status == LLMC_OK) status = open_files(checkpoint, folder, error);
+    if (status == LLMC_OK) status = llmc_source_open(&checkpoint->source, folder, error);
+    if (status == LLMC_OK) status = open_state(checkpoint, folder, error);
     if (status != LLMC_OK) llmc_checkpoint_close(checkpoint);
     return status;
 }

@@ -1,5 +1,5 @@
-// One checkpoint: a Hugging Face model folder, with the optimizer's and the trainer's state and a
-// list of checksums beside it. docs/checkpoints.md gives the format.
+// One checkpoint: a Hugging Face model folder or PEFT's, with the optimizer's and the trainer's
+// state and a list of checksums beside it. docs/checkpoints.md gives the format.
 #ifndef LLMC_CHECKPOINT_CHECKPOINT_H
 #define LLMC_CHECKPOINT_CHECKPOINT_H
 
@@ -19,6 +19,7 @@ typedef struct llmc_checkpoint_contents {
     const llmc_config *config;
     const llmc_special_tokens *tokens; // optional
     const llmc_companions *companions; // optional
+    const llmc_lora_base *base;        // with an adapter
     llmc_state_reader *read;
     void *user;
     llmc_trainer_state state;

@@ -79,6 +79,7 @@ static llmc_status read_state(void *user, llmc_tensor_state state, int64_t tenso
 
 static llmc_status take_snapshot(llmc_saver *saver, llmc_error *error) {
     for (int64_t i = 0; i < STATES * saver->tensors; i++) {
+        if (saver->starts[i + 1] == saver->starts[i]) continue;
         LLMC_TRY(read_model(saver, SAVED_STATES[i / saver->tensors], i % saver->tensors, 0,
                             saver->starts[i + 1] - saver->starts[i],
                             saver->snapshot + saver->starts[i], error));
@@ -190,6 +191,10 @@ static void find_starts(llmc_saver *saver) {
 llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *notice,
                               llmc_saver **saver, llmc_error *error) {
     const llmc_config *config = llmc_model_config(options->model);
+    const llmc_lora_base *base = llmc_model_base(options->model);
+    LLMC_REQUIRE(!config->lora_rank || base->name[0], error,
+                 "an adapter's checkpoint names its base, and this model's base is in no file: "
+                 "load it with llmc_model_load, and leave it as it is");
     int64_t tensors = llmc_tensor_count(config);
     llmc_saver *made =
         calloc(1, sizeof *made + (size_t)(STATES * tensors + 1) * sizeof *made->starts);
@@ -200,11 +205,15 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
     made->contents = (llmc_checkpoint_contents){.config = config,
                                                 .tokens = options->tokens,
                                                 .companions = options->companions,
+                                                .base = base,
                                                 .read = read_state,
                                                 .user = made};
     made->tensors = tensors;
     find_starts(made);
-    if (options->retention.every > 0 && llmc_group_rank(made->group) == 0) reserve_snapshot(made);
+    // Offloaded state fills the host already, and is written from where it is.
+    bool copies =
+        options->retention.every > 0 && !llmc_model_settings(options->model)->offload_optimizer;
+    if (copies && llmc_group_rank(made->group) == 0) reserve_snapshot(made);
     *saver = made;
     return LLMC_OK;
 }

@@ -31,6 +31,9 @@ llmc_shape llmc_shape_of(const llmc_config *config) {
         FIELD_IF(is_scaled, rope_low_frequency_factor),
         FIELD_IF(is_scaled, rope_high_frequency_factor),
         FIELD_IF(is_scaled, rope_original_length),
+        FIELD(lora_rank),
+        FIELD(lora_alpha),
+        FIELD(lora_targets),
     }};
 }
 

@@ -32,6 +32,29 @@ llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_bundle 
     return llmc_config_complete(&source->config, error);
 }
 
+llmc_status llmc_choose_adapter(const llmc_train_flags *flags, llmc_config *config,
+                                llmc_error *error) {
+    llmc_config asked = *config;
+    if (flags->lora_rank) asked.lora_rank = flags->lora_rank;
+    if (flags->lora_alpha != 0) asked.lora_alpha = flags->lora_alpha;
+    LLMC_REQUIRE(asked.lora_rank || (flags->lora_alpha == 0 && !flags->lora_targets), error,
+                 "--lora-alpha and --lora-targets need --lora-rank");
+    if (flags->lora_targets && llmc_parse_lora_targets(config, flags->lora_targets,
+                                                       &asked.lora_targets, error) != LLMC_OK) {
+        return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "--lora-targets: %s", error->message);
+    }
+    const char *differs = asked.lora_rank != config->lora_rank         ? "--lora-rank"
+                          : asked.lora_alpha != config->lora_alpha     ? "--lora-alpha"
+                          : asked.lora_targets != config->lora_targets ? "--lora-targets"
+                                                                       : NULL;
+    LLMC_REQUIRE(!config->lora_rank || !differs, error,
+                 "%s cannot change an adapter that exists (rank %" PRId64 ", alpha %g). Leave it "
+                 "out, or merge the adapter with llmc convert and train a new one on the result",
+                 differs, config->lora_rank, config->lora_alpha);
+    *config = asked;
+    return llmc_config_complete(config, error);
+}
+
 static llmc_status plan_with(const llmc_budget *budget, const llmc_model_options *options,
                              llmc_memory_plan *plan, llmc_error *error) {
     *plan = (llmc_memory_plan){.size = sizeof *plan};
@@ -60,6 +83,10 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     *budget = (llmc_budget){.device = *device, .config = *config};
     llmc_model_options *options = &budget->options;
     LLMC_TRY(llmc_start_model_options(&flags->compute, device, &budget->config, options, error));
+    LLMC_TRY(llmc_choose_adapter(flags, &budget->config, error));
+    LLMC_REQUIRE(!options->quantize || budget->config.lora_rank, error,
+                 "--quantize needs --lora-rank, since quantized weights cannot be trained");
+    options->adapter_seed = (uint64_t)flags->seed;
     LLMC_TRY(llmc_choose_length(config, flags->length, &options->length, error));
     options->batch = flags->batch;
     options->optimizer = (llmc_optimizer)flags->optimizer;
@@ -69,6 +96,7 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     options->label_smoothing = (float)flags->label_smoothing;
     options->z_loss = (float)flags->z_loss;
     options->no_master_weights = !flags->master_weights;
+    options->offload_optimizer = flags->offload;
     options->ranks = (int32_t)llmc_max(flags->launch.ranks, 1);
     options->shard_optimizer = flags->launch.zero_stage > 0;
     options->vocabulary_parallel = flags->launch.vocabulary_parallel;
@@ -115,18 +143,66 @@ static int64_t largest_batch(const llmc_budget *budget, llmc_model_options optio
     return fitting;
 }
 
-// Adds to the message, if some batch fits with `options` and is larger than `*best`.
-static void suggest(const llmc_budget *budget, llmc_model_options options, int64_t *best,
-                    llmc_error *error) {
-    const llmc_model_options *asked = &budget->options;
-    int64_t batch = largest_batch(budget, options);
+// Flags that would fit, as lines of a message.
+typedef struct advice {
+    const llmc_budget *asked;
+    llmc_buffer lines;
+} advice;
+
+// Adds a line if some batch fits and is larger than `*best`.
+static void suggest(advice *to, const llmc_budget *tried, int64_t *best) {
+    const llmc_model_options *options = &tried->options, *asked = &to->asked->options;
+    int64_t batch = largest_batch(tried, *options);
     if (batch <= *best) return;
-    llmc_set_message(error, "%s%s\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s", error->message,
-                     *best ? "" : " These would fit, and take the same steps:", batch,
-                     (int)options.recompute, llmc_step_tokens(budget),
-                     options.head != asked->head ? " --head lean" : "",
-                     options.no_master_weights != asked->no_master_weights ? " -w 0" : "");
     *best = batch;
+    llmc_buffer_printf(
+        &to->lines, "\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s%s%s%s", batch,
+        (int)options->recompute, llmc_step_tokens(to->asked),
+        options->head != asked->head ? " --head lean" : "",
+        options->no_master_weights != asked->no_master_weights ? " -w 0" : "",
+        options->offload_optimizer != asked->offload_optimizer ? " --offload optimizer" : "",
+        tried->config.lora_rank != to->asked->config.lora_rank ? " --lora-rank 16" : "",
+        options->quantize != asked->quantize ? " --quantize nf4" : "");
+}
+
+// Each level of recomputation that allows a larger batch; or with `first_only`, the lowest that
+// allows any. The lean head comes last. Returns whether anything fits.
+static bool suggest_levels(advice *to, llmc_budget tried, bool first_only) {
+    int64_t best = 0;
+    for (; tried.options.recompute <= 3 && !(best && first_only); tried.options.recompute++) {
+        suggest(to, &tried, &best);
+    }
+    tried.options.recompute = 3;
+    tried.options.head = LLMC_HEAD_LEAN;
+    if (!best) suggest(to, &tried, &best);
+    return best > 0;
+}
+
+static void suggest_less_state(advice *to) {
+    llmc_budget tried = *to->asked;
+    tried.options.recompute = 3;
+    tried.options.head = LLMC_HEAD_LEAN;
+    tried.options.no_master_weights = true;
+    suggest(to, &tried, &(int64_t){0});
+    tried = *to->asked;
+    tried.options.offload_optimizer = true;
+    if (tried.device.kind == LLMC_DEVICE_CUDA) suggest_levels(to, tried, true);
+}
+
+static void suggest_adapter(advice *to) {
+    llmc_budget tried = *to->asked;
+    if (!tried.config.lora_rank) {
+        tried.config.lora_rank = 16;
+        if (suggest_levels(to, tried, true)) return;
+    }
+    tried.options.quantize = LLMC_QUANTIZE_NF4;
+    suggest_levels(to, tried, true);
+}
+
+static void add_advice(advice *found, const char *heading, llmc_error *error) {
+    if (found->lines.size)
+        llmc_set_message(error, "%s%s%s", error->message, heading, found->lines.bytes);
+    llmc_buffer_free(&found->lines);
 }
 
 static double in_mib(uint64_t bytes) { return (double)bytes / LLMC_MIB; }
@@ -137,21 +213,21 @@ llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error) {
     llmc_set_message(error, "this run needs %.0f MiB, and %s has %.0f MiB to spare.",
                      in_mib(plan->total), budget->device.name,
                      in_mib(usable_bytes(&budget->device)));
-    int64_t best = 0;
-    llmc_model_options options = budget->options;
-    for (; options.recompute <= 3; options.recompute++) suggest(budget, options, &best, error);
-    options.recompute = 3;
-    options.head = LLMC_HEAD_LEAN;
-    if (!best) suggest(budget, options, &best, error);
-    options.no_master_weights = true;
-    if (!best) suggest(budget, options, &best, error);
-    if (best) return LLMC_ERROR_MEMORY;
-    bool could_shard = options.ranks > 1 && !options.shard_optimizer;
-    return LLMC_FAIL(error, LLMC_ERROR_MEMORY,
-                     "%s No -b or -r would fit: the weights, their gradients and the optimizer "
-                     "take %.0f MiB, and the rest shrinks with -t%s",
-                     error->message, in_mib(plan->total - plan->activations - plan->scratch),
-                     could_shard ? ". -z 1 divides the optimizer over the ranks" : "");
+    advice found = {.asked = budget};
+    bool state_fits = suggest_levels(&found, *budget, false);
+    if (!state_fits) suggest_less_state(&found);
+    if (!found.lines.size) {
+        bool could_shard = budget->options.ranks > 1 && !budget->options.shard_optimizer;
+        llmc_set_message(error,
+                         "%s No -b or -r would fit: the weights, their gradients and the optimizer "
+                         "take %.0f MiB, and the rest shrinks with -t%s",
+                         error->message, in_mib(plan->total - plan->activations - plan->scratch),
+                         could_shard ? ". -z 1 divides the optimizer over the ranks" : "");
+    }
+    add_advice(&found, " These would fit, and take the same steps:", error);
+    if (!state_fits) suggest_adapter(&found);
+    add_advice(&found, "\nTo fine-tune an adapter on frozen weights, this would fit:", error);
+    return LLMC_ERROR_MEMORY;
 }
 
 // ---- Printing
@@ -181,12 +257,13 @@ static void list_parts(const llmc_budget *budget, llmc_buffer *json) {
                  {"scratch", "scratch", plan->scratch},
                  {"head_workspace", "  of which the head", plan->head_workspace},
                  {"total", "total", plan->total},
+                 {"offloaded", plan->offloaded ? "and on the host" : NULL, plan->offloaded},
                  {"whole_logits", "whole logits would be", logits},
                  {"total_with_full_head", "total with --head full", budget->full_head_plan.total}};
     for (size_t i = 0; i < LLMC_COUNT(parts); i++) {
         if (json) {
             llmc_buffer_printf(json, ", \"%s_bytes\": %" PRIu64, parts[i].key, parts[i].bytes);
-        } else {
+        } else if (parts[i].label) {
             printf("  %-24s%10.1f MiB\n", parts[i].label, in_mib(parts[i].bytes));
         }
     }
@@ -199,6 +276,11 @@ void llmc_print_budget(const llmc_budget *budget) {
            llmc_parameter_count(&budget->config), budget->device.name,
            llmc_precision_name(options->precision), options->batch, options->length,
            (int)options->recompute, HEAD_NAMES[options->head]);
+    if (budget->config.lora_rank) {
+        printf("LoRA of rank %" PRId64 " trains %" PRId64 " of them, on a frozen base%s\n",
+               budget->config.lora_rank, llmc_saved_parameter_count(&budget->config),
+               options->quantize ? " in NF4" : "");
+    }
     list_parts(budget, NULL);
     if (options->ranks == 1) return;
     printf("that is for each of %d ranks, with -z %d%s; each sends %.1f MiB in a step\n",
@@ -217,6 +299,9 @@ void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget) {
         llmc_precision_name(options->precision), HEAD_NAMES[options->head], (int)options->recompute,
         options->batch, options->length, budget->config.vocabulary,
         llmc_parameter_count(&budget->config));
+    llmc_buffer_printf(json, ", \"trained_parameters\": %" PRId64 ", \"fits\": %s",
+                       llmc_saved_parameter_count(&budget->config),
+                       budget->plan.total <= usable_bytes(&budget->device) ? "true" : "false");
     list_parts(budget, json);
     llmc_buffer_printf(json, ", \"ranks\": %d, \"sent_per_step_bytes\": %" PRIu64 "}",
                        (int)options->ranks, sent_in_a_step(budget));
@@ -224,8 +309,9 @@ void llmc_write_budget_json(llmc_buffer *json, const llmc_budget *budget) {
 
 // ---- llmc plan: the memory of a run, with no GPU and no data
 
-static llmc_status describe_target(const llmc_compute_flags *flags, llmc_device_info *target,
+static llmc_status describe_target(const llmc_train_flags *train_flags, llmc_device_info *target,
                                    llmc_error *error) {
+    const llmc_compute_flags *flags = &train_flags->compute;
     *target = (llmc_device_info){.size = sizeof *target,
                                  .kind = LLMC_DEVICE_CUDA,
                                  .compute_capability = 90,
@@ -234,6 +320,15 @@ static llmc_status describe_target(const llmc_compute_flags *flags, llmc_device_
                                  .name = "an H100 80GB",
                                  .total_bytes = 81000 * LLMC_MIB,
                                  .free_bytes = 80400 * LLMC_MIB};
+    if (train_flags->gpu_memory > 0) {
+        LLMC_REQUIRE(flags->device != LLMC_USE_CPU, error,
+                     "--gpu-memory is for a GPU, and --device is cpu");
+        // A card shows about 1% less than its name says, and CUDA's context takes 600 MiB.
+        snprintf(target->name, sizeof target->name, "a GPU of %g GB", train_flags->gpu_memory);
+        target->total_bytes = (uint64_t)(0.99 * train_flags->gpu_memory * 1024) * LLMC_MIB;
+        target->free_bytes = target->total_bytes - 600 * LLMC_MIB;
+        target->hopper_kernels = false;
+    }
     if (flags->device != LLMC_USE_CPU) return LLMC_OK;
     llmc_device *device = NULL;
     llmc_status status = llmc_open_device(flags, &device, target, error);
@@ -268,7 +363,7 @@ static llmc_status print_plan(llmc_train_flags *flags, llmc_bundle *bundle, llmc
     llmc_device_info target;
     llmc_budget budget;
     LLMC_TRY(open_planned(flags, bundle, error));
-    LLMC_TRY(describe_target(&flags->compute, &target, error));
+    LLMC_TRY(describe_target(flags, &target, error));
     LLMC_TRY(llmc_make_budget(flags, &bundle->checkpoint.source.config, &target, &budget, error));
     if (flags->json) {
         LLMC_TRY(print_json(&budget, error));

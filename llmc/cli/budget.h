@@ -26,6 +26,10 @@ static inline int64_t llmc_step_tokens(const llmc_budget *budget) {
 // vocabulary.
 llmc_status llmc_open_model_to_train(const llmc_train_flags *flags, llmc_bundle *bundle,
                                      llmc_error *error);
+// Gives `config` the adapter that the flags ask for. If it has one already, they must agree with
+// it.
+llmc_status llmc_choose_adapter(const llmc_train_flags *flags, llmc_config *config,
+                                llmc_error *error);
 llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *config,
                              const llmc_device_info *device, llmc_budget *budget,
                              llmc_error *error);

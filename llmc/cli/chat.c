@@ -106,9 +106,9 @@ static void note_unapplied(const llmc_json *config, const char *path) {
 
 static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *error) {
     enum { USUAL_TOP_K = 50 }; // transformers' default
-    char path[LLMC_PATH_BYTES];
+    char path[LLMC_PATH_BYTES] = "";
     llmc_json_document document = {0};
-    LLMC_TRY(llmc_path_join(path, folder, "generation_config.json", error));
+    if (*folder) LLMC_TRY(llmc_path_join(path, folder, "generation_config.json", error));
     llmc_status status = LLMC_OK;
     if (llmc_is_file(path)) status = llmc_json_load(&document, path, LLMC_MIB, error);
     const llmc_json *config = status == LLMC_OK ? document.root : NULL;
@@ -316,7 +316,7 @@ static llmc_status chat(conversation *c, llmc_error *error) {
     if (template->built_in) {
         llmc_note("%s has no chat template, so it may never have learned to chat", s->use.model);
     }
-    LLMC_TRY(choose_sampling(s, source->path, error));
+    LLMC_TRY(choose_sampling(s, source->generation_folder, error));
 
     bool is_interactive = !s->prompt && isatty(STDIN_FILENO);
     if (!s->context) s->context = is_interactive ? DEFAULT_CONTEXT : INT64_MAX;

@@ -18,6 +18,8 @@ const llmc_option llmc_compute_options[] = {
      "auto, the default of bin/llmc, takes a GPU if there is one"},
     {NULL, "--precision", LLMC_CHOICE(llmc_compute_flags, precision, "auto|fp32|bf16|fp8"),
      DEFAULT_PRECISION, "auto is bf16 on a GPU and fp32 on a CPU"},
+    {NULL, "--quantize", LLMC_CHOICE(llmc_compute_flags, quantize, "none|nf4"), "none",
+     "hold the blocks' matrices in 4 bits; training then needs LoRA (QLoRA)"},
     {"-f", "--tf32", LLMC_BOOLEAN(llmc_compute_flags, tf32), "1",
      "let a GPU's fp32 matmuls use TF32"},
     {NULL, "--portable", LLMC_SWITCH(llmc_compute_flags, portable), NULL,
@@ -70,7 +72,9 @@ llmc_status llmc_start_model_options(const llmc_compute_flags *flags, const llmc
     LLMC_REQUIRE(flags->softcap >= 0 || flags->softcap == -1, error,
                  "--softcap is %g, and must be -1, or at least 0", flags->softcap);
     if (flags->softcap >= 0) config->softcap = flags->softcap;
-    *options = (llmc_model_options){.size = sizeof *options, .precision = precision};
+    *options = (llmc_model_options){.size = sizeof *options,
+                                    .precision = precision,
+                                    .quantize = (llmc_quantization)flags->quantize};
     return LLMC_OK;
 }
 

@@ -10,6 +10,7 @@ enum { LLMC_USE_ANY_DEVICE = 0, LLMC_USE_CPU, LLMC_USE_CUDA };
 typedef struct llmc_compute_flags {
     int device;    // LLMC_USE_*
     int precision; // an llmc_precision
+    int quantize;  // an llmc_quantization
     bool tf32, portable;
     double softcap; // -1: the model's own
     int32_t gpu;    // which one; the launcher decides, and no flag

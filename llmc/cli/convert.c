@@ -13,6 +13,7 @@
 #include "llmc/cli/output.h"
 #include "llmc/cli/process.h"
 #include "llmc/io/model_source.h"
+#include "llmc/io/peft.h"
 
 enum { KEEP_DTYPE, TO_FP32, TO_BF16 };
 
@@ -33,7 +34,8 @@ static const llmc_syntax SYNTAX = {
     .usage = "llmc convert [FLAGS] SOURCE DESTINATION",
     .summary = "Rewrites a model. SOURCE is a Hugging Face folder, a hub name in the local cache,\n"
                "a run folder or an llm.c model file. A DESTINATION that ends in .bin is an llm.c\n"
-               "model file, and any other a Hugging Face folder. Nothing is overwritten.",
+               "model file, and any other a Hugging Face folder. Nothing is overwritten.\n"
+               "A LoRA adapter is merged into its base.",
     .groups = {{"Flags", OPTIONS, 0}},
     .fewest_operands = 2,
     .most_operands = 2,
@@ -107,7 +109,7 @@ static llmc_status write_whole(llmc_staging *staging, bool is_legacy, const llmc
 
 // ---- The model
 
-static llmc_status convert(const settings *s, const llmc_model_source *source,
+static llmc_status convert(const settings *s, llmc_model_source *source,
                            llmc_companions *companions, char *destination, llmc_staging *staging,
                            llmc_error *error) {
     LLMC_REQUIRE(source->has_weights, error, "%s: is a shape alone, with no weights to convert",
@@ -118,8 +120,9 @@ static llmc_status convert(const settings *s, const llmc_model_source *source,
 
     if (!is_legacy) LLMC_TRY(llmc_companions_gather(companions, source, s->tokenizer, error));
 
+    if (source->config.lora_rank) LLMC_TRY(llmc_peft_merge(source, error));
     llmc_export model = {&source->config, source->weights, source->dtype, &source->tokens,
-                         companions};
+                         .companions = companions};
     if (s->dtype == TO_FP32 || (is_legacy && model.dtype == LLMC_F16)) model.dtype = LLMC_F32;
     if (s->dtype == TO_BF16) model.dtype = LLMC_BF16;
     LLMC_TRY(write_whole(staging, is_legacy, &model, error));

@@ -49,6 +49,16 @@ static const llmc_option MODEL_AND_DATA[] = {
     {0},
 };
 
+static const llmc_option LORA[] = {
+    {NULL, "--lora-rank", INTEGER(lora_rank, 1, LLMC_MAX_LORA_RANK), NULL,
+     "freeze the model, and train an adapter of this rank; 16 is usual"},
+    {NULL, "--lora-alpha", NUMBER(lora_alpha, 1e-6, 1e9), NULL,
+     "the adapter is scaled by alpha / rank (default: twice the rank)"},
+    {NULL, "--lora-targets", TEXT(lora_targets, "LIST"), NULL,
+     "the layers to adapt, such as q_proj,v_proj (default all-linear)"},
+    {0},
+};
+
 static const llmc_option OPTIMIZER[] = {
     {"-x", "--steps", COUNT(schedule.steps, -1), "-1",
      "the run's length in steps; -1: one pass over the data"},
@@ -57,7 +67,7 @@ static const llmc_option OPTIMIZER[] = {
     {NULL, "--optimizer", CHOICE(optimizer, "adamw|muon"), "adamw",
      "muon: Muon on the blocks' matrices, and AdamW on the rest"},
     {"-l", "--learning-rate", AMOUNT(schedule.peak), "3e-4",
-     "the peak rate; trained weights get 2e-5, a warm-up and a decay"},
+     "the peak rate; trained weights get 2e-5 (LoRA 2e-4), a warm-up and a decay"},
     {"-u", "--warmup-steps", COUNT(schedule.warmup, 0), "0",
      "steps over which the rate rises to its peak"},
     {"-q", "--final-lr-fraction", AMOUNT(schedule.final_fraction), "1",
@@ -127,6 +137,8 @@ static const llmc_option MEMORY[] = {
      "the LM head's memory limit in MiB; 0: 1024 for fused, 128 for lean"},
     {"-w", "--master-weights", BOOLEAN(master_weights), "1",
      "mixed precision: keep fp32 master weights beside the bf16 ones"},
+    {NULL, "--offload", CHOICE(offload, "none|optimizer"), "none",
+     "keep the master weights and the moments in host memory"},
     {0},
 };
 
@@ -137,6 +149,8 @@ static const llmc_option COMPATIBILITY[] = {
 };
 
 static const llmc_option PLANNING[] = {
+    {NULL, "--gpu-memory", NUMBER(gpu_memory, 1, 1e6), NULL,
+     "plan for a card of this many GB, in place of the H100", LLMC_OF_PROCESS},
     {NULL, "--json", SWITCH(json), NULL, "print one JSON object, with sizes in bytes",
      LLMC_OF_PROCESS},
     {0},
@@ -162,10 +176,11 @@ llmc_syntax llmc_train_syntax(llmc_train_use use) {
     return (llmc_syntax){
         .usage = plans ? "llmc plan [FLAGS]" : "llmc train | train_gpt2cu | train_gpt2 [FLAGS]",
         .summary = plans ? "Shows the memory that `llmc train` would take with the same flags.\n"
-                           "It reads no data, and assumes an H100 unless --device is cpu."
+                           "It reads no data, and assumes an H100 unless told otherwise."
                          : "Trains a model. With no -e and no -i it takes llm.c's default files,\n"
                            "and where those are absent it runs a small demo.",
         .groups = {{"Model and data", MODEL_AND_DATA, 0},
+                   {"LoRA", LORA, 0},
                    {"Optimizer", OPTIMIZER, 0},
                    {"Checkpoints", CHECKPOINTS, 0},
                    {"Reports", REPORTS, 0},

@@ -16,6 +16,10 @@ typedef struct llmc_train_flags {
     int64_t batch, step_tokens, seed;
     bool document_mask, overfit;
 
+    int64_t lora_rank; // these three are 0 or NULL when not given
+    double lora_alpha;
+    const char *lora_targets;
+
     int optimizer, schedule_kind;
     llmc_schedule schedule; // but for its kind
     double epochs;          // 0 when not given
@@ -35,13 +39,14 @@ typedef struct llmc_train_flags {
     bool profile;
 
     int64_t recompute, head_workspace;
-    int head;
+    int head, offload;
     bool master_weights;
     llmc_compute_flags compute;
     llmc_launch_flags launch;
     int64_t gelu_fusion; // taken for llm.c's sake
 
-    bool json;    // of `plan` alone
+    bool json; // these two are of `plan` alone
+    double gpu_memory;
     bool is_demo; // no model or data was named, and llm.c's default files are absent
     llmc_given given;
 } llmc_train_flags;

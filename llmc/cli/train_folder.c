@@ -98,6 +98,8 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
 static llmc_status prepare_folder(llmc_train_job *job, llmc_error *error) {
     const llmc_train_flags *flags = &job->flags;
     LLMC_TRY(llmc_bundle_gather(&job->inputs.bundle, error));
+    if (job->budget.config.lora_rank)
+        LLMC_TRY(llmc_bundle_keep_end_tokens(&job->inputs.bundle, error));
     LLMC_TRY(llmc_job_add_end_tokens(job, error));
     LLMC_TRY(llmc_keep_tokenizer_record(&job->inputs, job->train_corpus, error));
     LLMC_TRY(llmc_corpus_fingerprint(job->train_corpus, &job->state.fingerprint, error));

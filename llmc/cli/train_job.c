@@ -63,6 +63,9 @@ llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error) {
         LLMC_TRY(llmc_bundle_open_tokenizer(&inputs->bundle, flags->tokenizer, error));
     }
     LLMC_TRY(llmc_make_budget(flags, &source->config, &inputs->device_info, &job->budget, error));
+    LLMC_REQUIRE(!job->budget.config.lora_rank || source->has_weights || !flags->folder, error,
+                 "--lora-rank: %s has no weights, so an adapter in -o would have no base to name",
+                 source->path);
     LLMC_TRY(llmc_check_fit(&job->budget, error));
     if (source->notice[0]) llmc_print_notice(source->notice);
     if (flags->sample_every > 0 && job->budget.options.decode_length < flags->sample_length - 1) {

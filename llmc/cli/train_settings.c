@@ -12,6 +12,7 @@
 
 // Pretraining's rate undoes in a few steps much of what a trained model knows.
 #define FINE_TUNING_RATE 2e-5
+#define LORA_RATE 2e-4
 #define FINE_TUNING_FINAL_FRACTION 0.1
 #define FROM_SCRATCH ", from scratch"
 enum { MAX_FINE_TUNING_WARMUP = 100 };
@@ -88,6 +89,12 @@ static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *erro
     }
     llmc_checkpoint_close(&named);
     if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
+    if (!asked.lora_rank) { // -e may name the adapter's base
+        asked.lora_rank = saved->lora_rank;
+        asked.lora_alpha = saved->lora_alpha;
+        asked.lora_targets = saved->lora_targets;
+    }
+    LLMC_TRY(llmc_choose_adapter(flags, &asked, error));
     return llmc_check_same_shape(saved, &asked, flags->folder, error);
 }
 
@@ -184,6 +191,19 @@ static void pass_rows(llmc_buffer *json, const llmc_train_job *job) {
     if (!job->flags.overfit) row(json, "passes", "%.4g", count_passes(job, sequences));
 }
 
+static void adapter_row(llmc_buffer *json, const llmc_config *config) {
+    char targets[256] = "";
+    for (int layer = 0, used = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
+        llmc_modules modules = llmc_adapted_modules(config, layer);
+        for (int i = 0; i < modules.count; i++) {
+            used +=
+                snprintf(targets + used, sizeof targets - (size_t)used, " %s", modules.at[i].name);
+        }
+    }
+    row(json, "LoRA", "rank %" PRId64 ", alpha %g, on%s", config->lora_rank, config->lora_alpha,
+        targets);
+}
+
 static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
     static const char *const SCHEDULES[] = {"cosine", "linear", "constant", "wsd"};
     const llmc_train_flags *flags = &job->flags;
@@ -195,6 +215,7 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
         "%s: %" PRId64 " layers, width %" PRId64 ", %" PRId64 " heads, vocabulary %" PRId64,
         llmc_family_name(config->family), config->layers, config->width, config->heads,
         config->vocabulary);
+    if (config->lora_rank) adapter_row(json, config);
     row(json, "tokenizer", "%s",
         job->inputs.bundle.tokenizer ? llmc_tokenizer_describe(job->inputs.bundle.tokenizer)->name
                                      : "none");
@@ -251,9 +272,10 @@ static void choose_fine_tuning_rate(llmc_train_job *job) {
     llmc_schedule *schedule = &flags->schedule;
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
     bool is_new = !job->resumes && !job->recalled.size;
-    bool is_trained = source->has_weights && source->kind != LLMC_SOURCE_LEGACY;
+    bool is_lora = job->budget.config.lora_rank > 0;
+    bool is_trained = source->has_weights && (is_lora || source->kind != LLMC_SOURCE_LEGACY);
     if (!is_new || !is_trained || LLMC_IS_GIVEN(flags, schedule.peak)) return;
-    schedule->peak = FINE_TUNING_RATE;
+    schedule->peak = is_lora ? LORA_RATE : FINE_TUNING_RATE;
     if (schedule->kind != LLMC_SCHEDULE_CONSTANT) {
         int64_t warmup = llmc_min(llmc_ceil_div(job->schedule.steps, 10), MAX_FINE_TUNING_WARMUP);
         if (!LLMC_IS_GIVEN(flags, schedule.warmup)) schedule->warmup = warmup;

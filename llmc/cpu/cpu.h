@@ -64,6 +64,10 @@ void llmc_sum_columns(const float *values, int64_t rows, int64_t columns, int64_
 llmc_status llmc_cpu_fill(const llmc_context *context, const llmc_fill *op, llmc_error *error);
 llmc_status llmc_cpu_convert(const llmc_context *context, const llmc_convert *op,
                              llmc_error *error);
+llmc_status llmc_cpu_nf4_quantize(const llmc_context *context, const llmc_nf4 *op,
+                                  llmc_error *error);
+llmc_status llmc_cpu_nf4_dequantize(const llmc_context *context, const llmc_nf4 *op,
+                                    llmc_error *error);
 llmc_status llmc_cpu_copy_rows(const llmc_context *context, const llmc_copy_rows *op,
                                llmc_error *error);
 llmc_status llmc_cpu_sum(const llmc_context *context, const llmc_sum *op, llmc_error *error);

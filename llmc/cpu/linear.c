@@ -1,4 +1,4 @@
-// Linear layers and the activations that follow them.
+// Linear layers, their adapters, and the activations that follow them.
 #include "llmc/cpu/gemm.h"
 
 // Up to this many rows, as in decoding, reading the weights once beats packing them.
@@ -17,6 +17,66 @@ static void activate(const llmc_cpu_kernels *kernels, llmc_activation activation
         }
     }
 }
+
+// ---- LoRA. N is the rows, r the rank, and R all the parts' ranks.
+
+static llmc_matrix columns_from(const void *matrix, int64_t first, int64_t stride) {
+    return llmc_rows_of((const float *)matrix + first, LLMC_F32, stride);
+}
+
+static void multiply(const llmc_cpu_kernels *kernels, llmc_gemm gemm) {
+    llmc_gemm_parallel(kernels, &gemm);
+}
+
+static void scale(float *values, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i++) values[i] *= factor;
+}
+
+static void lora_forward(const llmc_cpu_kernels *kernels, const llmc_linear_forward *op) {
+    const llmc_lora *lora = &op->lora;
+    int64_t N = op->rows, r = lora->rank, R = llmc_lora_width(lora);
+    llmc_matrix in = columns_from(op->in, 0, op->inputs), a = columns_from(lora->a, 0, op->inputs);
+    // (N, inputs) @ (inputs, R) -> (N, R)
+    multiply(kernels, (llmc_gemm){N, R, op->inputs, in, llmc_transposed(a), .c = lora->hidden,
+                                  .c_stride = R});
+    scale(lora->hidden, N * R, lora->scale);
+    for (int i = 0; i < lora->parts; i++) {
+        const llmc_lora_part *part = &lora->part[i];
+        llmc_matrix hidden = columns_from(lora->hidden, i * r, R), b = columns_from(part->b, 0, r);
+        // (N, r) @ (r, the part's outputs)
+        multiply(kernels, (llmc_gemm){N, part->outputs, r, hidden, llmc_transposed(b),
+                                      .c = (float *)op->out + part->first_output,
+                                      .c_stride = op->outputs, .accumulate = true});
+    }
+}
+
+static void lora_backward(const llmc_cpu_kernels *kernels, const llmc_linear_backward *op,
+                          int64_t din_stride) {
+    const llmc_lora *lora = &op->lora;
+    int64_t N = op->rows, r = lora->rank, R = llmc_lora_width(lora);
+    for (int i = 0; i < lora->parts; i++) {
+        const llmc_lora_part *part = &lora->part[i];
+        llmc_matrix dout = columns_from(op->dout, part->first_output, op->outputs);
+        llmc_matrix hidden = columns_from(lora->hidden, i * r, R), b = columns_from(part->b, 0, r);
+        // (N, the part's outputs) @ (outputs, r) -> (N, r)
+        multiply(kernels, (llmc_gemm){N, r, part->outputs, dout, b,
+                                      .c = (float *)lora->dhidden + i * r, .c_stride = R});
+        // (the part's outputs, N) @ (N, r) -> (outputs, r)
+        multiply(kernels, (llmc_gemm){part->outputs, r, N, llmc_transposed(dout), hidden,
+                                      .c = part->db, .c_stride = r, .accumulate = op->accumulate});
+    }
+    scale(lora->dhidden, N * R, lora->scale);
+    llmc_matrix dhidden = columns_from(lora->dhidden, 0, R);
+    llmc_matrix in = columns_from(op->in, 0, op->inputs), a = columns_from(lora->a, 0, op->inputs);
+    // (R, N) @ (N, inputs) -> (R, inputs)
+    multiply(kernels, (llmc_gemm){R, op->inputs, N, llmc_transposed(dhidden), in, .c = lora->da,
+                                  .c_stride = op->inputs, .accumulate = op->accumulate});
+    // (N, R) @ (R, inputs) -> (N, inputs)
+    multiply(kernels, (llmc_gemm){N, op->inputs, R, dhidden, a, .c = op->din,
+                                  .c_stride = din_stride, .accumulate = true});
+}
+
+// ---- The layer
 
 static void multiply_few_rows(const llmc_cpu_kernels *kernels, const llmc_linear_forward *op) {
     const float *in = op->in, *weight = op->weight, *bias = op->bias;
@@ -48,6 +108,7 @@ llmc_status llmc_cpu_linear_forward(const llmc_context *context, const llmc_line
                          .bias = op->bias};
         llmc_gemm_parallel(kernels, &out);
     }
+    if (op->lora.parts) lora_forward(kernels, op);
     int64_t width = op->activation == LLMC_ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
     activate(kernels, op->activation, op->rows, width, op->out, op->activated);
     return LLMC_OK;
@@ -63,6 +124,7 @@ static void input_gradient(const llmc_cpu_kernels *kernels, const llmc_linear_ba
                      .c = op->din,
                      .c_stride = gated ? 2 * op->inputs : op->inputs};
     llmc_gemm_parallel(kernels, &din);
+    if (op->lora.parts) lora_backward(kernels, op, din.c_stride);
     if (op->activation == LLMC_ACTIVATION_NONE) return;
     const float *preactivation = op->preactivation;
 #pragma omp parallel for if (op->rows * op->inputs > LLMC_PARALLEL_ELEMENTS)

@@ -69,6 +69,8 @@ constexpr llmc_backend portable_backend() {
     table.synchronize = on_device<synchronize>;
     table.fill = on_device<fill>;
     table.convert = on_device<convert>;
+    table.nf4_quantize = on_device<nf4_quantize>;
+    table.nf4_dequantize = on_device<nf4_dequantize>;
     table.copy_rows = on_device<copy_rows>;
     table.sum = on_device<sum>;
     table.adamw = on_device<adamw>;

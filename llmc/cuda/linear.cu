@@ -1,7 +1,9 @@
 // Linear layers: one cuBLASLt matmul forward and two backward, with GELU or SwiGLU (Shazeer, 2020)
-// in an elementwise pass. Hopper's kernels fuse that pass into the matmul's epilogue.
+// in an elementwise pass. Hopper's kernels fuse that pass into the matmul's epilogue, and an
+// adapter's term into the matmul itself.
 #include "llmc/cuda/activation.cuh"
 #include "llmc/cuda/column_sums.cuh"
+#include "llmc/cuda/lora.cuh"
 #include "llmc/cuda/matmul.cuh"
 #include "llmc/cuda/operations.cuh"
 #include "llmc/cuda/sm90/linear.cuh"
@@ -95,6 +97,7 @@ llmc_status input_gradient(const llmc_context *context, const llmc_linear_backwa
                   .out_stride = op->inputs * halves_of(op->activation),
                   .out_dtype = op->dtype};
     LLMC_TRY(matmul(context, din, error));
+    LLMC_TRY(lora::add_to_input_gradient(context, op, din.out_stride, error));
     ActivationPass pass = {.rows = op->rows,
                            .width = op->inputs,
                            .preactivation = op->preactivation,
@@ -109,6 +112,7 @@ llmc_status input_gradient(const llmc_context *context, const llmc_linear_backwa
 // dweight (outputs, inputs) = dout^T (outputs, rows) @ in (rows, inputs), in fp32
 llmc_status weight_gradient(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
+    LLMC_TRY(lora::input_side_gradient(context, op, error));
     if (!op->dweight) return LLMC_OK;
     Matmul dweight = {.dtype = op->dtype,
                       .m = op->outputs,
@@ -138,7 +142,9 @@ llmc_status linear_forward(const llmc_context *context, const llmc_linear_forwar
                   .out_stride = op->outputs,
                   .out_dtype = op->out_is_f32 ? LLMC_F32 : op->dtype,
                   .bias = op->bias};
+    LLMC_TRY(lora::project_down(context, op, error));
     LLMC_TRY(matmul(context, out, error));
+    LLMC_TRY(lora::add_to_output(context, op, error));
     ActivationPass pass = {.rows = op->rows,
                            .width = op->outputs / halves_of(op->activation),
                            .preactivation = op->out,
@@ -148,6 +154,7 @@ llmc_status linear_forward(const llmc_context *context, const llmc_linear_forwar
 
 llmc_status linear_backward(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
+    LLMC_TRY(lora::output_side_gradients(context, op, error));
     LLMC_TRY(input_gradient(context, op, error));
     return weight_gradient(context, op, error);
 }
@@ -155,12 +162,14 @@ llmc_status linear_backward(const llmc_context *context, const llmc_linear_backw
 llmc_status hopper_linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                                   llmc_error *error) {
     if (!sm90::linear_serves(context, op)) return linear_forward(context, op, error);
+    LLMC_TRY(lora::project_down(context, op, error));
     return sm90::linear_forward(context, op, error);
 }
 
 llmc_status hopper_linear_backward(const llmc_context *context, const llmc_linear_backward *op,
                                    llmc_error *error) {
     if (!sm90::input_gradient_serves(context, op)) return linear_backward(context, op, error);
+    LLMC_TRY(lora::output_side_gradients(context, op, error));
     LLMC_TRY(sm90::input_gradient(context, op, error));
     return weight_gradient(context, op, error);
 }

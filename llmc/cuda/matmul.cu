@@ -66,7 +66,7 @@ class Call {
         if (found == 0) note(CUBLAS_STATUS_NOT_SUPPORTED);
         if (status != CUBLAS_STATUS_SUCCESS) return status;
 
-        const float on_host[] = {1, 0, 1};
+        const float on_host[] = {op.alpha, 0, 1};
         const float *scalars = op.scalars ? op.scalars : on_host;
         return cublasLtMatmul(cublas, &description, scalars, op.b.data, &first, op.a.data, &second,
                               scalars + 1 + op.accumulate, op.out, &out, op.out, &out, &best.algo,

@@ -32,6 +32,7 @@ struct Matmul {
     const void *bias = nullptr;
     const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1
     Fp8Operands fp8 = {};
+    float alpha = 1; // a factor for the product, unless there are `scalars`
 };
 
 // Uses as much of the context's workspace as helps.

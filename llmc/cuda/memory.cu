@@ -58,7 +58,7 @@ llmc_status upload(const llmc_context *context, void *to, const void *from, size
         LLMC_TRY(check(cudaEventSynchronize(copied), what, error));
         memcpy(slot, static_cast<const char *>(from) + done, piece);
         LLMC_TRY(check(cudaMemcpyAsync(static_cast<char *>(to) + done, slot, piece,
-                                       cudaMemcpyHostToDevice, stream_of(context)),
+                                       cudaMemcpyDefault, stream_of(context)),
                        what, error));
         LLMC_TRY(check(cudaEventRecord(copied, stream_of(context)), what, error));
     }
@@ -67,7 +67,7 @@ llmc_status upload(const llmc_context *context, void *to, const void *from, size
 
 llmc_status download(const llmc_context *context, void *to, const void *from, size_t bytes,
                      llmc_error *error) {
-    LLMC_TRY(check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_of(context)),
+    LLMC_TRY(check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(context)),
                    "copying from the GPU", error));
     return synchronize(context, error);
 }

@@ -7,6 +7,8 @@ namespace llmc {
 
 llmc_status fill(const llmc_context *, const llmc_fill *, llmc_error *);
 llmc_status convert(const llmc_context *, const llmc_convert *, llmc_error *);
+llmc_status nf4_quantize(const llmc_context *, const llmc_nf4 *, llmc_error *);
+llmc_status nf4_dequantize(const llmc_context *, const llmc_nf4 *, llmc_error *);
 llmc_status sum(const llmc_context *, const llmc_sum *, llmc_error *);
 llmc_status adamw(const llmc_context *, const llmc_adamw *, llmc_error *);
 llmc_status embedding_forward(const llmc_context *, const llmc_embedding *, llmc_error *);

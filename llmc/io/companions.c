@@ -106,6 +106,12 @@ llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,
     return llmc_buffer_status(&changed, error);
 }
 
+llmc_status llmc_companions_need_generation_config(llmc_companions *companions, llmc_error *error) {
+    llmc_buffer *file = &companions->files[GENERATION_CONFIG];
+    if (!file->bytes) llmc_buffer_printf(file, "{}\n");
+    return llmc_buffer_status(file, error);
+}
+
 bool llmc_companions_lack_config(const llmc_companions *companions) {
     return companions->files[TOKENIZER].bytes && !companions->files[TOKENIZER_CONFIG].bytes;
 }

@@ -163,10 +163,11 @@ llmc_status llmc_hf_files_open(llmc_hf_files *files, const char *folder, llmc_er
     qsort(entries, files->entry_count, sizeof *entries, compare_entries);
     for (size_t i = 0; i < files->entry_count; i++) {
         if (strstr(entries[i].name, ".lora_")) {
-            return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                             "%s: tensor \"%.200s\" belongs to a LoRA adapter, which llmc does not "
-                             "apply; call PEFT's merge_and_unload() before saving the model",
-                             folder, entries[i].tensor->name);
+            return LLMC_FAIL(
+                error, LLMC_ERROR_UNSUPPORTED,
+                "%s: tensor \"%.200s\" belongs to a LoRA adapter; save that by "
+                "itself, with PEFT's save_pretrained(), or call merge_and_unload() first",
+                folder, entries[i].tensor->name);
         }
         if (i > 0 && compare_entries(&entries[i - 1], &entries[i]) == 0) {
             return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds tensor \"%.200s\" twice", folder,

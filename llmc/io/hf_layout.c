@@ -1,4 +1,4 @@
-// How our tensors lie in those of transformers.
+// How our tensors lie in those of transformers and of PEFT.
 #include <stdio.h>
 
 #include "llmc/io/huggingface.h"
@@ -16,10 +16,30 @@ static void name_piece(llmc_hf_piece *piece, const llmc_hf_naming *naming,
     }
 }
 
+static llmc_hf_pieces adapter_pieces(const llmc_config *config, const llmc_tensor_info *info) {
+    const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
+    int layer = llmc_linear_layer_of(info->role);
+    bool is_a = info->role == llmc_linear_layers[layer].a;
+    llmc_modules modules = llmc_adapted_modules(config, layer);
+    llmc_hf_pieces pieces = {.count = modules.count};
+    for (int64_t i = 0, first = 0; i < modules.count; first += pieces.at[i++].count) {
+        int64_t rows = is_a ? config->lora_rank : modules.at[i].rows;
+        pieces.at[i] = (llmc_hf_piece){.first = first,
+                                       .count = rows * info->columns,
+                                       .rank = 2,
+                                       .shape = {rows, info->columns}};
+        snprintf(pieces.at[i].name, sizeof pieces.at[i].name,
+                 LLMC_PEFT_PREFIX "%s%s.%d.%s.lora_%c.weight", naming->prefix, naming->blocks,
+                 (int)info->layer, modules.at[i].name, is_a ? 'A' : 'B');
+    }
+    return pieces;
+}
+
 llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor) {
     llmc_hf_pieces pieces = {0};
     llmc_tensor_info info = {0};
     if (llmc_tensor_describe(config, tensor, &info, NULL) != LLMC_OK) return pieces;
+    if (info.role >= LLMC_TENSOR_QKV_LORA_A) return adapter_pieces(config, &info);
     const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
     const char *const *names = naming->tensors[info.role];
     while (pieces.count < 3 && names[pieces.count]) pieces.count++;

@@ -15,7 +15,9 @@ llmc_status llmc_hf_write_config(const char *path, const llmc_export *model, llm
 // Sets the source's weights and dtype, from the files in its folder.
 llmc_status llmc_hf_open_weights(llmc_model_source *source, llmc_error *error);
 
-// One tensor of transformers, which holds a run of the elements of one of ours.
+#define LLMC_PEFT_PREFIX "base_model.model."
+
+// One tensor of transformers or of PEFT, which holds a run of the elements of one of ours.
 typedef struct llmc_hf_piece {
     char name[96];
     int64_t first, count;

@@ -1,5 +1,6 @@
 #include "llmc/io/model_source.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "llmc/base/common.h"
@@ -7,6 +8,7 @@
 #include "llmc/io/hub.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/legacy.h"
+#include "llmc/io/peft.h"
 #include "llmc/io/presets.h"
 
 static const char DOWNLOAD[] = "data/download_model.sh";
@@ -42,23 +44,19 @@ static llmc_status read_config(llmc_model_source *source, const char *folder, co
     return look_for_tokenizer(source, folder, "tokenizer.json", error);
 }
 
-// transformers applies an adapter that it finds, even beside full weights.
-static llmc_status check_no_adapter(const char *folder, llmc_error *error) {
-    char path[LLMC_PATH_BYTES];
-    LLMC_TRY(llmc_path_join(path, folder, "adapter_config.json", error));
-    if (!llmc_is_file(path)) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                     "%s: holds a PEFT adapter (adapter_config.json), which llmc does not apply. "
-                     "Merge it with PEFT's merge_and_unload() and save the model to a new folder, "
-                     "or move the adapter away to use the weights beside it",
-                     folder);
+static bool has_weights(const char *folder) {
+    return llmc_has_file(folder, "model.safetensors") ||
+           llmc_has_file(folder, "model.safetensors.index.json");
 }
 
-// At the source's path.
+// At the source's path. An adapter is left for open_adapter.
 static llmc_status open_folder(llmc_model_source *source, llmc_error *error) {
     char config[LLMC_PATH_BYTES];
     source->kind = LLMC_SOURCE_FOLDER;
-    LLMC_TRY(check_no_adapter(source->path, error));
+    if (llmc_has_file(source->path, LLMC_ADAPTER_CONFIG) && !has_weights(source->path))
+        return LLMC_OK;
+    LLMC_TRY(llmc_path_format(source->tokenizer_folder, error, "%s", source->path));
+    LLMC_TRY(llmc_path_format(source->generation_folder, error, "%s", source->path));
     LLMC_TRY(llmc_path_join(config, source->path, "config.json", error));
     if (!llmc_is_file(config)) {
         return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: is not a model folder: it has no config.json",
@@ -73,15 +71,15 @@ static llmc_status open_file(llmc_model_source *source, llmc_error *error) {
     char folder[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_path_parent(folder, source->path, error));
     const char *name = llmc_path_name(source->path);
-    if (strncmp(name, "adapter_", strlen("adapter_")) == 0)
-        LLMC_TRY(check_no_adapter(folder, error));
     if (llmc_ends_with(name, ".gguf")) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
                          "%s: llmc does not read GGUF; name the model's Hugging Face folder",
                          source->path);
     }
-    bool is_weights =
-        strcmp(name, "model.safetensors") == 0 || strcmp(name, "model.safetensors.index.json") == 0;
+    bool is_weights = strcmp(name, "model.safetensors") == 0 ||
+                      strcmp(name, "model.safetensors.index.json") == 0 ||
+                      strcmp(name, LLMC_ADAPTER_WEIGHTS) == 0 ||
+                      strcmp(name, LLMC_ADAPTER_CONFIG) == 0;
     if (is_weights && llmc_is_file(source->path)) {
         LLMC_TRY(llmc_path_format(source->path, error, "%s", folder));
         return open_folder(source, error);
@@ -112,6 +110,7 @@ static llmc_status refuse_name(const char *name, llmc_error *error) {
 static llmc_status open_cached(llmc_model_source *source, const char *name, llmc_error *error) {
     LLMC_TRY(llmc_find_in_hub_cache(source->path, name, error));
     if (source->path[0]) {
+        LLMC_TRY(llmc_path_format(source->base.name, error, "%s", name));
         llmc_status status = open_folder(source, error);
         if (status != LLMC_ERROR_FILE || !error) return status;
         return LLMC_FAIL(error, status, "%s. Complete the download with: %s %s", error->message,
@@ -125,8 +124,7 @@ static llmc_status open_cached(llmc_model_source *source, const char *name, llmc
 }
 
 bool llmc_is_model_folder(const char *folder) {
-    char config[LLMC_PATH_BYTES];
-    return llmc_path_join(config, folder, "config.json", NULL) == LLMC_OK && llmc_is_file(config);
+    return llmc_has_file(folder, "config.json") || llmc_has_file(folder, LLMC_ADAPTER_CONFIG);
 }
 
 static llmc_status resolve(llmc_model_source *source, const char *name, llmc_error *error) {
@@ -144,9 +142,63 @@ static llmc_status resolve(llmc_model_source *source, const char *name, llmc_err
                                                 : refuse_name(name, error);
 }
 
-llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error) {
+static llmc_status open_plain(llmc_model_source *source, const char *name, llmc_error *error) {
     *source = (llmc_model_source){.tokens = {.bos = -1}};
-    llmc_status status = resolve(source, name, error);
+    LLMC_TRY(resolve(source, name, error));
+    if (source->base.name[0] || !source->weights.read) return LLMC_OK;
+    char *absolute = realpath(source->path, NULL);
+    llmc_status status =
+        llmc_path_format(source->base.name, error, "%s", absolute ? absolute : source->path);
+    free(absolute);
+    return status;
+}
+
+static bool holds_adapter(const llmc_model_source *source) {
+    return source->kind == LLMC_SOURCE_FOLDER && llmc_has_file(source->path, LLMC_ADAPTER_CONFIG);
+}
+
+// The cause is never LLMC_ERROR_DATA, which would mark the adapter's checkpoint as damaged.
+static llmc_status open_base(llmc_model_source *source, const char *folder, llmc_error *error) {
+    char name[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_peft_base_name(name, folder, error));
+    llmc_status status = open_plain(source, name, error);
+    // A hub name, such as gpt2, may be a preset's too.
+    if (status == LLMC_OK && source->kind == LLMC_SOURCE_SHAPE && llmc_is_hub_name(name)) {
+        status = open_cached(source, name, error);
+    }
+    if (status == LLMC_OK && !source->weights.read) {
+        status = LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: has no weights of its own", name);
+    }
+    if (status == LLMC_OK) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_FILE,
+                     "%s: is an adapter, and its base model cannot be opened: %s", folder,
+                     llmc_message(error));
+}
+
+// As in transformers, weights beside the adapter are its base, whatever its config names. The
+// adapter's own tokenizer and generation config come before the base's.
+static llmc_status open_adapter(llmc_model_source *source, llmc_error *error) {
+    char folder[LLMC_PATH_BYTES], path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_format(folder, error, "%s", source->path));
+    if (!source->weights.read) LLMC_TRY(open_base(source, folder, error));
+    source->kind = LLMC_SOURCE_FOLDER;
+    LLMC_TRY(llmc_path_format(source->path, error, "%s", folder));
+    LLMC_TRY(llmc_peft_open(source, folder, error));
+    if (llmc_has_file(folder, "tokenizer.json") || llmc_has_file(folder, "gpt2_tokenizer.bin")) {
+        source->tokenizer[0] = '\0';
+        LLMC_TRY(look_for_tokenizer(source, folder, "tokenizer.json", error));
+        LLMC_TRY(look_for_tokenizer(source, folder, "gpt2_tokenizer.bin", error));
+        LLMC_TRY(llmc_path_format(source->tokenizer_folder, error, "%s", folder));
+    }
+    LLMC_TRY(llmc_path_join(path, folder, "generation_config.json", error));
+    if (!llmc_is_file(path)) return LLMC_OK;
+    LLMC_TRY(llmc_path_format(source->generation_folder, error, "%s", folder));
+    return llmc_hf_read_generation_config(source, path, error);
+}
+
+llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error) {
+    llmc_status status = open_plain(source, name, error);
+    if (status == LLMC_OK && holds_adapter(source)) status = open_adapter(source, error);
     if (status != LLMC_OK) llmc_source_close(source);
     source->has_weights = source->weights.read != NULL;
     return status;

@@ -4,7 +4,7 @@
 
 #include "llmc/base/buffer.h"
 #include "llmc/base/file.h"
-#include "llmc/llmc.h"
+#include "llmc/model/lora.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -31,10 +31,11 @@ llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_
 llmc_status llmc_read_transposed(llmc_tensor_reader reader, int64_t tensor, int64_t rows,
                                  int64_t columns, float **values, llmc_error *error);
 // LLMC_ERROR_DATA, starting with `name`, unless the two have tensors of the same roles and shapes.
+// `wanted` may have an adapter that `found` lacks.
 llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config *wanted,
                                     const char *name, llmc_error *error);
-// Sets one state of all the model's tensors, a few MiB at a time. A non-finite value is refused
-// with a message that starts with `name`.
+// Sets one state of all the model's tensors, or with an adapter of that alone, a few MiB at a time.
+// A non-finite value is refused with a message that starts with `name`.
 llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_tensor_reader reader,
                             const char *name, llmc_error *error);
 
@@ -55,7 +56,7 @@ void llmc_add_end_token(llmc_special_tokens *tokens, int32_t id);
 
 typedef enum llmc_source_kind {
     LLMC_SOURCE_SHAPE = 0, // with no weights: a descriptor, a preset or a config.json alone
-    LLMC_SOURCE_FOLDER,    // a Hugging Face folder, perhaps in the hub's cache
+    LLMC_SOURCE_FOLDER,    // a Hugging Face folder or PEFT's, perhaps in the hub's cache
     LLMC_SOURCE_LEGACY,    // an llm.c model file
 } llmc_source_kind;
 
@@ -72,15 +73,23 @@ typedef struct llmc_model_source {
     char path[LLMC_PATH_BYTES];            // the file or the folder; otherwise the name
     // The tokenizer.json beside the config, or the gpt2_tokenizer.bin beside an llm.c file.
     char tokenizer[LLMC_PATH_BYTES]; // empty if there is none
+    // What an adapter on these weights names as its base. The hash is the one that it was saved
+    // with.
+    llmc_lora_base base;
+    // The folders of the tokenizer's files and of the generation config: `path`, or the base's
+    // where an adapter comes without them. Empty unless the model is in a folder.
+    char tokenizer_folder[LLMC_PATH_BYTES], generation_folder[LLMC_PATH_BYTES];
 } llmc_model_source;
 
-// Whether the folder has a config.json.
+// Whether the folder has a config.json or an adapter_config.json.
 bool llmc_is_model_folder(const char *folder);
 // Resolves a --model argument, and checks every tensor's name, shape and span. A model's path
 // wins over a descriptor, a preset or a hub name. LLMC_ERROR_ARGUMENT: `name` is none of them.
 llmc_status llmc_source_open(llmc_model_source *source, const char *name, llmc_error *error);
-// Needs has_weights, and a model with the source's tensors.
+// Needs has_weights, and a model with the source's tensors, or with those and a new adapter. It
+// refuses an adapter whose base has changed, which the second call does alone.
 llmc_status llmc_source_load(const llmc_model_source *source, llmc_model *model, llmc_error *error);
+llmc_status llmc_source_check_base(const llmc_model_source *source, llmc_error *error);
 // Closes the weights' files; the other fields stay. Accepts a zeroed, failed or closed source.
 void llmc_source_close(llmc_model_source *source);
 
@@ -110,6 +119,8 @@ llmc_status llmc_companions_keep_generation_config(llmc_companions *companions, 
 // Adds the EOS ids to those of the generation config, if there is one.
 llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,
                                            const llmc_special_tokens *tokens, llmc_error *error);
+// Makes an empty generation config unless there is one.
+llmc_status llmc_companions_need_generation_config(llmc_companions *companions, llmc_error *error);
 // Whether there is a tokenizer.json with no tokenizer_config.json.
 bool llmc_companions_lack_config(const llmc_companions *companions);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".
@@ -125,10 +136,12 @@ typedef struct llmc_export {
     llmc_dtype dtype;
     const llmc_special_tokens *tokens; // optional
     const llmc_companions *companions; // optional
+    const llmc_lora_base *base;        // with an adapter
 } llmc_export;
 
 // Writes and syncs config.json, model.safetensors and the companions, in a folder that it makes
-// if need be. Both writers leave temporary names and clearing up after a failure to the caller.
+// if need be; for an adapter, PEFT's two files take the place of the first two. Both writers leave
+// temporary names and clearing up after a failure to the caller.
 llmc_status llmc_write_model_folder(const char *folder, const llmc_export *model,
                                     llmc_error *error);
 // An llm.c model file: GPT-2 alone, in fp32 or bf16.

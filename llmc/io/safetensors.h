@@ -47,6 +47,7 @@ llmc_status llmc_safetensors_read(const llmc_stored_tensor *tensor, int64_t firs
 // declaration and in pieces of any size, and finish.
 typedef struct llmc_safetensors_writer {
     llmc_dtype dtype;
+    llmc_buffer metadata; // optional: more members of __metadata__, each after a comma
     llmc_buffer entries;
     int64_t declared, written; // elements
     llmc_file file;

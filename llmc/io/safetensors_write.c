@@ -24,13 +24,15 @@ void llmc_safetensors_declare(llmc_safetensors_writer *writer, const char *name,
 llmc_status llmc_safetensors_begin(llmc_safetensors_writer *writer, const char *path,
                                    llmc_error *error) {
     LLMC_TRY(llmc_buffer_status(&writer->entries, error));
-    static const char opening[] = "{\"__metadata__\":{\"format\":\"pt\"}";
+    static const char opening[] = "{\"__metadata__\":{\"format\":\"pt\"";
     // Spaces after the closing brace align the data, for readers that map the file.
-    int64_t used = (int64_t)(strlen(opening) + writer->entries.size);
+    int64_t used = (int64_t)(strlen(opening) + writer->metadata.size + 1 + writer->entries.size);
     int64_t length = llmc_round_up(used + 1, 8);
     llmc_buffer header = {0};
     llmc_buffer_append(&header, &length, sizeof length);
     llmc_buffer_append(&header, opening, strlen(opening));
+    llmc_buffer_append(&header, writer->metadata.bytes, writer->metadata.size);
+    llmc_buffer_append(&header, "}", 1);
     llmc_buffer_append(&header, writer->entries.bytes, writer->entries.size);
     llmc_buffer_append(&header, "}       ", (size_t)(length - used));
     llmc_status status = llmc_buffer_status(&header, error);
@@ -49,6 +51,7 @@ llmc_status llmc_safetensors_write(llmc_safetensors_writer *writer, const float 
 
 llmc_status llmc_safetensors_finish(llmc_safetensors_writer *writer, llmc_status status,
                                     llmc_error *error) {
+    llmc_buffer_free(&writer->metadata);
     llmc_buffer_free(&writer->entries);
     if (status == LLMC_OK && writer->written != writer->declared) {
         status = LLMC_FAIL(error, LLMC_ERROR_ARGUMENT,

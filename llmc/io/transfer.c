@@ -2,8 +2,9 @@
 #include <float.h>
 #include <stdlib.h>
 
-#include "llmc/base/common.h"
+#include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
+#include "llmc/base/random.h"
 #include "llmc/io/model_source.h"
 
 enum { PIECE_ELEMENTS = 1 << 20 };
@@ -66,6 +67,7 @@ typedef struct filling {
     int64_t tensor;
     llmc_tensor_info info;
     const char *name;
+    uint64_t hash;
 } filling;
 
 static llmc_status fill_piece(void *user, const float *values, int64_t first, int64_t count,
@@ -82,21 +84,34 @@ static llmc_status fill_piece(void *user, const float *values, int64_t first, in
     return llmc_model_write(f->model, f->state, f->tensor, first, count, values, error);
 }
 
-llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_tensor_reader reader,
-                            const char *name, llmc_error *error) {
-    const llmc_config *config = llmc_model_config(model);
-    filling f = {.model = model, .state = state, .name = name};
-    for (; f.tensor < llmc_tensor_count(config); f.tensor++) {
-        LLMC_TRY(llmc_tensor_describe(config, f.tensor, &f.info, error));
-        int64_t count = f.info.rows * f.info.columns;
-        LLMC_TRY(llmc_stream_tensor(reader, f.tensor, 0, count, fill_piece, &f, error));
+// From f->tensor on.
+static llmc_status stream_tensors(const llmc_config *config, llmc_tensor_reader reader,
+                                  llmc_values_taker *take, filling *f, llmc_error *error) {
+    for (; f->tensor < llmc_tensor_count(config); f->tensor++) {
+        LLMC_TRY(llmc_tensor_describe(config, f->tensor, &f->info, error));
+        int64_t count = f->info.rows * f->info.columns;
+        LLMC_TRY(llmc_stream_tensor(reader, f->tensor, 0, count, take, f, error));
     }
     return LLMC_OK;
 }
 
+llmc_status llmc_model_fill(llmc_model *model, llmc_tensor_state state, llmc_tensor_reader reader,
+                            const char *name, llmc_error *error) {
+    const llmc_config *config = llmc_model_config(model);
+    filling f = {model, state, .tensor = llmc_first_saved_tensor(config), .name = name};
+    return stream_tensors(config, reader, fill_piece, &f, error);
+}
+
 llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config *wanted,
                                     const char *name, llmc_error *error) {
-    bool same = llmc_tensor_count(found) == llmc_tensor_count(wanted);
+    llmc_config compared = found->lora_rank ? *wanted : llmc_without_adapter(*wanted);
+    if (found->lora_rank != compared.lora_rank || found->lora_alpha != compared.lora_alpha ||
+        found->lora_targets != compared.lora_targets) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s: its adapter has another rank, alpha or targets than the model's",
+                         name);
+    }
+    bool same = llmc_tensor_count(found) == llmc_tensor_count(&compared);
     for (int64_t tensor = 0; same && tensor < llmc_tensor_count(found); tensor++) {
         llmc_tensor_info a = {0}, b = {0};
         LLMC_TRY(llmc_tensor_describe(found, tensor, &a, error));
@@ -108,10 +123,54 @@ llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config 
                      name);
 }
 
+// ---- Loading, and an adapter's base
+
+// The hash is of the values, so it outlives a new split into files or a wider type.
+static llmc_status hash_piece(void *user, const float *values, int64_t first, int64_t count,
+                              llmc_error *error) {
+    filling *f = user;
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        sum += (uint64_t)llmc_float_bits(values[i]) * ((uint32_t)i * 0x9e3779b2u + 1);
+    }
+    f->hash = llmc_random(f->hash, sum);
+    return f->model ? fill_piece(f, values, first, count, error) : LLMC_OK;
+}
+
+// Reads the weights under any adapter, into `model` unless that is NULL.
+static llmc_status read_base(const llmc_model_source *source, llmc_model *model, uint64_t *hash,
+                             llmc_error *error) {
+    const llmc_config base = llmc_without_adapter(source->config);
+    filling f = {.model = model, .state = LLMC_STATE_WEIGHT, .name = source->base.name};
+    const double settings[] = {(double)base.heads, base.norm_epsilon, base.rope_theta,
+                               base.rope_factor};
+    for (size_t i = 0; i < LLMC_COUNT(settings); i++) {
+        f.hash = llmc_random(f.hash, llmc_float_bits((float)settings[i]));
+    }
+    LLMC_TRY(stream_tensors(&base, source->weights, hash_piece, &f, error));
+    *hash = f.hash;
+    if (!source->base.hash || source->base.hash == f.hash) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: its base model, %s, has changed since this adapter was trained. Put the "
+                     "original back",
+                     source->path, source->base.name);
+}
+
+llmc_status llmc_source_check_base(const llmc_model_source *source, llmc_error *error) {
+    uint64_t hash;
+    return source->base.hash ? read_base(source, NULL, &hash, error) : LLMC_OK;
+}
+
 llmc_status llmc_source_load(const llmc_model_source *source, llmc_model *model,
                              llmc_error *error) {
     LLMC_REQUIRE(source->weights.read, error, "%s: has no weights to load", source->path);
-    LLMC_TRY(
-        llmc_check_same_tensors(&source->config, llmc_model_config(model), source->path, error));
+    const llmc_config *found = &source->config, *wanted = llmc_model_config(model);
+    LLMC_TRY(llmc_check_same_tensors(found, wanted, source->path, error));
+    if (wanted->lora_rank) {
+        llmc_lora_base base = source->base;
+        LLMC_TRY(read_base(source, model, &base.hash, error));
+        *llmc_model_base(model) = base;
+        if (!found->lora_rank) return LLMC_OK;
+    }
     return llmc_model_fill(model, LLMC_STATE_WEIGHT, source->weights, source->path, error);
 }

@@ -75,6 +75,7 @@ llmc_status llmc_config_complete(llmc_config *config, llmc_error *error) {
     LLMC_REQUIRE(family->rope || !own.qk_norm, error, "the %s family has no q/k norm",
                  family->name);
     if (family->rope) LLMC_TRY(complete_rope(&own, error));
+    LLMC_TRY(llmc_complete_adapter(&own, error));
     *config = own;
     return LLMC_OK;
 }
@@ -105,6 +106,23 @@ static llmc_status check_loss_options(const llmc_model_options *options, llmc_er
     LLMC_REQUIRE(options->softcap == 0 || is_positive(1 / options->softcap), error,
                  "softcap is %g: it must be 0, or a positive number that can be divided by",
                  options->softcap);
+    return LLMC_OK;
+}
+
+static llmc_status check_fine_tuning(const llmc_model_options *options, const llmc_config *config,
+                                     llmc_error *error) {
+    LLMC_REQUIRE((unsigned)options->quantize <= LLMC_QUANTIZE_NF4, error, "unknown quantization %d",
+                 (int)options->quantize);
+    LLMC_REQUIRE(!config->lora_rank || !options->frozen, error,
+                 "LoRA freezes the base and trains the adapter, so `frozen` must be NULL");
+    if (config->lora_rank && options->optimizer == LLMC_OPTIMIZER_MUON) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "LoRA is trained with AdamW, not with Muon");
+    }
+    bool trains_in_fp8 = options->precision == LLMC_PRECISION_FP8 && !options->inference_only;
+    if (trains_in_fp8 && (config->lora_rank || options->quantize)) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "LoRA and NF4 do not run in FP8: use bf16");
+    }
     return LLMC_OK;
 }
 
@@ -145,6 +163,7 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
                  "a vocabulary of %lld cannot be split over %d ranks",
                  (long long)config->vocabulary, (int)options->ranks);
     LLMC_TRY(check_loss_options(options, error));
+    LLMC_TRY(check_fine_tuning(options, config, error));
 
     double rows = (double)llmc_max(options->batch * options->length, options->decode_length);
     int64_t row = 4 * config->width + 2 * llmc_qkv_width(config) + 2 * llmc_up_width(config);

@@ -7,7 +7,7 @@
 
 enum {
     LLMC_FAMILIES = LLMC_FAMILY_QWEN3 + 1,
-    LLMC_TENSOR_ROLES = LLMC_TENSOR_MLP_DOWN_BIAS + 1,
+    LLMC_TENSOR_ROLES = LLMC_TENSOR_MLP_DOWN_LORA_B + 1,
 };
 
 // How transformers names and stores a family's tensors.

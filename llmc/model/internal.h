@@ -8,7 +8,7 @@
 #include "llmc/base/arena.h"
 #include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
-#include "llmc/model/families.h"
+#include "llmc/model/lora.h"
 #include "llmc/optim/optimizer.h"
 #include "llmc/parallel/group.h"
 
@@ -25,7 +25,8 @@ typedef enum llmc_placement {
 typedef struct llmc_parameter {
     llmc_tensor_info info; // name, role, layer and shape
     const struct llmc_parameter *bias;
-    bool frozen; // and so with no gradient or state
+    bool frozen;    // and so with no gradient or state
+    bool quantized; // `weight` is in NF4: see llmc_dequantize
     llmc_placement placement;
     int32_t owner;                          // the rank, if it is LLMC_OWNED
     int64_t stored_rows;                    // on each rank, with padding
@@ -61,8 +62,9 @@ typedef struct llmc_block {
     void *attention;   // (B, T, NH, HS)
     void *log_sum_exp; // (B, NH, T), fp32
     llmc_norm_buffers mlp_norm;
-    void *up;        // (B, T, F), or 2F with a gate
-    void *activated; // (B, T, F)
+    void *up;                              // (B, T, F), or 2F with a gate
+    void *activated;                       // (B, T, F)
+    void *lora_hidden[LLMC_LINEAR_LAYERS]; // (B, T, rank) for each of a layer's targets
 } llmc_block;
 
 // Activation checkpointing: each level also recomputes what the ones before it do.
@@ -120,6 +122,13 @@ struct llmc_model {
     int64_t weight_elements, gradient_elements, state_elements, second_moment_elements;
     bool *frozen;     // the copy that options.frozen points at
     bool has_weights; // they were randomized or written
+    void *offloaded;  // on the host: the master weights and the moments, with offload_optimizer
+    llmc_lora_base base;
+
+    // With NF4: one matrix in `dtype`, and its blocks' absmax while it is being quantized.
+    void *dequantized, *absmax;
+    const llmc_parameter *being_quantized; // some of it has been written to `dequantized`
+    int64_t written_elements;
 
     llmc_pass pass;
     void *tokens, *labels, *document_starts; // (B, T): int32, int64, int32
@@ -134,9 +143,10 @@ struct llmc_model {
     llmc_vocab_parallel vocab_parallel;
 
     // The backward pass needs the gradients of three activations at a time.
-    void *dresidual;  // (B, T, C)
-    void *dhidden;    // of a norm's output, or of the attention's
-    void *dprojected; // of qkv, or of up
+    void *dresidual;    // (B, T, C)
+    void *dhidden;      // of a norm's output, or of the attention's
+    void *dprojected;   // of qkv, or of up
+    void *dlora_hidden; // and of an adapter's hidden
 
     void *kv_cache; // (layers, decode_length, 2 NKV, HS): a token's keys, then its values
     void *logits;   // (V), fp32
@@ -188,6 +198,12 @@ static inline llmc_status llmc_check_between_passes(const llmc_model *model, llm
     return LLMC_OK;
 }
 
+// ---- lora.c, whose other half is in lora.h
+
+llmc_status llmc_complete_adapter(llmc_config *config, llmc_error *error);
+// The adapter on a block's matrix; zeroed if it has none.
+llmc_lora llmc_lora_of(const llmc_model *model, const llmc_parameter *weight);
+
 // ---- config.c: fills in the defaults, and refuses what `target` cannot run
 
 llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config *config,
@@ -205,6 +221,19 @@ typedef struct llmc_role {
 } llmc_role;
 llmc_role llmc_role_of(const llmc_config *config, llmc_tensor_role role);
 
+// ---- quantized.c
+
+int64_t llmc_quantized_bytes(const llmc_model *model, const llmc_parameter *parameter);
+// Where a weight's values are in the model's type. For a quantized one, that buffer serves all,
+// and llmc_dequantize must fill it first. For any other, that call does nothing.
+static inline void *llmc_values_of(const llmc_model *model, const llmc_parameter *parameter) {
+    return parameter->quantized ? model->dequantized : parameter->weight;
+}
+llmc_status llmc_dequantize(llmc_model *model, const llmc_parameter *parameter, llmc_error *error);
+// After values [first, stop) were put there. The last ones complete the matrix, which is quantized.
+llmc_status llmc_quantize_written(llmc_model *model, const llmc_parameter *parameter, int64_t first,
+                                  int64_t stop, llmc_error *error);
+
 // ---- parameters.c
 
 // Makes the table and its buckets; then, once the model has its arena, sets the pointers.
@@ -218,10 +247,14 @@ typedef struct llmc_rows {
 llmc_rows llmc_held_rows(const llmc_model *model, const llmc_parameter *parameter, int32_t rank);
 llmc_rows llmc_updated_rows(const llmc_model *model, const llmc_parameter *parameter, int32_t rank);
 
-// ---- state.c: device values of any type as host floats
+// ---- state.c
 
+// Device values of any type, as host floats.
 llmc_status llmc_model_download(llmc_model *model, const void *from, llmc_dtype dtype,
                                 int64_t count, float *values, llmc_error *error);
+// Gives the tensors from `first_tensor` on their initial values.
+llmc_status llmc_initialize(llmc_model *model, int64_t first_tensor, uint64_t seed,
+                            llmc_error *error);
 
 // ---- data_parallel.c
 
@@ -288,11 +321,13 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
 typedef struct llmc_model_plan {
     llmc_arena_buffer *buffers;
     int64_t count;
+    llmc_arena_buffer offloaded[3]; // in an arena of their own, on the host
+    int64_t offloaded_count;
     llmc_memory_plan memory;
 } llmc_model_plan;
 llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, llmc_model_plan *plan,
                            llmc_error *error);
-// Gives every buffer its address in the model's arena.
+// Gives every buffer its address in the model's arenas.
 void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan);
 int64_t llmc_rope_positions(const llmc_model *model);
 

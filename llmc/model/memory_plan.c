@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "llmc/model/internal.h"
+#include "llmc/nf4.h"
 
 // DECODING spans the forward passes of llmc_model_decode and the time between them.
 enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8, UPDATE = 16 };
@@ -33,6 +34,13 @@ static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_B
         {offsetof(llmc_block, activated), config->mlp_width * bytes, LLMC_RECOMPUTE_ACTIVATION},
     };
     memcpy(buffers, all, sizeof all);
+    // A recomputed block leaves out its last layer, and these are small, so they are always kept.
+    for (int layer = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
+        buffers[BLOCK_BUFFERS - LLMC_LINEAR_LAYERS + layer] =
+            (block_buffer){offsetof(llmc_block, lora_hidden) + (size_t)layer * sizeof(void *),
+                           llmc_adapted_modules(config, layer).count * config->lora_rank * bytes,
+                           NEVER_RECOMPUTED};
+    }
 }
 
 static void **field_of(const llmc_model *model, int64_t layer, const block_buffer *buffer) {
@@ -59,6 +67,16 @@ static uint64_t keep(llmc_model_plan *plan, void **pointer, int64_t bytes) {
     return add(plan, pointer, bytes, LLMC_EVERY_PHASE);
 }
 
+// Offloaded, the optimizer's state is in pinned host memory, which the update's kernels read and
+// write in place. Both directions of the bus thus work at once, with no staging on the device.
+static uint64_t keep_state(const llmc_model *model, llmc_model_plan *plan, void **pointer,
+                           int64_t bytes) {
+    if (!model->options.offload_optimizer || bytes == 0) return keep(plan, pointer, bytes);
+    plan->offloaded[plan->offloaded_count++] =
+        (llmc_arena_buffer){(uint64_t)bytes, LLMC_EVERY_PHASE, pointer, 0};
+    return 0;
+}
+
 static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
     llmc_memory_plan *memory = &plan->memory;
     int64_t elements = model->weight_elements, state_bytes = 4 * model->state_elements;
@@ -66,11 +84,12 @@ static void plan_parameters(llmc_model *model, llmc_model_plan *plan) {
         keep(plan, &model->weights, elements * (int64_t)llmc_dtype_bytes(model->dtype));
     if (model->options.inference_only) return;
     if (model->dtype != LLMC_F32 && !model->options.no_master_weights) {
-        memory->master_weights = keep(plan, &model->master, state_bytes);
+        memory->master_weights = keep_state(model, plan, &model->master, state_bytes);
     }
     memory->gradients = keep(plan, &model->gradients, 4 * model->gradient_elements);
-    memory->moments = keep(plan, &model->first_moment, state_bytes);
-    memory->moments += keep(plan, &model->second_moment, 4 * model->second_moment_elements);
+    memory->moments = keep_state(model, plan, &model->first_moment, state_bytes);
+    memory->moments +=
+        keep_state(model, plan, &model->second_moment, 4 * model->second_moment_elements);
 }
 
 static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
@@ -146,6 +165,13 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
         model->update_context.workspace_bytes = update_workspace(model);
         add(plan, &model->update_context.workspace, (int64_t)model->update_context.workspace_bytes,
             UPDATE);
+        add(plan, &model->dlora_hidden, LLMC_MAX_LORA_PARTS * config->lora_rank * column, BACKWARD);
+    }
+    if (model->options.quantize) {
+        int64_t largest = config->width * llmc_max(llmc_qkv_width(config), llmc_up_width(config));
+        add(plan, &model->dequantized, largest * bytes, FORWARD | BACKWARD | DECODING);
+        add(plan, &model->absmax, llmc_nf4_layout_of(largest).blocks * 4,
+            FORWARD | BACKWARD | DECODING);
     }
     if (model->vocab_parallel.bounds) plan_vocab_parallel(model, plan);
     if (model->options.decode_length > 0) {
@@ -176,6 +202,7 @@ llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, ll
 
     llmc_memory_plan *memory = &plan->memory;
     memory->total = llmc_arena_place(plan->buffers, plan->count);
+    memory->offloaded = llmc_arena_place(plan->offloaded, plan->offloaded_count);
     memory->scratch = memory->total - memory->weights - memory->master_weights - memory->gradients -
                       memory->moments - memory->activations;
     llmc_count_traffic(model, memory);
@@ -184,6 +211,7 @@ llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, ll
 
 void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan) {
     llmc_arena_bind(plan->buffers, plan->count, model->arena);
+    llmc_arena_bind(plan->offloaded, plan->offloaded_count, model->offloaded);
     block_buffer buffers[BLOCK_BUFFERS];
     describe_block(model, buffers);
     for (const block_buffer *buffer = buffers; buffer < buffers + BLOCK_BUFFERS; buffer++) {

@@ -81,6 +81,21 @@ static llmc_status zero_fill(llmc_model *model, void *buffer, uint64_t bytes, ll
     return buffer ? model->backend->set_bytes(&model->context, buffer, 0, bytes, error) : LLMC_OK;
 }
 
+static llmc_status allocate_offloaded(llmc_model *model, uint64_t bytes, llmc_error *error) {
+    if (bytes == 0) return LLMC_OK;
+    // Pinned memory cannot be paged out, so some is left for everything else.
+    uint64_t spare = llmc_host_available_bytes() / 10 * 9;
+    if (bytes <= spare) {
+        return model->backend->allocate_host(model->context.device, bytes, &model->offloaded,
+                                             error);
+    }
+    return LLMC_FAIL(
+        error, LLMC_ERROR_MEMORY,
+        "offloading the optimizer needs %llu MiB of host memory, and there are %llu to spare",
+        (unsigned long long)llmc_ceil_div((int64_t)bytes, LLMC_MIB),
+        (unsigned long long)(spare / LLMC_MIB));
+}
+
 static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
                             const llmc_model_plan *plan, llmc_error *error) {
     LLMC_REQUIRE(model->ranks == 1 || model->group, error,
@@ -98,6 +113,7 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
     if (!model->host_staging || !model->host_batches) {
         return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a batch");
     }
+    LLMC_TRY(allocate_offloaded(model, memory->offloaded, error));
     LLMC_TRY(model->backend->allocate(model->context.device, memory->total, &model->arena, error));
     llmc_bind_plan(model, plan);
     llmc_bind_parameters(model);
@@ -106,7 +122,7 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
     model->update_context.stream = model->options.stream;
     LLMC_TRY(zero_fill(model, model->weights, memory->weights, error));
     LLMC_TRY(zero_fill(model, model->gradients, memory->gradients, error));
-    LLMC_TRY(zero_fill(model, model->master, memory->master_weights, error));
+    LLMC_TRY(zero_fill(model, model->master, 4 * (uint64_t)model->state_elements, error));
     LLMC_TRY(zero_fill(model, model->first_moment, 4 * (uint64_t)model->state_elements, error));
     LLMC_TRY(
         zero_fill(model, model->second_moment, 4 * (uint64_t)model->second_moment_elements, error));
@@ -159,6 +175,10 @@ static llmc_status build(llmc_model *model, llmc_device *device, const llmc_conf
     if (status == LLMC_OK) status = allocate(model, &info, &plan, error);
     free(plan.buffers);
     LLMC_TRY(status);
+    if (model->config.lora_rank) {
+        LLMC_TRY(llmc_initialize(model, llmc_first_saved_tensor(&model->config),
+                                 model->options.adapter_seed, error));
+    }
     return upload_rope_table(model, error);
 }
 
@@ -179,6 +199,7 @@ llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
 void llmc_model_destroy(llmc_model *model) {
     if (!model) return;
     if (model->arena) model->backend->free(model->context.device, model->arena);
+    if (model->offloaded) model->backend->free_host(model->context.device, model->offloaded);
     free_host_memory(model);
     free(model);
 }

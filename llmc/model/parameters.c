@@ -57,26 +57,24 @@ static void choose_placement(const llmc_model *model, llmc_parameter *parameter)
 static void choose_muon_parts(const llmc_model *model, llmc_parameter *parameter) {
     const llmc_tensor_info *info = &parameter->info;
     if (parameter->frozen || !llmc_uses_muon(model->options.optimizer, info)) return;
-    const char *const *names = llmc_family_of(&model->config)->hf_naming->tensors[info->role];
-    int64_t *rows = parameter->muon_rows;
-    if (names[2]) {
-        rows[0] = llmc_q_width(&model->config);
-        rows[1] = rows[2] = llmc_kv_width(&model->config);
-    } else if (names[1]) {
-        rows[0] = rows[1] = info->rows / 2;
-    } else {
-        rows[0] = info->rows;
-    }
+    llmc_modules modules = llmc_modules_of(&model->config, llmc_linear_layer_of(info->role));
+    for (int i = 0; i < modules.count; i++) parameter->muon_rows[i] = modules.at[i].rows;
 }
 
 static llmc_status list_tensors(llmc_model *model, bool matrices, llmc_error *error) {
+    int64_t first_trained = llmc_first_saved_tensor(&model->config);
     for (int64_t tensor = 0, count = llmc_tensor_count(&model->config); tensor < count; tensor++) {
         llmc_tensor_info info = {.size = sizeof info};
         LLMC_TRY(llmc_tensor_describe(&model->config, tensor, &info, error));
         if (info.is_matrix != matrices) continue;
         llmc_parameter *parameter = &model->parameters[model->parameter_count++];
         parameter->info = info;
-        parameter->frozen = model->frozen && model->frozen[tensor];
+        parameter->frozen = tensor < first_trained || (model->frozen && model->frozen[tensor]);
+        int layer = llmc_linear_layer_of(info.role);
+        parameter->quantized =
+            model->options.quantize && layer >= 0 && info.role == llmc_linear_layers[layer].weight;
+        LLMC_REQUIRE(!parameter->quantized || parameter->frozen || model->options.inference_only,
+                     error, "%s cannot be both quantized and trained: use LoRA", info.name);
         llmc_parameters_of(model, info.layer)[info.role] = parameter;
     }
     return LLMC_OK;
@@ -105,6 +103,11 @@ static int64_t choose_owners(llmc_model *model, int64_t *owned) {
         most = llmc_max(most, owned[next->owner]);
     }
     return most - owned[model->rank];
+}
+
+static int64_t weight_elements(const llmc_model *model, const llmc_parameter *parameter) {
+    if (!parameter->quantized) return stored_elements(parameter);
+    return llmc_quantized_bytes(model, parameter) / (int64_t)llmc_dtype_bytes(model->dtype);
 }
 
 static int64_t state_elements(const llmc_model *model, const llmc_parameter *parameter) {
@@ -150,7 +153,7 @@ static llmc_status fill_table(llmc_model *model, int64_t *owned, llmc_error *err
     for (int64_t i = 0; i < model->parameter_count; i++) {
         llmc_parameter *parameter = &model->parameters[i];
         parameter->offset = model->weight_elements;
-        model->weight_elements += stored_elements(parameter);
+        model->weight_elements += weight_elements(model, parameter);
         if (parameter->frozen) continue;
         parameter->gradient_offset = model->gradient_elements;
         model->gradient_elements += stored_elements(parameter);

@@ -90,7 +90,7 @@ static bool is_for_compute_weights(const request *asked) {
 
 static span span_of(const llmc_model *model, const request *asked, int32_t rank) {
     const llmc_parameter *parameter = asked->parameter;
-    span all = {.data = parameter->weight, .dtype = model->dtype};
+    span all = {.data = llmc_values_of(model, parameter), .dtype = model->dtype};
     llmc_rows rows = llmc_held_rows(model, parameter, rank);
     if (!is_for_compute_weights(asked)) {
         const llmc_optimizer_tensor *own = &model->updated[parameter - model->parameters];
@@ -138,6 +138,7 @@ llmc_status llmc_model_read(llmc_model *model, llmc_tensor_state state, int64_t 
     if (!is_on_every_rank(&asked)) return gather_from_ranks(model, &asked, values, error);
     span from = span_of(model, &asked, model->rank);
     if (!values || count == 0) return LLMC_OK;
+    LLMC_TRY(llmc_dequantize(model, asked.parameter, error));
     return llmc_model_download(model, from.data, from.dtype, count, values, error);
 }
 
@@ -159,6 +160,10 @@ llmc_status llmc_model_write(llmc_model *model, llmc_tensor_state state, int64_t
     if (state == LLMC_STATE_WEIGHT) {
         model->cached_tokens = 0;
         model->has_weights = true;
+        if (asked.parameter->frozen) model->base.name[0] = '\0';
+    }
+    if (asked.parameter->quantized && count > 0) {
+        return llmc_quantize_written(model, asked.parameter, first, asked.stop, error);
     }
     if (!asked.master) return LLMC_OK;
 
@@ -184,21 +189,31 @@ static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_er
     return model->backend->fill(&model->context, &fill, error);
 }
 
-llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error) {
-    LLMC_REQUIRE(model, error, "model is NULL");
-    model->cached_tokens = 0;
-    model->has_weights = true;
+llmc_status llmc_initialize(llmc_model *model, int64_t first_tensor, uint64_t seed,
+                            llmc_error *error) {
     for (int64_t i = 0; i < model->parameter_count; i++) {
         const llmc_tensor_info *info = &model->parameters[i].info;
         llmc_role role = llmc_role_of(&model->config, info->role);
-        uint64_t tensor = (uint64_t)llmc_tensor_find(&model->config, info->role, info->layer);
+        int64_t tensor = llmc_tensor_find(&model->config, info->role, info->layer);
+        if (tensor < first_tensor) continue;
         llmc_fill fill = {.mean = role.mean,
                           .deviation = role.deviation,
-                          .key = llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), tensor)};
+                          .key =
+                              llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), (uint64_t)tensor)};
         request all = {.parameter = &model->parameters[i], .stop = info->rows * info->columns};
         LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
         all.master = has_master(model, all.parameter);
         if (all.master) LLMC_TRY(fill_span(model, span_of(model, &all, model->rank), fill, error));
+        if (all.parameter->quantized)
+            LLMC_TRY(llmc_quantize_written(model, all.parameter, 0, all.stop, error));
     }
     return LLMC_OK;
+}
+
+llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error) {
+    LLMC_REQUIRE(model, error, "model is NULL");
+    model->cached_tokens = 0;
+    model->has_weights = true;
+    model->base.name[0] = '\0';
+    return llmc_initialize(model, 0, seed, error);
 }

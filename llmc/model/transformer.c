@@ -51,17 +51,19 @@ static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weigh
         llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
         return model->backend->fp8_forward(&model->context, &op, error);
     }
+    LLMC_TRY(llmc_dequantize(model, weight, error));
     llmc_linear_forward op = {
         .dtype = model->dtype,
         .rows = model->pass.rows,
         .inputs = weight->info.columns,
         .outputs = weight->info.rows,
         .in = tensors.in,
-        .weight = weight->weight,
+        .weight = llmc_values_of(model, weight),
         .bias = weight->bias->weight,
         .out = tensors.out,
         .activation = tensors.after,
         .activated = tensors.activated,
+        .lora = llmc_lora_of(model, weight),
     };
     return model->backend->linear_forward(&model->context, &op, error);
 }
@@ -74,6 +76,8 @@ static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weig
     }
     int32_t level = model->options.recompute; // a recomputed block has made `in` again already
     bool lacks_in = level == LLMC_RECOMPUTE_ACTIVATION || level == LLMC_RECOMPUTE_NORMS;
+    llmc_lora lora = llmc_lora_of(model, weight);
+    LLMC_TRY(llmc_dequantize(model, weight, error));
     llmc_linear_backward op = {
         .dtype = model->dtype,
         .rows = model->pass.rows,
@@ -81,14 +85,15 @@ static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weig
         .outputs = weight->info.rows,
         .dout = tensors.dout,
         .in = tensors.in,
-        .weight = weight->weight,
+        .weight = llmc_values_of(model, weight),
         .activation = tensors.before,
         .preactivation = tensors.preactivation,
-        .recompute_in = tensors.before && lacks_in && weight->gradient, // only dweight reads it
+        .recompute_in = tensors.before && lacks_in && (weight->gradient || lora.da), // its readers
         .din = tensors.din,
         .dweight = weight->gradient,
         .dbias = weight->bias->gradient,
         .accumulate = model->micro_batches > 0,
+        .lora = lora,
     };
     return model->backend->linear_backward(&model->context, &op, error);
 }
@@ -321,7 +326,7 @@ llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
 
 // ---------------------------------------------------------------------------------------------
 // Backward. `dresidual` carries the residual stream's gradient down through the blocks, and each
-// layer also makes its own weight's gradient, unless that is frozen.
+// layer also makes its own weight's gradient, unless that is frozen, and its adapter's.
 
 static llmc_status mlp_backward(llmc_model *model, int64_t layer, llmc_error *error) {
     llmc_activation activation = llmc_family_of(&model->config)->activation;

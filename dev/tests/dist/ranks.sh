@@ -34,6 +34,17 @@ tcp_ranks_match_with_every_head() {
     report_differences
 }
 
+adapters_and_offloaded_state_match_one_process() {
+    local lora=(-e base/latest --lora-rank 3 --quantize nf4)
+    alone base -e llama.json
+    alone one "${WATCHED[@]}" -m 6 "${lora[@]}"
+    matches_alone by_tcp 2 plain "${lora[@]}"
+    matches_alone by_tcp 2 split "${lora[@]}" -z 1 --vocab-parallel
+    by_tcp 2 offloaded "${WATCHED[@]}" -m 3 "${lora[@]}" -z 1 --vocab-parallel --offload optimizer
+    same_checkpoint split offloaded 4
+    report_differences
+}
+
 hellaswag_is_shared_out() {
     mkdir -p dev/data/hellaswag
     {
@@ -383,9 +394,11 @@ if (($# > 0)); then
     run_tests "$@"
 elif [[ $trainer == *cu ]]; then
     run_tests nccl_ranks_match_one_process each_step_matches_from_the_same_checkpoint \
+        adapters_and_offloaded_state_match_one_process \
         muon_updates_whole_matrices_on_any_ranks nccl_ranks_meet_by_mpi a_rank_that_dies_ends_the_others
 else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
+        adapters_and_offloaded_state_match_one_process \
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
         muon_updates_whole_matrices_on_any_ranks \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \

@@ -19,6 +19,8 @@ static const struct {
     {"embedding", op_embedding_cases},
     {"norm", op_norm_cases},
     {"linear", op_linear_cases},
+    {"lora", op_lora_cases},
+    {"nf4", op_nf4_cases},
     {"fp8_linear", op_fp8_linear_cases},
     {"rope", op_rope_cases},
     {"softmax", op_softmax_cases},

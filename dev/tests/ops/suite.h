@@ -230,6 +230,8 @@ void op_muon_cases(op_suite *suite);
 void op_embedding_cases(op_suite *suite);
 void op_norm_cases(op_suite *suite);
 void op_linear_cases(op_suite *suite);
+void op_lora_cases(op_suite *suite);
+void op_nf4_cases(op_suite *suite);
 void op_fp8_linear_cases(op_suite *suite);
 void op_rope_cases(op_suite *suite);
 void op_attention_cases(op_suite *suite);

@@ -4,6 +4,7 @@
 #include "llmc/base/dtype.h"
 #include "llmc/cli/profile/profile.h"
 #include "llmc/newton_schulz.h"
+#include "llmc/nf4.h"
 
 static const char *const DIRECTIONS[] = {"forward", "backward"};
 static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu"};
@@ -32,6 +33,11 @@ llmc_cost llmc_cost_of_sum(const llmc_sum *op) {
 llmc_cost llmc_cost_of_convert(const llmc_convert *op) {
     return (llmc_cost){"convert", .bytes = bytes_of(op->from_dtype, 1, op->count) +
                                            bytes_of(op->to_dtype, 1, op->count)};
+}
+
+llmc_cost llmc_cost_of_dequantize(const llmc_nf4 *op) {
+    return (llmc_cost){"dequantize", .bytes = (double)llmc_nf4_layout_of(op->count).bytes +
+                                              bytes_of(op->dtype, 1, op->count)};
 }
 
 llmc_cost llmc_cost_of_adamw(const llmc_adamw *op) {

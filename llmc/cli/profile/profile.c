@@ -95,6 +95,7 @@ static llmc_status set_bytes(const llmc_context *context, void *to, int value, s
 #define OPERATIONS(X) \
     X(sum, llmc_sum, llmc_cost_of_sum(op)) \
     X(convert, llmc_convert, llmc_cost_of_convert(op)) \
+    X(nf4_dequantize, llmc_nf4, llmc_cost_of_dequantize(op)) \
     X(adamw, llmc_adamw, llmc_cost_of_adamw(op)) \
     X(muon, llmc_muon, llmc_cost_of_muon(op)) \
     X(embedding_forward, llmc_embedding, llmc_cost_of_embedding(op, LLMC_FORWARD)) \

@@ -17,6 +17,7 @@ typedef enum llmc_direction { LLMC_FORWARD, LLMC_BACKWARD } llmc_direction;
 
 llmc_cost llmc_cost_of_sum(const llmc_sum *op);
 llmc_cost llmc_cost_of_convert(const llmc_convert *op);
+llmc_cost llmc_cost_of_dequantize(const llmc_nf4 *op);
 llmc_cost llmc_cost_of_adamw(const llmc_adamw *op);
 llmc_cost llmc_cost_of_muon(const llmc_muon *op);
 llmc_cost llmc_cost_of_embedding(const llmc_embedding *op, llmc_direction direction);

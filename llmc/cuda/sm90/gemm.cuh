@@ -67,8 +67,9 @@ struct Extent {
 };
 
 struct GemmInputs {
-    CUtensorMap a, b;
+    CUtensorMap a, b, a_tail, b_tail;
     Extent m, k;
+    int tail_steps; // see set_tail
     int n, band;
     // Optional, [tile rows, live_words]: a bit for each TILE_DEPTH of k that is not to be skipped.
     // A tile with none gets no epilogue either. Not for epilogues with pieces.
@@ -92,15 +93,16 @@ struct Gemm {
     GemmInputs in;
     Out out;
 
+    static llmc_status map_operand(const llmc_context *context, CUtensorMap *made, Major major,
+                                   Operand operand, int64_t outer, int64_t k, llmc_error *error) {
+        int64_t columns = major == Major::K ? k : outer, rows = major == Major::K ? outer : k;
+        return make_tensor_map(context, made, LLMC_BF16, operand.data, columns,
+                               {{rows, operand.stride, 64}}, error);
+    }
+
     // a is [m, k] if K-major and [k, m] if not; b is [n, k] if K-major and [k, n] if not.
     llmc_status set_inputs(const llmc_context *context, Operand a, Operand b, Extent m, int64_t n,
                            Extent k, llmc_error *error) {
-        auto map = [&](CUtensorMap *made, Major major, Operand operand, int64_t outer) {
-            int64_t columns = major == Major::K ? k.most : outer,
-                    rows = major == Major::K ? outer : k.most;
-            return make_tensor_map(context, made, LLMC_BF16, operand.data, columns,
-                                   {{rows, operand.stride, 64}}, error);
-        };
         // Where B is wide and too large for L2, a band of A stays there instead while B streams by.
         constexpr int64_t CACHED_BYTES = 16 << 20, WIDE = 4096, LEAST_BAND = 8, MAX_BAND = 64;
         int64_t row_bytes = 2 * int64_t(k.most);
@@ -111,8 +113,17 @@ struct Gemm {
         in.k.most = max(k.most, PIECES * TILE_DEPTH); // each piece needs a step, if only of zeros
         in.band = n > WIDE && n * row_bytes > CACHED_BYTES ? int(band) : 1;
 
-        LLMC_TRY(map(&in.a, A, a, m.most));
-        return map(&in.b, B, b, n);
+        LLMC_TRY(map_operand(context, &in.a, A, a, m.most, k.most, error));
+        return map_operand(context, &in.b, B, b, n, k.most, error);
+    }
+
+    // Adds a second product of the same layout to the sum, as further steps along k. LoRA's term
+    // thus costs one step, and no pass over the output.
+    llmc_status set_tail(const llmc_context *context, Operand a, Operand b, int64_t k,
+                         llmc_error *error) {
+        in.tail_steps = int(llmc_ceil_div(k, TILE_DEPTH));
+        LLMC_TRY(map_operand(context, &in.a_tail, A, a, in.m.most, k, error));
+        return map_operand(context, &in.b_tail, B, b, in.n, k, error);
     }
 
     // A's columns [64 * p, 64 * p + 64) are panel p. Each box is then one run of memory, where the

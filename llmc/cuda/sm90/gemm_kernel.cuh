@@ -31,7 +31,7 @@ struct Worker {
     template <typename G, typename Body>
     __device__ __forceinline__ void for_tiles(const G &product, Body body) {
         const GemmInputs &in = product.in;
-        int steps = (in.k.get() + TILE_DEPTH - 1) / TILE_DEPTH;
+        int steps = (in.k.get() + TILE_DEPTH - 1) / TILE_DEPTH + in.tail_steps;
         if (steps == 0) return;
         llmc_tile_grid grid = llmc_tile_grid_of((in.m.get() + TILE_ROWS - 1) / TILE_ROWS,
                                                 (in.n + G::COLUMNS - 1) / G::COLUMNS, in.band);
@@ -47,7 +47,8 @@ struct Worker {
 
 struct Producer : Worker {
     template <typename G>
-    __device__ void load(const G &product, llmc_tile_place place, int depth) {
+    __device__ void load(const G &product, const CUtensorMap &a, const CUtensorMap &b,
+                         llmc_tile_place place, int depth) {
         const GemmInputs &in = product.in;
         ring.wait_until_empty();
         ring.full().arrive_expecting(STAGE_BYTES);
@@ -59,8 +60,8 @@ struct Producer : Worker {
                 n = place.column * G::COLUMNS / 2 + 64 * box + block * in.second_half;
             int column = G::A == Major::K ? depth : m, row = G::A == Major::K ? m : depth;
             if (in.panel_rows) row += column / 64 * in.panel_rows, column = 0;
-            tma_load(stage() + box * BOX_BYTES, in.a, column, row, ring.full());
-            tma_load_to_pair(stage() + (2 + share) * BOX_BYTES, in.b, G::B == Major::K ? depth : n,
+            tma_load(stage() + box * BOX_BYTES, a, column, row, ring.full());
+            tma_load_to_pair(stage() + (2 + share) * BOX_BYTES, b, G::B == Major::K ? depth : n,
                              G::B == Major::K ? n : depth, ring.full());
         }
         ring.advance();
@@ -71,11 +72,13 @@ struct Producer : Worker {
         const GemmInputs &in = product.in;
         for_tiles(product, [&](llmc_tile_place place, int steps) {
             uint32_t live = ~0u;
-            for (int step = 0; step < steps; step++) {
+            for (int step = 0; step < steps - in.tail_steps; step++) {
                 if (in.live && step % 32 == 0)
                     live = in.live[place.row * in.live_words + step / 32];
-                if (live >> step % 32 & 1) load(product, place, step * TILE_DEPTH);
+                if (live >> step % 32 & 1) load(product, in.a, in.b, place, step * TILE_DEPTH);
             }
+            for (int step = 0; step < in.tail_steps; step++)
+                load(product, in.a_tail, in.b_tail, place, step * TILE_DEPTH);
         });
     }
 };

@@ -5,6 +5,8 @@
 
 namespace llmc::sm90 {
 
+// An adapter's `hidden`, and for the second its `dhidden`, must be made first.
+
 bool linear_serves(const llmc_context *context, const llmc_linear_forward *op);
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                            llmc_error *error);

@@ -123,6 +123,10 @@ llmc_status run(const llmc_context *context, const llmc_linear_backward *op, con
     Gemm<Major::K, Major::MN, COLUMNS, Out> product = {{}, out};
     LLMC_TRY(product.set_inputs(context, {op->dout, op->outputs}, {op->weight, op->inputs},
                                 {int(op->rows)}, op->inputs, {int(op->outputs)}, error));
+    if (int64_t R = llmc_lora_width(&op->lora)) {
+        LLMC_TRY(
+            product.set_tail(context, {op->lora.dhidden, R}, {op->lora.a, op->inputs}, R, error));
+    }
     int64_t parts = llmc_round_up(op->rows, TILE_ROWS) / 64;
     bool sums_fit = size_t(parts * op->outputs) * sizeof(float) <= context->workspace_bytes;
     if (op->dbias && sums_fit) product.in.a_sums = static_cast<float *>(context->workspace);
@@ -165,8 +169,8 @@ bool input_gradient_serves(const llmc_context *context, const llmc_linear_backwa
     double tolerated = op->dbias ? TOLERATED_WASTE_WITH_SUMS : TOLERATED_WASTE;
     return suits_tma(op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
                      op->preactivation, op->din) &&
-           fills_tiles(op->rows, op->outputs) &&
-           (op->activation != LLMC_ACTIVATION_NONE ||
+           suits_tma(op->lora) && fills_tiles(op->rows, op->outputs) &&
+           (op->activation != LLMC_ACTIVATION_NONE || op->lora.parts ||
             wasted_share(context, op->rows, op->inputs) < tolerated);
 }
 

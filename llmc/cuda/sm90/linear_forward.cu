@@ -1,5 +1,6 @@
 // in * weight^T + bias, and the activation.
 #include "llmc/cuda/activation.cuh"
+#include "llmc/cuda/lora.cuh"
 #include "llmc/cuda/sm90/linear_product.cuh"
 
 namespace llmc::sm90 {
@@ -56,6 +57,14 @@ llmc_status run(const llmc_context *context, const llmc_linear_forward *op, cons
     LLMC_TRY(product.set_inputs(context, {op->in, op->inputs}, {op->weight, op->inputs},
                                 {int(op->rows)}, op->outputs, {int(op->inputs)}, error));
     if (op->activation == LLMC_ACTIVATION_SWIGLU) product.in.second_half = int(op->outputs / 2);
+    if (int64_t R = llmc_lora_width(&op->lora)) {
+        const void *b = op->lora.part[0].b;
+        if (op->lora.part[0].outputs < op->outputs) {
+            b = context->workspace;
+            LLMC_TRY(lora::spread_b(context, op, context->workspace, error));
+        }
+        LLMC_TRY(product.set_tail(context, {op->lora.hidden, R}, {b, R}, R, error));
+    }
     return launch_gemms(context, error, "linear", nullptr, product);
 }
 
@@ -91,10 +100,12 @@ llmc_status with_swiglu(const llmc_context *context, const llmc_linear_forward *
 
 bool linear_serves(const llmc_context *context, const llmc_linear_forward *op) {
     bool gated = op->activation == LLMC_ACTIVATION_SWIGLU;
+    size_t spread_bytes = size_t(op->outputs * llmc_lora_width(&op->lora)) * sizeof(bf16);
+    if (!suits_tma(op->lora) || spread_bytes > context->workspace_bytes) return false;
     return suits_tma(op->dtype, op->inputs | op->outputs >> gated, op->in, op->weight, op->bias,
                      op->out, op->activated) &&
            fills_tiles(op->rows, op->inputs) && !op->out_is_f32 && !(gated && op->bias) &&
-           (op->activation != LLMC_ACTIVATION_NONE ||
+           (op->activation != LLMC_ACTIVATION_NONE || op->lora.parts ||
             wasted_share(context, op->rows, op->outputs) < TOLERATED_WASTE);
 }
 

@@ -13,6 +13,12 @@ bool suits_tma(llmc_dtype dtype, int64_t widths, Pointers... pointers) {
     return dtype == LLMC_BF16 && widths % 8 == 0 && (is_aligned(pointers, 16) && ...);
 }
 
+inline bool suits_tma(const llmc_lora &lora) {
+    bool suits = suits_tma(LLMC_BF16, lora.rank, lora.a, lora.hidden, lora.dhidden);
+    for (int i = 0; i < lora.parts; i++) suits &= is_aligned(lora.part[i].b, 16);
+    return suits;
+}
+
 constexpr int COLUMNS = 256;
 // An activation is spread over this many steps, which leaves a width of 768 one for `prepare`.
 constexpr int ACTIVATION_PIECES = 11;

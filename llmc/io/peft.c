@@ -1,0 +1,379 @@
+#include "llmc/io/peft.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "llmc/base/common.h"
+#include "llmc/base/error.h"
+#include "llmc/io/huggingface.h"
+#include "llmc/io/safetensors.h"
+
+// PEFT warns of a key that it does not know, so ours are in the metadata of the weights.
+#define BASE_HASH_KEY "llmc_base_hash"
+#define SOFTCAP_KEY "llmc_logit_softcap"
+
+// ---- Writing
+
+llmc_status llmc_peft_write_config(const char *folder, const llmc_export *model,
+                                   llmc_buffer *metadata, llmc_error *error) {
+    const llmc_config *config = model->config;
+    char path[LLMC_PATH_BYTES];
+    LLMC_TRY(llmc_path_join(path, folder, LLMC_ADAPTER_CONFIG, error));
+    llmc_buffer_printf(metadata, ",\"" BASE_HASH_KEY "\":\"%016" PRIx64 "\",\"" SOFTCAP_KEY "\":\"",
+                       model->base->hash);
+    llmc_json_write_number(metadata, config->softcap);
+    llmc_buffer_printf(metadata, "\"");
+    LLMC_TRY(llmc_buffer_status(metadata, error));
+
+    llmc_buffer out = {0};
+    llmc_buffer_printf(&out, "{\n  \"peft_type\": \"LORA\",\n  \"task_type\": \"CAUSAL_LM\",\n"
+                             "  \"base_model_name_or_path\": ");
+    llmc_json_write_string(&out, model->base->name, strlen(model->base->name));
+    llmc_buffer_printf(&out, ",\n  \"r\": %" PRId64 ",\n  \"lora_alpha\": ", config->lora_rank);
+    llmc_json_write_number(&out, config->lora_alpha);
+    llmc_buffer_printf(&out, ",\n  \"target_modules\": [");
+    for (int layer = 0, written = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
+        llmc_modules modules = llmc_adapted_modules(config, layer);
+        for (int i = 0; i < modules.count; i++) {
+            // Other tools know modules by their last part, which only GPT-2's c_proj shares.
+            const char *name = modules.at[i].name;
+            if (!llmc_ends_with(name, ".c_proj")) name = strchr(name, '.') + 1;
+            llmc_buffer_printf(&out, "%s\"%s\"", written++ ? ", " : "", name);
+        }
+    }
+    llmc_buffer_printf(&out,
+                       "],\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n"
+                       "  \"fan_in_fan_out\": %s,\n  \"use_rslora\": false\n}\n",
+                       llmc_family_of(config)->hf_naming->transposed ? "true" : "false");
+    return llmc_buffer_save(&out, path, error);
+}
+
+// ---- Reading the config
+
+// Whether a setting leaves y = x W^T + scale * x A^T B^T as it is. PEFT gains variants often, so a
+// key that is not listed here must be off.
+static bool is_plain_lora(const llmc_json *setting) {
+    // clang-format off
+    static const char *const ANY_VALUE[] = {
+        "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "lora_dropout",
+        "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "auto_mapping",
+        "peft_version", "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
+        "eva_config", "ensure_weight_tying"};
+    static const char *const THESE_VALUES[][2] = {
+        {"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"bias", "none"}, {"revision", "main"},
+        {"init_lora_weights", "gaussian"}, {"init_lora_weights", "eva"},
+        {"init_lora_weights", "orthogonal"}}; // the other initializations change the base
+    // clang-format on
+    for (size_t i = 0; i < LLMC_COUNT(ANY_VALUE); i++) {
+        if (strcmp(setting->key, ANY_VALUE[i]) == 0) return true;
+    }
+    for (size_t i = 0; i < LLMC_COUNT(THESE_VALUES); i++) {
+        if (strcmp(setting->key, THESE_VALUES[i][0]) != 0) continue;
+        if (llmc_json_equals(setting, THESE_VALUES[i][1])) return true;
+    }
+    if (setting->type == LLMC_JSON_BOOL) {
+        return !setting->boolean || strcmp(setting->key, "init_lora_weights") == 0;
+    }
+    return setting->type == LLMC_JSON_NULL || (llmc_json_is_container(setting) && !setting->length);
+}
+
+static llmc_status check_settings(const llmc_json *root, const char *path, llmc_error *error) {
+    if (!llmc_json_get(root, "peft_type")) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: has no \"peft_type\"", path);
+    }
+    // The kind of adapter comes first, since its own settings would say less.
+    const llmc_json *refused = llmc_json_get(root, "peft_type");
+    if (is_plain_lora(refused)) {
+        refused = llmc_json_first(root);
+        while (refused && is_plain_lora(refused)) refused = llmc_json_next(refused);
+    }
+    if (!refused) return LLMC_OK;
+    llmc_buffer value = {0};
+    llmc_json_write_value(&value, refused);
+    llmc_set_message(error,
+                     "%s: \"%.100s\" is %.100s, and llmc computes plain LoRA alone. Merge this "
+                     "adapter with PEFT's merge_and_unload(), and save the model to a new folder",
+                     path, refused->key, value.failed ? "set" : value.bytes);
+    llmc_buffer_free(&value);
+    return LLMC_ERROR_UNSUPPORTED;
+}
+
+// Free the document after a failure too. `path` gets the file's.
+static llmc_status load_config(llmc_json_document *document, char *path, const char *folder,
+                               llmc_error *error) {
+    LLMC_TRY(llmc_path_join(path, folder, LLMC_ADAPTER_CONFIG, error));
+    LLMC_TRY(llmc_json_load(document, path, LLMC_MIB, error));
+    return check_settings(document->root, path, error);
+}
+
+llmc_status llmc_peft_base_name(char *name, const char *folder, llmc_error *error) {
+    char path[LLMC_PATH_BYTES];
+    llmc_json_document document = {0};
+    llmc_status status = load_config(&document, path, folder, error);
+    if (status == LLMC_OK) {
+        const char *base =
+            llmc_json_string(llmc_json_get(document.root, "base_model_name_or_path"), "");
+        status = *base
+                     ? llmc_path_format(name, error, "%s", base)
+                     : LLMC_FAIL(error, LLMC_ERROR_DATA,
+                                 "%s: needs \"base_model_name_or_path\", the model to adapt", path);
+    }
+    llmc_json_free(&document);
+    return status;
+}
+
+// ---- Reading the weights
+
+typedef struct adapter {
+    llmc_config config;
+    int64_t first_tensor;
+    llmc_tensor_reader base;
+    void (*close_base)(void *user);
+    llmc_safetensors file;
+} adapter;
+
+static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64_t count,
+                                float *values, llmc_error *error) {
+    const adapter *own = user;
+    if (tensor < own->first_tensor) {
+        return own->base.read(own->base.user, tensor, first, count, values, error);
+    }
+    llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, tensor);
+    for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
+        int64_t from = llmc_max(first, piece->first);
+        int64_t stop = llmc_min(first + count, piece->first + piece->count);
+        if (from >= stop) continue;
+        LLMC_TRY(llmc_safetensors_read(llmc_safetensors_find(&own->file, piece->name),
+                                       from - piece->first, stop - from, values + (from - first),
+                                       error));
+    }
+    return LLMC_OK;
+}
+
+static void close_weights(void *user) {
+    adapter *own = user;
+    if (own->close_base) own->close_base(own->base.user);
+    llmc_safetensors_close(&own->file);
+    free(own);
+}
+
+// A string is "all-linear" or a regular expression of Python's, for which the tensors must speak.
+static bool is_targeted(const llmc_json *targets, const char *module) {
+    for (const llmc_json *item = llmc_json_first(targets); item; item = llmc_json_next(item)) {
+        const char *name = llmc_json_string(item, "");
+        if (llmc_names_module(name, strlen(name), module)) return true;
+    }
+    return !llmc_json_is(targets, LLMC_JSON_ARRAY);
+}
+
+// The modules of the first block that have a tensor, and that PEFT would give it to.
+static uint32_t find_targets(const adapter *own, const llmc_json *listed) {
+    const llmc_hf_naming *naming = llmc_family_of(&own->config)->hf_naming;
+    uint32_t targets = 0;
+    for (int layer = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
+        llmc_modules modules = llmc_modules_of(&own->config, layer);
+        for (int i = 0; i < modules.count; i++) {
+            char module[64], tensor[128];
+            snprintf(module, sizeof module, "%s%s.0.%s", naming->prefix, naming->blocks,
+                     modules.at[i].name);
+            snprintf(tensor, sizeof tensor, LLMC_PEFT_PREFIX "%s.lora_A.weight", module);
+            if (llmc_safetensors_find(&own->file, tensor) && is_targeted(listed, module)) {
+                targets |= modules.at[i].targets;
+            }
+        }
+    }
+    return targets;
+}
+
+static llmc_status check_piece(const adapter *own, const llmc_hf_piece *piece, bool *used,
+                               llmc_error *error) {
+    const char *path = own->file.file.path;
+    const llmc_stored_tensor *stored = llmc_safetensors_find(&own->file, piece->name);
+    if (!stored) {
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "%s: has no tensor \"%s\"; llmc needs the same target_modules in every "
+                         "block of the base",
+                         path, piece->name);
+    }
+    used[stored - own->file.tensors] = true;
+    if (stored->is_float && stored->rank == 2 && stored->shape[0] == piece->shape[0] &&
+        stored->shape[1] == piece->shape[1]) {
+        return LLMC_OK;
+    }
+    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                     "%s: tensor \"%s\" is not the [%" PRId64 ", %" PRId64 "] floats that \"r\" "
+                     "and the base model call for",
+                     path, piece->name, piece->shape[0], piece->shape[1]);
+}
+
+static llmc_status check_tensors(const adapter *own, bool *used, llmc_error *error) {
+    for (int64_t tensor = own->first_tensor; tensor < llmc_tensor_count(&own->config); tensor++) {
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, tensor);
+        for (int i = 0; i < pieces.count; i++)
+            LLMC_TRY(check_piece(own, &pieces.at[i], used, error));
+    }
+    for (int64_t i = 0; i < own->file.count; i++) {
+        if (used[i]) continue;
+        return LLMC_FAIL(
+            error, LLMC_ERROR_UNSUPPORTED,
+            "%s: llmc cannot apply tensor \"%.200s\": its target_modules are linear "
+            "layers of the blocks, the same in each, and not the embedding or the LM head",
+            own->file.file.path, own->file.tensors[i].name);
+    }
+    if (own->config.lora_rank) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds no tensors", own->file.file.path);
+}
+
+static llmc_status read_settings(adapter *own, const llmc_json *root, const char *path,
+                                 llmc_error *error) {
+    llmc_config *config = &own->config;
+    uint32_t targets = find_targets(own, llmc_json_get(root, "target_modules"));
+    if (!targets) return LLMC_OK; // check_tensors names what the file holds instead
+    const llmc_json *rank = llmc_json_get(root, "r"), *alpha = llmc_json_get(root, "lora_alpha");
+    config->lora_targets = targets;
+    config->lora_rank = rank ? llmc_json_integer(rank, 0) : 8;
+    config->lora_alpha = alpha ? llmc_json_number(alpha, 0) : 8;
+    if (config->lora_rank <= 0 || config->lora_alpha <= 0) {
+        return LLMC_FAIL(error, LLMC_ERROR_DATA,
+                         "%s: \"r\" and \"lora_alpha\" must be numbers above 0", path);
+    }
+    // rsLoRA's scale is alpha / sqrt(r).
+    if (llmc_json_bool(llmc_json_get(root, "use_rslora"), false)) {
+        config->lora_alpha *= sqrt((double)config->lora_rank);
+    }
+    if (llmc_config_complete(config, error) == LLMC_OK) return LLMC_OK;
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: %s", path, llmc_message(error));
+}
+
+static llmc_status read_metadata(adapter *own, llmc_lora_base *base, llmc_error *error) {
+    const llmc_json *metadata = llmc_json_get(own->file.header.root, "__metadata__");
+    base->hash = strtoull(llmc_json_string(llmc_json_get(metadata, BASE_HASH_KEY), "0"), NULL, 16);
+    const char *softcap = llmc_json_string(llmc_json_get(metadata, SOFTCAP_KEY), NULL);
+    if (!softcap) return LLMC_OK;
+    llmc_json_document number = {0};
+    llmc_status status =
+        llmc_json_parse(&number, softcap, strlen(softcap), own->file.file.path, 1, error);
+    if (status == LLMC_OK) own->config.softcap = llmc_json_number(number.root, -1);
+    llmc_json_free(&number);
+    return status;
+}
+
+static llmc_status open_adapter(adapter *own, llmc_model_source *source, const char *folder,
+                                llmc_json_document *document, llmc_error *error) {
+    char path[LLMC_PATH_BYTES], weights[LLMC_PATH_BYTES];
+    if (!llmc_has_file(folder, LLMC_ADAPTER_WEIGHTS) &&
+        llmc_has_file(folder, "adapter_model.bin")) {
+        return LLMC_FAIL(
+            error, LLMC_ERROR_UNSUPPORTED,
+            "%s: its weights are a PyTorch pickle (adapter_model.bin), which llmc does "
+            "not read; save them as safetensors",
+            folder);
+    }
+    LLMC_TRY(load_config(document, path, folder, error));
+    LLMC_TRY(llmc_path_join(weights, folder, LLMC_ADAPTER_WEIGHTS, error));
+    LLMC_TRY(llmc_safetensors_open(&own->file, weights, error));
+    LLMC_TRY(read_metadata(own, &source->base, error));
+    LLMC_TRY(read_settings(own, document->root, path, error));
+    bool *used = calloc((size_t)own->file.count + 1, sizeof *used);
+    if (!used) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "%s: out of memory", folder);
+    llmc_status status = check_tensors(own, used, error);
+    free(used);
+    LLMC_TRY(status);
+
+    source->config = own->config;
+    if (source->dtype != own->file.tensors[0].dtype) source->dtype = LLMC_F32;
+    double dropout = llmc_json_number(llmc_json_get(document->root, "lora_dropout"), 0);
+    if (dropout != 0) {
+        snprintf(
+            source->notice, sizeof source->notice,
+            "the adapter's config asks for dropout (lora_dropout %g), which llmc does not apply",
+            dropout);
+    }
+    return LLMC_OK;
+}
+
+llmc_status llmc_peft_open(llmc_model_source *source, const char *folder, llmc_error *error) {
+    adapter *own = calloc(1, sizeof *own);
+    if (!own) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    own->config = source->config;
+    own->first_tensor = llmc_tensor_count(&source->config);
+    own->base = source->weights;
+    own->close_base = source->close_weights;
+    source->weights = (llmc_tensor_reader){read_weights, own};
+    source->close_weights = close_weights;
+    llmc_json_document document = {0};
+    llmc_status status = open_adapter(own, source, folder, &document, error);
+    llmc_json_free(&document);
+    return status;
+}
+
+// ---- Merging
+
+// values += scale * B A, in fp32, for elements [first, stop) of a matrix with that many columns.
+static void add_product(const llmc_config *config, const llmc_modules *modules, const float *a,
+                        const float *b, int64_t columns, int64_t first, int64_t stop,
+                        float *values) {
+    int64_t rank = config->lora_rank;
+    float scale = (float)(config->lora_alpha / (double)rank);
+    for (const llmc_module *module = modules->at; module < modules->at + modules->count; module++) {
+        int64_t first_row = llmc_max(module->first_row, first / columns);
+        int64_t stop_row = llmc_min(module->first_row + module->rows, llmc_ceil_div(stop, columns));
+#pragma omp parallel for if (stop - first > 1 << 16)
+        for (int64_t row = first_row; row < stop_row; row++) {
+            int64_t start = row * columns;
+            int64_t from = llmc_max(first - start, 0), to = llmc_min(stop - start, columns);
+            for (int64_t k = 0; k < rank; k++) {
+                float factor = scale * b[(row - module->first_row) * rank + k];
+                for (int64_t i = from; i < to; i++)
+                    values[start - first + i] += factor * a[k * columns + i];
+            }
+        }
+        a += rank * columns;
+        b += module->rows * rank;
+    }
+}
+
+// Free `*values` after a failure too.
+static llmc_status read_whole(adapter *own, llmc_tensor_role role, int64_t block, float **values,
+                              llmc_error *error) {
+    llmc_tensor_info info = {.size = sizeof info};
+    int64_t tensor = llmc_tensor_find(&own->config, role, block);
+    LLMC_TRY(llmc_tensor_describe(&own->config, tensor, &info, error));
+    *values = calloc((size_t)(info.rows * info.columns), sizeof **values);
+    if (!*values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    return read_weights(own, tensor, 0, info.rows * info.columns, *values, error);
+}
+
+static llmc_status read_merged(void *user, int64_t tensor, int64_t first, int64_t count,
+                               float *values, llmc_error *error) {
+    adapter *own = user;
+    llmc_tensor_info info = {.size = sizeof info};
+    LLMC_TRY(llmc_tensor_describe(&own->config, tensor, &info, error));
+    LLMC_TRY(read_weights(own, tensor, first, count, values, error));
+    int layer = llmc_linear_layer_of(info.role);
+    llmc_modules modules =
+        layer < 0 ? (llmc_modules){0} : llmc_adapted_modules(&own->config, layer);
+    if (modules.count == 0) return LLMC_OK;
+    float *a = NULL, *b = NULL;
+    llmc_status status = read_whole(own, llmc_linear_layers[layer].a, info.layer, &a, error);
+    if (status == LLMC_OK)
+        status = read_whole(own, llmc_linear_layers[layer].b, info.layer, &b, error);
+    if (status == LLMC_OK)
+        add_product(&own->config, &modules, a, b, info.columns, first, first + count, values);
+    free(a);
+    free(b);
+    return status;
+}
+
+llmc_status llmc_peft_merge(llmc_model_source *source, llmc_error *error) {
+    LLMC_TRY(llmc_source_check_base(source, error));
+    source->config = llmc_without_adapter(source->config);
+    source->weights.read = read_merged;
+    for (int32_t i = 0; i < source->generation_tokens.eos_count; i++) {
+        llmc_add_end_token(&source->tokens, source->generation_tokens.eos[i]);
+    }
+    return LLMC_OK;
+}
