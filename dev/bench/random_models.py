@@ -1,4 +1,4 @@
-"""transformers models with random fp32 weights, and their optimizer step."""
+"""transformers models with random weights, and their optimizer step."""
 
 import json
 from collections.abc import Callable
@@ -12,7 +12,9 @@ SHAPES = json.loads((Path(__file__).parents[1] / "model_shapes.json").read_text(
 GPT2 = [name for name, shape in SHAPES.items() if shape["model_type"] == "gpt2"]
 
 
-def build(name: str, device: str, one_layer: bool = False) -> Any:
+def build(
+    name: str, device: str, one_layer: bool = False, dtype: torch.dtype = torch.float32
+) -> Any:
     """`name` is the trainer's name for the model."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -24,7 +26,7 @@ def build(name: str, device: str, one_layer: bool = False) -> Any:
         fields["num_hidden_layers"] = 1
     config = AutoConfig.for_model(**fields)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def head_loss(model: Any, hidden: Tensor, labels: Tensor, loss: Callable[..., Tensor]) -> Tensor:

@@ -16,6 +16,8 @@ BASELINES = {
     "attention": "cudnn",
     "softmax": "compile",
     "step": "compile",
+    "lora": "peft-compile",
+    "offload": "llmc",
     "patch": "unpatched",
 }
 # llm.c's step with cuDNN and its best flags, at commit f1e2ace on an H100 80GB HBM3.
@@ -23,8 +25,9 @@ LLM_C_MS = {"gpt2": 116, "gpt2-1.5b": 328, "gpt2-b4": 11.3}
 
 
 class Target(NamedTuple):
-    """`speed` is a floor on against's time over the contender's. Any other measure is a ceiling:
-    on the contender's time over against's for `time`, and else on that field of its row."""
+    """`speed` is a floor on against's time over the contender's, and `tokens_per_s` on that field.
+    Any other measure is a ceiling: on the contender's time over against's for `time`, and else on
+    that field of its row, over against's if there is one."""
 
     bench: str
     contender: str
@@ -61,6 +64,11 @@ TARGETS = [
     Target("step", "llmc-r1", "peak_mib", 18800),
     Target("step", "llmc-r2", "peak_mib", 16500),
     Target("step", "llmc-r3", "peak_mib", 7200),
+    Target("lora", "llmc", "speed", 1.2, "peft-compile"),
+    Target("lora", "llmc", "peak_mib", 1, "peft-compile"),
+    Target("lora", "llmc-nf4", "time", 1.15, "llmc"),
+    Target("lora", "llmc-nf4-r3", "peak_mib", 9000),
+    Target("offload", "llmc", "tokens_per_s", 10000),
 ]
 
 
@@ -98,6 +106,9 @@ def measured(target: Target, shape: str, rows: dict[str, Row]) -> float | None:
     row = rows.get(target.contender, {})
     if not target.against:
         return row.get(target.measure)
+    if target.measure not in ("speed", "time"):
+        own, theirs = row.get(target.measure), rows.get(target.against, {}).get(target.measure)
+        return float(own / theirs) if own and theirs else None
     stated = target.against == "llm.c"
     other = LLM_C_MS[shape] if stated else rows.get(target.against, {}).get("ms")
     if other is None or "ms" not in row:
@@ -107,7 +118,7 @@ def measured(target: Target, shape: str, rows: dict[str, Row]) -> float | None:
 
 def verdict(target: Target, results: Results) -> str | None:
     """One line for all the shapes on which the target was measured."""
-    at_least = target.measure == "speed"
+    at_least = target.measure in ("speed", "tokens_per_s")
     cells, all_met = [], True
     for (bench, shape), rows in results.items():
         limit = target.limit.get(shape) if isinstance(target.limit, dict) else target.limit

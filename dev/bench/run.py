@@ -2,7 +2,7 @@
 """Times llmc beside its peers: one JSON line a result, then a table and the targets' verdicts.
 
 Times are medians over rounds, in bf16 on random data. A peer that is not installed is reported
-and passed over: liger-kernel, cut-cross-entropy, and transformers for step and patch.
+and passed over: liger-kernel, cut-cross-entropy, transformers for step and patch, and peft.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from typing import NamedTuple, TextIO
 import torch
 
 import attention
+import finetune
 import head
 import patched_model
 import report
@@ -38,6 +39,8 @@ BENCHES = {
     "attention": Bench(attention.SHAPES, attention.run),
     "softmax": Bench(softmax.SHAPES, softmax.run, (("compile",),)),
     "step": Bench(step.SHAPES, step.run, (("compile",),)),
+    "lora": Bench(finetune.SHAPES, finetune.run_lora, (("peft-compile",),)),
+    "offload": Bench(finetune.SHAPES, finetune.run_offload),
     "patch": Bench(patched_model.SHAPES, patched_model.run),
 }
 

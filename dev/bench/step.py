@@ -12,24 +12,33 @@ import subprocess
 import tempfile
 import time
 from array import array
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import random_models
-from losses import PEERS
+from losses import PEERS, LossFunction
 from measure import MIB, Row, Settings, failure, peak_memory, timing, turn_ms
 
-SHAPES = {  # model, batch, length
-    "gpt2": ("d12", 64, 1024),
-    "gpt2-b4": ("d12", 4, 1024),
-    "gpt2-1.5b": ("d48", 16, 1024),
-    "qwen0.5b": ("qwen2.5-0.5b", 32, 1024),
-    "llama1b": ("llama3.2-1b", 8, 2048),
-    "tiny": ("d6", 1, 16),
+
+class Shape(NamedTuple):
+    model: str
+    batch: int
+    length: int
+
+
+SHAPES = {
+    "gpt2": Shape("d12", 64, 1024),
+    "gpt2-b4": Shape("d12", 4, 1024),
+    "gpt2-1.5b": Shape("d48", 16, 1024),
+    "qwen0.5b": Shape("qwen2.5-0.5b", 32, 1024),
+    "llama1b": Shape("llama3.2-1b", 8, 2048),
+    "tiny": Shape("d6", 1, 16),
 }
 ROOT = Path(__file__).resolve().parents[2]
 TOKENS_BELOW = 50000
@@ -61,10 +70,12 @@ def run_watching_memory(command: list[str], device: str) -> tuple[str, Row]:
     return output, {"peak_mib": (before - least) / MIB} if device == "cuda" else {}
 
 
-def trainer(shape: str, settings: Settings, flags: str) -> Row:
-    model, batch, length = SHAPES[shape]
+def trainer(
+    shape: Shape, settings: Settings, flags: str, warmups: int = WARMUP_STEPS, timed: int = 0
+) -> Row:
+    model, batch, length = shape
     program = ROOT / ("train_gpt2cu" if settings.device == "cuda" else "train_gpt2")
-    steps = WARMUP_STEPS + 2 * settings.rounds
+    steps = warmups + (timed or 2 * settings.rounds)
     with tempfile.TemporaryDirectory() as folder:
         shard = Path(folder, "tokens.bin")
         write_shard(shard, 4 * batch * (length + 1))
@@ -74,18 +85,26 @@ def trainer(shape: str, settings: Settings, flags: str) -> Row:
     times = re.findall(r"^step .*\| ([\d.]+) ms", output, re.MULTILINE)
     if not times:
         raise RuntimeError(f"no step times in its output: {output[-160:]}")
-    return {**timing([float(ms) for ms in times[WARMUP_STEPS:]]), **memory}
+    return {**timing([float(ms) for ms in times[warmups:]]), **memory}
 
 
-def pytorch(shape: str, settings: Settings, loss_name: str) -> Row:
-    """fp32 weights and AdamW state under bf16 autocast, with cuDNN's attention."""
-    name, batch, length = SHAPES[shape]
+def pytorch(shape: Shape, settings: Settings, loss_name: str) -> Row:
+    """fp32 weights and AdamW state."""
+    loss_function = PEERS[loss_name]()
+    model = random_models.build(shape.model, settings.device, one_layer=not settings.rounds)
+    return time_pytorch(model, shape, settings, loss_function, compiles=True)
+
+
+def time_pytorch(
+    model: Any, shape: Shape, settings: Settings, loss_function: LossFunction, compiles: bool
+) -> Row:
+    """Under bf16 autocast, with cuDNN's attention."""
+    (name, batch, length), device = shape, settings.device
     torch._dynamo.config.recompile_limit = 256  # a block may compile once for each layer
-    loss_function, device = PEERS[loss_name](), settings.device
-    model = random_models.build(name, device, one_layer=not settings.rounds)
     body = model.base_model
     for block in body.h if name in random_models.GPT2 else body.layers:
-        block.compile(dynamic=False)
+        if compiles:
+            block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens = torch.randint(TOKENS_BELOW, (batch, length + 1), device=device)
 
@@ -112,10 +131,15 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         flags |= {f"llmc-r{level}": f"-r {level}" for level in (1, 2, 3)}
     if shape in ("gpt2-1.5b", "llama1b"):
         flags["llmc-fp8"] = "-r 0 --precision fp8"
-    contenders = {name: partial(trainer, shape, settings, flags[name]) for name in flags}
-    contenders["compile"] = partial(pytorch, shape, settings, "compile")
-    contenders["compile-liger"] = partial(pytorch, shape, settings, "liger")
-    _, batch, length = SHAPES[shape]
+    contenders = {name: partial(trainer, SHAPES[shape], settings, flags[name]) for name in flags}
+    contenders["compile"] = partial(pytorch, SHAPES[shape], settings, "compile")
+    contenders["compile-liger"] = partial(pytorch, SHAPES[shape], settings, "liger")
+    return one_by_one(contenders, SHAPES[shape].batch * SHAPES[shape].length, settings)
+
+
+def one_by_one(
+    contenders: Mapping[str, Callable[[], Row]], step_tokens: int, settings: Settings
+) -> dict[str, Row]:
     rows = {}
     for name in filter(settings.wants, contenders):
         try:
@@ -123,7 +147,7 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         except Exception as error:
             rows[name] = failure(error)
         if "ms" in rows[name]:
-            rows[name]["tokens_per_s"] = batch * length / rows[name]["ms"] * 1e3
+            rows[name]["tokens_per_s"] = step_tokens / rows[name]["ms"] * 1e3
         gc.collect()
         torch.cuda.empty_cache()
     return rows
