@@ -58,12 +58,13 @@ llmc_status llmc_keep_tokenizer_record(llmc_inputs *inputs, const llmc_corpus *c
 
 static llmc_status check_tokenizer_record(const llmc_model_source *source,
                                           llmc_tokenizer_record data, llmc_error *error) {
-    if (!data.path || !source->has_weights || !llmc_has_file(source->path, RECORD_FILE)) {
-        return LLMC_OK;
-    }
+    // An adapter that has no record takes its base's.
+    bool has_own = llmc_has_file(source->path, RECORD_FILE);
+    const char *folder = has_own ? source->path : source->tokenizer_folder;
+    if (!data.path || !*folder || !llmc_has_file(folder, RECORD_FILE)) return LLMC_OK;
     char path[LLMC_PATH_BYTES];
     llmc_json_document kept = {0};
-    LLMC_TRY(llmc_path_join(path, source->path, RECORD_FILE, error));
+    LLMC_TRY(llmc_path_join(path, folder, RECORD_FILE, error));
     llmc_status status = llmc_json_load(&kept, path, LLMC_MIB, error);
     if (status == LLMC_OK &&
         strtoull(llmc_json_string(llmc_json_get(kept.root, "hash"), ""), NULL, 16) != data.hash) {

@@ -18,21 +18,17 @@
 
 // ---- Control codes
 
-void llmc_write_escaped(FILE *to, const char *text, size_t size) {
-    char piece[LLMC_PATH_BYTES];
-    for (size_t done = 0; done < size;) {
-        done += llmc_utf8_escape(piece, sizeof piece, text + done, size - done);
-        fputs(piece, to);
-    }
-}
-
 void llmc_print_escaped(FILE *to, const char *format, ...) {
     char text[4 * LLMC_PATH_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    llmc_write_escaped(to, text, strlen(text));
+    char piece[LLMC_PATH_BYTES];
+    for (size_t done = 0, size = strlen(text); done < size;) {
+        done += llmc_utf8_escape(piece, sizeof piece, text + done, size - done);
+        fputs(piece, to);
+    }
 }
 
 // ---- Notes and progress

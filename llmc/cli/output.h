@@ -7,9 +7,9 @@
 #include "llmc/base/buffer.h"
 #include "llmc/text/tokenizer.h"
 
-// Text from a file, a name or a model may hold control codes, which a terminal would obey. These
-// write each of them but tabs and line ends, and each byte that is not UTF-8, as \x1b and the like.
-void llmc_write_escaped(FILE *to, const char *text, size_t size);
+// Text from a file, a name or a model may hold control codes, which a terminal would obey. This
+// writes each of them but tabs and line ends, and each byte that is not UTF-8, as \x1b and the
+// like.
 void llmc_print_escaped(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 // An escaped line on standard error.
