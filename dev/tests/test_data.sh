@@ -157,6 +157,24 @@ the_default_length_grows_to_the_longest_example() {
     says err 'longer.jsonl: 1 example is longer than -t 1500'
 }
 
+a_small_fine_tune_gets_shorter_sequences() {
+    sed 's/"max_position_embeddings": 64/"max_position_embeddings": 1024/' llama.json >long.json
+    train -e long.json -x 1 -o base
+    rows 100 >short.jsonl
+    printf '{"prompt": "%0150d", "completion": "A"}\n' 0 >long.jsonl
+    length() {
+        train_with_only -e base -i short.jsonl -b 1 -s 0 "$@"
+        sed -n 's/^steps .* x //p' out
+    }
+    equal "$(length -n 2 -o run)" 64
+    go_back run resumed 2
+    train_with_only -o resumed -y 1
+    cmp {run,resumed}/latest/model.safetensors
+    equal "$(length -j long.jsonl)" 192
+    equal "$(length --epochs 10)" 128
+    equal "$(length -l 2e-5) $(length -x 1) $(length -d 1024) $(length -i text.txt)" '1024 1024 1024 1024'
+}
+
 all_the_data_has_one_tokenizer() {
     local fixtures=$root/dev/tests/fixtures/text
     llmc tokenize --tokenizer "$fixtures/gpt2.json" --out gpt2/set text.txt
@@ -229,6 +247,7 @@ an_encoding_is_named_for_training_too() {
 run_tests every_file_that_is_named_is_read_once shards_hide_only_their_own_text \
     validation_files_are_not_trained_on splits_are_known_by_whole_words a_run_is_never_data \
     a_resumed_run_keeps_its_split validation_equals_eval_directly_and_through_shards \
-    the_default_length_grows_to_the_longest_example all_the_data_has_one_tokenizer \
-    a_model_with_no_tokenizer_knows_that_of_its_shards chats_keep_to_their_template \
-    a_changed_shard_stops_the_run_with_a_checkpoint an_encoding_is_named_for_training_too
+    the_default_length_grows_to_the_longest_example a_small_fine_tune_gets_shorter_sequences \
+    all_the_data_has_one_tokenizer a_model_with_no_tokenizer_knows_that_of_its_shards \
+    chats_keep_to_their_template a_changed_shard_stops_the_run_with_a_checkpoint \
+    an_encoding_is_named_for_training_too

@@ -13,7 +13,7 @@
 #define LEGACY_TOKENIZER "gpt2_tokenizer.bin"
 #define RECORD_FILE "llmc_tokenizer.json"
 
-enum { DEFAULT_LENGTH = 1024, LENGTH_MULTIPLE = 64 };
+enum { DEFAULT_LENGTH = 1024 };
 
 void llmc_close_inputs(llmc_inputs *inputs) {
     llmc_model_destroy(inputs->model);
@@ -117,7 +117,8 @@ int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t long
                          int64_t must_divide) {
     int64_t needed = longest - 1; // an example's last token is only a target
     if (needed <= length) return length;
-    if (!must_divide) return llmc_min(llmc_round_up(needed, LENGTH_MULTIPLE), config->max_length);
+    if (!must_divide)
+        return llmc_min(llmc_round_up(needed, LLMC_LENGTH_MULTIPLE), config->max_length);
     int64_t limit = llmc_min(must_divide, config->max_length);
     for (int64_t longer = length + 1; longer <= limit && length < needed; longer++) {
         if (must_divide % longer == 0) length = longer;

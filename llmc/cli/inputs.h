@@ -16,6 +16,8 @@ typedef struct llmc_inputs {
 
 void llmc_close_inputs(llmc_inputs *inputs);
 
+enum { LLMC_LENGTH_MULTIPLE = 64 }; // of a default -t that is fitted to the examples
+
 // The length that -t asks for; 0 asks for the default.
 llmc_status llmc_choose_length(const llmc_config *config, int64_t asked, int64_t *length,
                                llmc_error *error);

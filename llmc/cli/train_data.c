@@ -1,5 +1,6 @@
 // The data of `llmc train`: its files, what is held out of them, and the streams.
 #include <inttypes.h>
+#include <math.h>
 
 #include "llmc/cli/train_job.h"
 #include "llmc/data/format1.h"
@@ -90,6 +91,26 @@ static llmc_status plan_again(llmc_train_job *job, llmc_error *error) {
     return llmc_check_fit(&job->budget, error);
 }
 
+// A hundred chats fill two steps of the usual size, which is too few to learn much.
+// Shorter sequences give a small fine-tune more steps, as long as every example fits.
+static int64_t shrink_length(const llmc_train_job *job, int64_t longest) {
+    enum { ENOUGH_STEPS = 100 };
+    const llmc_train_flags *flags = &job->flags;
+    const llmc_model_options *options = &job->budget.options;
+    llmc_corpus_info train = llmc_corpus_describe(job->train_corpus);
+    bool has_only_examples =
+        train.has_only_examples &&
+        (!job->validation_corpus || llmc_corpus_describe(job->validation_corpus).has_only_examples);
+    bool has_free_steps = flags->schedule.steps < 0 && flags->step_tokens < 0;
+    if (!has_only_examples || !has_free_steps || !llmc_job_takes_fine_tuning_defaults(job)) {
+        return options->length;
+    }
+    double tokens = (double)train.tokens * (flags->epochs > 0 ? flags->epochs : 1);
+    double enough = tokens / (double)(ENOUGH_STEPS * options->batch * options->ranks);
+    int64_t length = llmc_max((int64_t)fmin(enough, (double)options->length), longest - 1);
+    return llmc_min(llmc_round_up(length, LLMC_LENGTH_MULTIPLE), options->length);
+}
+
 // The memory was planned for the default -t, before the data was read.
 static llmc_status fit_length_to_examples(llmc_train_job *job, llmc_error *error) {
     llmc_train_flags *flags = &job->flags;
@@ -101,9 +122,14 @@ static llmc_status fit_length_to_examples(llmc_train_job *job, llmc_error *error
     const llmc_model_options *options = &job->budget.options;
     int64_t must_divide = llmc_max(flags->step_tokens, 0) / (options->batch * options->ranks);
     int64_t length = llmc_grow_length(&job->budget.config, options->length, longest, must_divide);
+    if (length == options->length) length = shrink_length(job, longest);
     if (length == options->length) return LLMC_OK;
-    llmc_note("-t is %" PRId64 ", since the longest example has %" PRId64 " tokens", length,
-              longest);
+    if (length > options->length) {
+        llmc_note("-t is %" PRId64 ", since the longest example has %" PRId64 " tokens", length,
+                  longest);
+    } else {
+        llmc_note("-t is %" PRId64 ", so that these few examples give more steps", length);
+    }
     flags->length = length;
     return plan_again(job, error);
 }

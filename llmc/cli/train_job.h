@@ -156,6 +156,8 @@ llmc_status llmc_job_check_embeddings(llmc_train_job *job, llmc_error *error);
 
 // Completes the flags: from the run's stored settings if it resumes, and otherwise with defaults.
 llmc_status llmc_job_recall_settings(llmc_train_job *job, llmc_error *error);
+// Whether this is a new run on trained weights, with no -l.
+bool llmc_job_takes_fine_tuning_defaults(const llmc_train_job *job);
 // Once the data is open: settles the length and the rate, readies the settings to be stored, and
 // prints them, with each change from the stored ones.
 llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error);

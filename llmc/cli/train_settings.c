@@ -267,15 +267,19 @@ llmc_status llmc_job_write_settings(const llmc_train_job *job, llmc_error *error
 // ---- Settling
 
 // llm.c's own model files keep llm.c's defaults.
-static void choose_fine_tuning_rate(llmc_train_job *job) {
-    llmc_train_flags *flags = &job->flags;
-    llmc_schedule *schedule = &flags->schedule;
+bool llmc_job_takes_fine_tuning_defaults(const llmc_train_job *job) {
     const llmc_model_source *source = &job->inputs.bundle.checkpoint.source;
     bool is_new = !job->resumes && !job->recalled.size;
     bool is_lora = job->budget.config.lora_rank > 0;
     bool is_trained = source->has_weights && (is_lora || source->kind != LLMC_SOURCE_LEGACY);
-    if (!is_new || !is_trained || LLMC_IS_GIVEN(flags, schedule.peak)) return;
-    schedule->peak = is_lora ? LORA_RATE : FINE_TUNING_RATE;
+    return is_new && is_trained && !LLMC_IS_GIVEN(&job->flags, schedule.peak);
+}
+
+static void choose_fine_tuning_rate(llmc_train_job *job) {
+    if (!llmc_job_takes_fine_tuning_defaults(job)) return;
+    llmc_train_flags *flags = &job->flags;
+    llmc_schedule *schedule = &flags->schedule;
+    schedule->peak = job->budget.config.lora_rank ? LORA_RATE : FINE_TUNING_RATE;
     if (schedule->kind != LLMC_SCHEDULE_CONSTANT) {
         int64_t warmup = llmc_min(llmc_ceil_div(job->schedule.steps, 10), MAX_FINE_TUNING_WARMUP);
         if (!LLMC_IS_GIVEN(flags, schedule.warmup)) schedule->warmup = warmup;

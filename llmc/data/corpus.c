@@ -369,5 +369,7 @@ llmc_corpus_info llmc_corpus_describe(const llmc_corpus *corpus) {
                               .hash = hash,
                               .tokenizer = store->tokenizer,
                               .has_text = store->has_text,
-                              .has_examples = store->has_examples};
+                              .has_examples = store->has_examples,
+                              .has_only_examples =
+                                  store->has_examples && corpus->examples == store->documents};
 }

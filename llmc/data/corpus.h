@@ -48,8 +48,9 @@ typedef struct llmc_corpus_info {
     int64_t longest_example; // in tokens, held-out examples included
     uint64_t hash;           // of the tokens, by which ranks compare their data
     llmc_tokenizer_record tokenizer;
-    bool has_text;     // some file was tokenized here, so the tokenizer belongs with the model
-    bool has_examples; // only replies count, and the document mask is always on
+    bool has_text;          // some file was tokenized here, so the tokenizer belongs with the model
+    bool has_examples;      // only replies count, and the document mask is always on
+    bool has_only_examples; // and no plain text; false once some are held out
 } llmc_corpus_info;
 
 llmc_corpus_info llmc_corpus_describe(const llmc_corpus *corpus);
