@@ -213,7 +213,8 @@ typedef struct llmc_convert {
     int64_t count;
     llmc_dtype from_dtype, to_dtype;
     const void *from;
-    void *to;
+    void *to;            // may be `from`, with the same type
+    const float *factor; // optional, one value: applied in fp32
 } llmc_convert;
 
 // A matrix in QLoRA's format, as llmc/nf4.h lays it out.

@@ -34,6 +34,7 @@ llmc_status llmc_cpu_convert(const llmc_context *context, const llmc_convert *op
         int64_t count = llmc_min(CONVERT_ELEMENTS, op->count - first);
         llmc_widen(llmc_kernels_of(context), llmc_element(op->from, op->from_dtype, first),
                    op->from_dtype, count, values);
+        for (int64_t i = 0; op->factor && i < count; i++) values[i] *= *op->factor;
         llmc_narrow(values, count, llmc_element(op->to, op->to_dtype, first), op->to_dtype);
     }
     return LLMC_OK;

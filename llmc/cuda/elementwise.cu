@@ -13,10 +13,16 @@ __global__ void fill_kernel(llmc_fill op) {
         T(fmaf(op.deviation, llmc_random_normal(op.key, op.first_index + i), op.mean));
 }
 
-template <typename From, typename To>
-__global__ void convert_kernel(const From *from, To *to, int64_t count) {
-    int64_t i = thread_index();
-    if (i < count) to[i] = To(float(from[i]));
+template <typename From, typename To, int N>
+__global__ void convert_kernel(llmc_convert op) {
+    float factor = op.factor ? *op.factor : 1;
+    if (op.from == op.to && factor == 1) return;
+    int64_t stride = int64_t(gridDim.x) * blockDim.x * N;
+    for (int64_t i = thread_index() * N; i < op.count; i += stride) {
+        auto values = load<N>(static_cast<const From *>(op.from) + i);
+        store(static_cast<To *>(op.to) + i,
+              vector_of<To, N>([&](int j) { return values[j] * factor; }));
+    }
 }
 
 } // namespace
@@ -31,11 +37,14 @@ llmc_status fill(const llmc_context *context, const llmc_fill *op, llmc_error *e
 llmc_status convert(const llmc_context *context, const llmc_convert *op, llmc_error *error) {
     return with_dtype(op->from_dtype, [&](auto from) {
         return with_dtype(op->to_dtype, [&](auto to) {
-            using From = decltype(from);
-            using To = decltype(to);
-            return launch(context, error, "convert", convert_kernel<From, To>,
-                          thread_each(op->count), static_cast<const From *>(op->from),
-                          static_cast<To *>(op->to), op->count);
+            auto run = [&](auto n) {
+                // Few enough blocks that a call with nothing to do ends at once.
+                int64_t threads = llmc_min(op->count / n(), 1 << 22);
+                return launch(context, error, "convert",
+                              convert_kernel<decltype(from), decltype(to), n()>,
+                              thread_each(threads), *op);
+            };
+            return with_vector_width(op->count, run, op->from, op->to);
         });
     });
 }

@@ -120,7 +120,7 @@ static void convert(op_suite *suite, const span *extent, llmc_dtype from_dtype,
     memcpy(from->values, EDGES, (size_t)llmc_min(extent->count, LLMC_COUNT(EDGES)) * sizeof *EDGES);
     op_store(suite, from);
     op_tensor *to = place(suite, "to", to_dtype, extent);
-    llmc_convert arguments = {extent->count, from_dtype, to_dtype, from->data, to->data};
+    llmc_convert arguments = {extent->count, from_dtype, to_dtype, from->data, to->data, NULL};
     OP_RUN_SLOT(suite, convert, &arguments, to);
     double *wanted = op_doubles(suite, extent->count);
     for (int64_t i = 0; i < extent->count; i++) wanted[i] = op_round(to_dtype, from->values[i]);

@@ -14,7 +14,7 @@ static llmc_status time_copies(llmc_device *device, char *memory, llmc_mark *mar
     const llmc_backend *backend = device->backend;
     llmc_context context = {.size = sizeof context, .device = device};
     llmc_convert copy = {COPIED_BYTES / sizeof(float), LLMC_F32, LLMC_F32, memory,
-                         memory + COPIED_BYTES};
+                         memory + COPIED_BYTES,        NULL};
     LLMC_TRY(backend->set_bytes(&context, memory, 0, 2 * COPIED_BYTES, error));
     for (int i = 0; i < COPIES; i++) {
         double seconds;
