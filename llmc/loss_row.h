@@ -170,6 +170,12 @@ LLMC_INLINE llmc_row_result llmc_row_finish(const llmc_loss *loss, int64_t row, 
     return result;
 }
 
+// The most rows that can be counted.
+static inline int64_t llmc_counted_bound(const llmc_linear_logits *logits, const llmc_loss *loss) {
+    int64_t bound = logits->counted_rows_bound;
+    return bound > 0 && bound < loss->rows ? bound : loss->rows;
+}
+
 // The columns that this rank holds, within all classes.
 typedef struct llmc_class_range {
     int64_t first, classes;

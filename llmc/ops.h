@@ -5,7 +5,8 @@
 // - A struct that starts with `size` may grow. Zero it, set `size = sizeof(the struct)`, then set
 //   what you need: every other field has a useful meaning at zero.
 // - Strides count elements. Pointers are in the device's memory unless marked "host".
-// - Operations never allocate or wait for the device, and repeat bit for bit.
+// - Operations never allocate, and repeat bit for bit. They do not wait for the device, but see
+//   counted_rows_bound.
 #ifndef LLMC_OPS_H
 #define LLMC_OPS_H
 
@@ -215,7 +216,8 @@ typedef struct llmc_linear_logits {
     // 0: 1 GiB for FUSED with gradients, else 128 MiB. Ranks must agree on it.
     size_t workspace_limit;
     // If the host knows it, a bound on the rows that are not ignored; 0: unknown. Hopper's kernels
-    // and the CPU skip ignored rows without it; cuBLAS can only with it.
+    // and the CPU skip ignored rows without it. cuBLASLt needs their number, so without a bound a
+    // large call on other kernels waits to read it, unless it has shards or is being captured.
     int64_t counted_rows_bound;
 } llmc_linear_logits;
 
@@ -253,6 +255,20 @@ LLMC_API llmc_status llmc_cross_entropy_workspace(llmc_device *device,
 LLMC_API llmc_status llmc_cross_entropy(const llmc_context *context,
                                         const llmc_stored_logits *logits, const llmc_loss *loss,
                                         llmc_error *error);
+
+// A dense gradient that was made before its upstream, one number, was known.
+typedef struct llmc_scaling {
+    size_t size;
+    int64_t count;
+    llmc_dtype gradient_dtype, out_dtype;
+    const void *gradient;
+    const float *upstream; // [1]
+    void *out; // may be `gradient`, with the same type; an upstream of 1 then costs a GPU nothing
+} llmc_scaling;
+
+// out = gradient * upstream, in fp32 and rounded once.
+LLMC_API llmc_status llmc_scale_gradient(const llmc_context *context, const llmc_scaling *scaling,
+                                         llmc_error *error);
 
 // ---------------------------------------------------------------------------------------------
 // Scaled masked softmax: any length and alignment, no workspace

@@ -2,6 +2,7 @@
 #include "dev/tests/check.h"
 #include "llmc/backend.h"
 #include "llmc/base/dtype.h"
+#include "llmc/loss_row.h"
 
 // A back end that only records its arguments, so that no pointer is followed.
 static struct {
@@ -222,9 +223,10 @@ static bool fills_in_the_defaults(void) {
     CHECK(seen.loss.sequence_length == 6 && seen.loss.loss_upstream.stride == 0);
     CHECK(seen.loss.shards != &shards && seen.shards.size == sizeof shards);
     CHECK(seen.linear.x_stride == 4 && seen.linear.dweight_stride == 4);
-    CHECK(seen.linear.workspace_limit == 128 * LLMC_MIB && seen.linear.counted_rows_bound == 6);
+    CHECK(seen.linear.workspace_limit == 128 * LLMC_MIB && seen.linear.counted_rows_bound == 0);
     PASSES(run_linear, linear.dbias = some, linear.counted_rows_bound = 9);
-    CHECK(seen.linear.workspace_limit == 1024 * LLMC_MIB && seen.linear.counted_rows_bound == 6);
+    CHECK(seen.linear.workspace_limit == 1024 * LLMC_MIB &&
+          llmc_counted_bound(&seen.linear, &seen.loss) == 6);
     PASSES(run_stored, stored.soft_labels = some, loss.labels = NULL);
     CHECK(!seen.loss.labels && seen.stored.soft_labels_stride == 10);
     PASSES(run_forward, attention.key_length = 7, attention.kv_heads = 2);
@@ -289,11 +291,35 @@ static bool cpu_reports_data_errors(void) {
     return passed;
 }
 
+static bool scales_a_gradient(void) {
+    llmc_context cpu = {.size = sizeof cpu};
+    CHECK_OK(llmc_cpu_open(NULL, &cpu.device, &error));
+    float gradient[] = {1, -2}, upstream = 1.5f;
+    uint16_t rounded[2];
+    llmc_scaling scaling = {.size = sizeof scaling,
+                            .count = 2,
+                            .out_dtype = LLMC_BF16,
+                            .gradient = gradient,
+                            .upstream = &upstream,
+                            .out = rounded};
+    CHECK_OK(llmc_scale_gradient(&cpu, &scaling, &error));
+    CHECK(rounded[0] == llmc_to_bf16(1.5f) && rounded[1] == llmc_to_bf16(-3));
+    scaling.out = gradient;
+    CHECK_FAILS(llmc_scale_gradient(&cpu, &scaling, &error), LLMC_ERROR_ARGUMENT, "out_dtype");
+    scaling.out_dtype = LLMC_F32;
+    CHECK_OK(llmc_scale_gradient(&cpu, &scaling, &error));
+    scaling.upstream = NULL;
+    CHECK_FAILS(llmc_scale_gradient(&cpu, &scaling, &error), LLMC_ERROR_ARGUMENT, "upstream");
+    llmc_device_close(cpu.device);
+    return gradient[0] == 1.5f && gradient[1] == -3;
+}
+
 int main(void) {
     int failed = RUN(refuses_a_bad_context) + RUN(refuses_a_bad_loss) + RUN(refuses_bad_shards) +
                  RUN(refuses_bad_linear_logits) + RUN(refuses_bad_stored_logits) +
                  RUN(refuses_bad_attention) + RUN(refuses_a_bad_softmax) +
                  RUN(fills_in_the_defaults) + RUN(takes_empty_shapes) +
-                 RUN(sizes_without_a_back_end) + RUN(cpu_reports_data_errors);
+                 RUN(sizes_without_a_back_end) + RUN(cpu_reports_data_errors) +
+                 RUN(scales_a_gradient);
     return failed != 0;
 }

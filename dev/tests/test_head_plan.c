@@ -48,14 +48,35 @@ static llmc_head_plan plan_of(call c) {
     return llmc_head_plan_of(&c.info, &c.logits, &c.loss, NULL);
 }
 
-static bool the_benchmarks_fit_their_limits_on_the_exponent_path(void) {
-    for (size_t i = 0; i < LLMC_COUNT(BENCHMARKS); i++) {
-        llmc_head_plan fused = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_FUSED, true));
-        llmc_head_plan lean = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_LEAN, true));
-        llmc_head_plan loss = plan_of(call_of(BENCHMARKS[i], LLMC_HEAD_FUSED, false));
-        CHECK(fused.path == LLMC_PATH_EXPONENT && fused.bytes <= FUSED_LIMIT && fused.keeps_tile);
-        CHECK(lean.path == LLMC_PATH_EXPONENT && lean.bytes <= LEAN_LIMIT && !lean.second_sweep);
-        CHECK(loss.path == LLMC_PATH_EXPONENT && loss.bytes <= LEAN_LIMIT);
+// Passes over all the logits, each of which is one matmul.
+static int matmuls_of(call c) {
+    llmc_head_plan plan = plan_of(c);
+    int count = 0;
+    for (const llmc_head_sweep *s = plan.sweeps; s < plan.sweeps + plan.sweep_count; s++) {
+        count += 1 + s->dx + s->dweight;
+    }
+    return plan.exponent && plan.bytes <= c.logits.workspace_limit ? count : -1;
+}
+
+static bool each_call_takes_its_fewest_matmuls_on_the_exponent_path(void) {
+    for (size_t i = 0; i < 2 * LLMC_COUNT(BENCHMARKS); i++) {
+        call fused = call_of(BENCHMARKS[i / 2], LLMC_HEAD_FUSED, true);
+        call lean = call_of(BENCHMARKS[i / 2], LLMC_HEAD_LEAN, true);
+        call loss = call_of(BENCHMARKS[i / 2], LLMC_HEAD_FUSED, false);
+        fused.info.hopper_kernels = lean.info.hopper_kernels = loss.info.hopper_kernels = i % 2;
+        CHECK(matmuls_of(fused) == 3 && matmuls_of(lean) == 4 && matmuls_of(loss) == 1);
+        lean.logits.dweight_dtype = LLMC_BF16;
+        CHECK(matmuls_of(lean) == 4);
+        lean.logits.dweight = NULL;
+        CHECK(matmuls_of(lean) == 2);
+
+        fused.logits.bias = fused.logits.dbias = (void *)somewhere;
+        fused.loss.entropy = fused.loss.accuracy = (void *)somewhere;
+        fused.loss.label_smoothing = 0.1f;
+        CHECK(matmuls_of(fused) == 3);
+        fused.loss.entropy_upstream.values = (void *)somewhere;
+        fused.logits.dweight_dtype = LLMC_BF16;
+        CHECK(matmuls_of(fused) == 4);
     }
     return true;
 }
@@ -66,7 +87,7 @@ static bool lean_does_not_grow_with_the_vocabulary(void) {
         for (int hopper = 0; hopper < 2; hopper++) {
             call c = call_of((shape){16384, vocabulary - 3, 2048}, LLMC_HEAD_LEAN, true);
             c.info.hopper_kernels = hopper;
-            CHECK(plan_of(c).bytes <= LEAN_LIMIT && plan_of(c).chunk_rows >= 1024);
+            CHECK(plan_of(c).bytes <= LEAN_LIMIT && plan_of(c).sweeps[0].chunk_rows >= 1024);
             c.logits.workspace_limit = 1024 * FUSED_LIMIT;
             CHECK(plan_of(c).bytes <= 5 * FUSED_LIMIT / 4);
         }
@@ -96,9 +117,13 @@ static call random_call(dice *d) {
     if (!below(d, 3)) c.logits.dweight_dtype = c.logits.dtype;
     if (!below(d, 6)) c.logits.dx = NULL;
     if (!below(d, 6)) c.logits.dweight = NULL;
+    if (!c.logits.dweight) c.logits.dweight_dtype = LLMC_F32;
     if (!below(d, 6)) c.logits.bias = somewhere;
     if (!below(d, 6)) c.logits.filter_eps = 1e-4f;
     if (!below(d, 6)) c.loss.reuse_saved = true;
+    if (!below(d, 6)) c.loss.label_smoothing = 0.1f;
+    if (!below(d, 6)) c.loss.entropy = c.loss.accuracy = (void *)somewhere;
+    if (!below(d, 6)) c.loss.entropy_upstream.values = (void *)somewhere;
     if (!below(d, 4)) c.logits.counted_rows_bound = 1 + below(d, size.rows);
     if (!below(d, 2)) c.logits.workspace_limit = (size_t)(48 + below(d, 256)) * LLMC_MIB;
     return c;
@@ -117,47 +142,62 @@ static bool spans_lie_apart(const span *spans, size_t count, size_t bytes) {
         CHECK(start >= (uintptr_t)somewhere && end <= (uintptr_t)somewhere + bytes);
         for (const span *b = spans; b < a; b++) {
             uintptr_t other = (uintptr_t)b->start;
-            CHECK(!b->start || end <= other || other + (size_t)b->bytes <= start);
+            CHECK(!b->start || !b->bytes || end <= other || other + (size_t)b->bytes <= start);
         }
     }
     return true;
 }
 
+static bool sweep_is_sound(const call *c, const llmc_head_plan *p, const llmc_head_sweep *s) {
+    int64_t rows = s->chunk_rows, columns = s->tile_columns, all = c->loss.rows;
+    CHECK(rows > 0 && rows % LLMC_HEAD_BLOCK == 0 && columns > 0 && columns % LLMC_HEAD_BLOCK == 0);
+    bool keeps_whole_rows = s->statistics && (s->dweight || (s->dx && !p->exponent));
+    CHECK(!keeps_whole_rows || columns >= c->logits.vocabulary);
+    bool by_tile = llmc_columns_are_outer(s) || rows >= p->rows;
+    int64_t classes = llmc_min(by_tile ? columns : INT64_MAX, c->logits.vocabulary);
+
+    int64_t sums = rows * columns / p->summed_columns * 4, width = c->logits.width;
+    int64_t statistics = s->statistics * rows * (int64_t)sizeof(llmc_row_statistics);
+    const span spans[] = {
+        {p->list.totals, sizeof *p->list.totals},
+        {p->list.source, all * 4},
+        {p->list.label, all * 4},
+        {p->list.loss, all * 4},
+        {p->list.correct, all * 4},
+        {p->list.gradient, all * (int64_t)sizeof *p->list.gradient},
+        {p->list.statistics, statistics},
+        {p->list.gathered, p->range.ranks * statistics},
+        {p->exponents, p->rows * (int64_t)sizeof *p->exponents},
+        {p->kept_scales, p->rows * 4},
+        {p->largest_bias, 4},
+        {p->smoothing.row_weights, all * 4},
+        {p->smoothing.weight_sum, (width + 1) * 4},
+        {p->smoothing.x_sum, (width + 1) * 4},
+        {s->x, rows * p->x_pitch * (int64_t)llmc_dtype_bytes(c->logits.dtype)},
+        {s->tile, rows * columns * (int64_t)llmc_dtype_bytes(p->logits_dtype)},
+        {s->block_sums, sums},
+        {s->block_moments, sums},
+        {s->best, rows * 8},
+        {s->dx_sums, rows * p->x_pitch * 4},
+        {s->dweight_sums, classes * p->x_pitch * 4},
+        {s->live_blocks, (llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows)) * 4},
+        {s->scratch, (int64_t)s->scratch_bytes},
+    };
+    return spans_lie_apart(spans, LLMC_COUNT(spans), p->bytes);
+}
+
+// Each thing that is wanted comes from exactly one sweep.
 static bool is_laid_out_soundly(call c) {
     llmc_head_plan p = llmc_head_plan_of(&c.info, &c.logits, &c.loss, somewhere);
-    int64_t rows = p.chunk_rows, columns = p.tile_columns, all = c.loss.rows;
     CHECK(p.bytes == plan_of(c).bytes && p.bytes <= c.logits.workspace_limit);
-    CHECK(rows > 0 && rows % LLMC_HEAD_BLOCK == 0 && columns > 0 && columns % LLMC_HEAD_BLOCK == 0);
-    CHECK(!p.keeps_tile || columns >= c.logits.vocabulary);
-
-    bool has_tile = p.gradients || p.path != LLMC_PATH_EXPONENT;
-    int64_t tile = has_tile * rows * columns * (int64_t)llmc_dtype_bytes(p.logits_dtype);
-    int64_t sums = rows * llmc_ceil_div(p.summed_columns, LLMC_HEAD_BLOCK) * 4;
-    if (has_tile && p.block_sums == p.tile) { // they borrow a tile that is not kept
-        CHECK(!p.keeps_tile && sums <= tile);
-        sums = 0;
+    int statistics = 0, dx = 0, dweight = 0;
+    for (const llmc_head_sweep *s = p.sweeps; s < p.sweeps + p.sweep_count; s++) {
+        CHECK(sweep_is_sound(&c, &p, s));
+        statistics += s->statistics, dx += s->dx, dweight += s->dweight;
     }
-    int64_t classes = p.dweight_sum == LLMC_DWEIGHT_WHOLE ? c.logits.vocabulary : columns;
-    int64_t statistics = rows * (int64_t)sizeof(llmc_row_statistics);
-    const span spans[] = {
-        {p.list.totals, sizeof *p.list.totals},
-        {p.list.source, all * 4},
-        {p.list.label, all * 4},
-        {p.list.loss, all * 4},
-        {p.list.correct, all * 4},
-        {p.list.gradient, all * (int64_t)sizeof *p.list.gradient},
-        {p.list.statistics, statistics},
-        {p.list.gathered, p.range.ranks * statistics},
-        {p.exponents, p.rows * (int64_t)sizeof *p.exponents},
-        {p.x, rows * p.x_pitch * (int64_t)llmc_dtype_bytes(c.logits.dtype)},
-        {tile ? p.tile : NULL, tile},
-        {sums ? p.block_sums : NULL, sums},
-        {p.dx, rows * p.x_pitch * 4},
-        {p.dweight, classes * p.x_pitch * 4},
-        {p.live_blocks, (llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows)) * 4},
-        {p.scratch, (int64_t)p.scratch_bytes},
-    };
-    return spans_lie_apart(spans, LLMC_COUNT(spans), p.bytes);
+    CHECK(statistics == !c.loss.reuse_saved && statistics == p.sweeps[0].statistics);
+    CHECK(dx == (c.logits.dx != NULL) && dweight == (c.logits.dweight != NULL));
+    return true;
 }
 
 static bool ranks_agree(call c, dice *d) {
@@ -173,9 +213,9 @@ static bool ranks_agree(call c, dice *d) {
         c.logits.vocabulary = bounds[shards.rank + 1] - bounds[shards.rank];
         c.logits.weight = somewhere + (shards.rank == misaligned ? 4 : 0);
         llmc_head_plan plan = plan_of(c);
-        if (shards.rank == 0) chunk_rows = plan.chunk_rows;
-        CHECK(plan.chunk_rows == chunk_rows);
-        CHECK(shards.rank != misaligned || plan.path == LLMC_PATH_CUBLAS);
+        if (shards.rank == 0) chunk_rows = plan.sweeps[0].chunk_rows;
+        CHECK(c.loss.reuse_saved || plan.sweeps[0].chunk_rows == chunk_rows);
+        CHECK(shards.rank != misaligned || !plan.exponent);
         CHECK(is_laid_out_soundly(c));
     }
     return true;
@@ -201,7 +241,7 @@ static bool uneven_and_misaligned_shards_cut_the_rows_alike(void) {
 }
 
 int main(void) {
-    int failed = RUN(the_benchmarks_fit_their_limits_on_the_exponent_path);
+    int failed = RUN(each_call_takes_its_fewest_matmuls_on_the_exponent_path);
     failed += RUN(lean_does_not_grow_with_the_vocabulary) + RUN(buffers_lie_apart_within_the_limit);
     return failed + RUN(uneven_and_misaligned_shards_cut_the_rows_alike) != 0;
 }

@@ -40,14 +40,13 @@ static llmc_status complete_strides(llmc_linear_logits *op, int64_t rows, llmc_e
                                 "logits->dweight_stride", error);
 }
 
-static llmc_status complete_options(llmc_linear_logits *op, int64_t rows, llmc_error *error) {
+static llmc_status complete_options(llmc_linear_logits *op, llmc_error *error) {
     LLMC_REQUIRE((unsigned)op->mode <= LLMC_HEAD_FULL, error,
                  "logits->mode is %d: use LLMC_HEAD_FUSED, _LEAN or _FULL", (int)op->mode);
     LLMC_TRY(llmc_check_amount(op->filter_eps, "logits->filter_eps", error));
     LLMC_REQUIRE(op->counted_rows_bound >= 0, error,
                  "logits->counted_rows_bound is %" PRId64 ": it must not be negative",
                  op->counted_rows_bound);
-    if (op->counted_rows_bound == 0 || op->counted_rows_bound > rows) op->counted_rows_bound = rows;
     bool gradients = op->dx || op->dweight || op->dbias;
     op->workspace_limit = llmc_head_workspace_limit(op->workspace_limit, op->mode, gradients);
     return LLMC_OK;
@@ -63,7 +62,7 @@ static llmc_status import_call(linear_call *call, const llmc_device *device,
     LLMC_TRY(llmc_import_loss(&call->imported, loss, op->vocabulary, false, error));
     LLMC_TRY(complete_dtypes(op, error));
     LLMC_TRY(complete_strides(op, ours->rows, error));
-    LLMC_TRY(complete_options(op, ours->rows, error));
+    LLMC_TRY(complete_options(op, error));
     call->workspace_bytes =
         llmc_sizing_for(&device->info)->linear_cross_entropy(&device->info, op, ours);
     LLMC_REQUIRE(op->mode == LLMC_HEAD_FULL || call->workspace_bytes <= op->workspace_limit, error,
@@ -103,4 +102,32 @@ llmc_status llmc_linear_cross_entropy(const llmc_context *context, const llmc_li
     LLMC_TRY(llmc_check_loss_pointers(&call.imported, error));
     LLMC_TRY(llmc_check_workspace(&where, call.workspace_bytes, error));
     return where.device->backend->linear_cross_entropy(&where, op, &call.imported.loss, error);
+}
+
+llmc_status llmc_scale_gradient(const llmc_context *context, const llmc_scaling *scaling,
+                                llmc_error *error) {
+    llmc_context where;
+    LLMC_TRY(llmc_import_context(&where, context, error));
+    LLMC_REQUIRE(scaling, error, "scaling is NULL");
+    LLMC_TRY(LLMC_CHECK_SIZE(scaling, error));
+    llmc_convert op = {.count = scaling->count,
+                       .from_dtype = scaling->gradient_dtype,
+                       .to_dtype = scaling->out_dtype,
+                       .from = scaling->gradient,
+                       .to = scaling->out,
+                       .factor = scaling->upstream};
+    LLMC_TRY(llmc_check_dtype(op.from_dtype, "scaling->gradient_dtype", error));
+    LLMC_TRY(llmc_check_dtype(op.to_dtype, "scaling->out_dtype", error));
+    LLMC_REQUIRE(op.count >= 0, error, "scaling->count is %" PRId64 ": it must not be negative",
+                 op.count);
+    if (op.count == 0) return LLMC_OK;
+    const llmc_pointer pointers[] = {
+        {"scaling->gradient", op.from, llmc_dtype_bytes(op.from_dtype), true},
+        {"scaling->upstream", op.factor, sizeof(float), true},
+        {"scaling->out", op.to, llmc_dtype_bytes(op.to_dtype), true},
+    };
+    LLMC_TRY(llmc_check_pointers(pointers, LLMC_COUNT(pointers), error));
+    LLMC_REQUIRE(op.to != op.from || op.to_dtype == op.from_dtype, error,
+                 "scaling->out is the gradient itself, so out_dtype must be gradient_dtype");
+    return where.device->backend->convert(&where, &op, error);
 }

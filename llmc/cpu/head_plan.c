@@ -20,7 +20,7 @@ llmc_head_buffers llmc_carve_head(llmc_carver *carver, const llmc_linear_logits 
     buffers.x = llmc_carve(carver, plan->chunk_rows * op->width, sizeof(float));
     buffers.logits = llmc_carve(carver, plan->chunk_rows * buffers.logits_stride, sizeof(float));
     if (op->dx) {
-        int64_t rows = plan->whole_dx ? op->counted_rows_bound : plan->chunk_rows;
+        int64_t rows = plan->whole_dx ? llmc_counted_bound(op, loss) : plan->chunk_rows;
         buffers.dx = llmc_carve(carver, rows * op->width, sizeof(float));
     }
     if (plan->dweight_sums != LLMC_DWEIGHT_IN_PLACE) {
@@ -47,10 +47,10 @@ static int64_t even_chunk(int64_t rows, int64_t most) {
 
 static llmc_head_plan plan_tiles(const llmc_linear_logits *op, const llmc_loss *loss,
                                  int64_t widest, bool rounds_dweight) {
-    llmc_head_plan plan = {even_chunk(op->counted_rows_bound, LARGEST_CHUNK_ROWS),
+    llmc_head_plan plan = {even_chunk(llmc_counted_bound(op, loss), LARGEST_CHUNK_ROWS),
                            llmc_min(widest, LARGEST_TILE_COLUMNS),
                            rounds_dweight ? LLMC_DWEIGHT_BY_TILE : LLMC_DWEIGHT_IN_PLACE, false};
-    size_t whole_dx_bytes = (size_t)(op->counted_rows_bound * op->width) * sizeof(float);
+    size_t whole_dx_bytes = (size_t)(llmc_counted_bound(op, loss) * op->width) * sizeof(float);
     plan.whole_dx = rounds_dweight && op->dx && whole_dx_bytes <= op->workspace_limit / 2;
     while (!fits(op, loss, &plan)) {
         if (plan.tile_columns > llmc_max(plan.chunk_rows, SMALLEST_TILE_SIDE)) {
@@ -75,7 +75,7 @@ llmc_head_plan llmc_plan_head(const llmc_linear_logits *op, const llmc_loss *los
     bool gradients = op->dx || op->dweight || op->dbias;
     if (op->mode == LLMC_HEAD_FUSED && gradients && !loss->reuse_saved) {
         for (int64_t most = LARGEST_CHUNK_ROWS; most >= FEWEST_FUSED_ROWS; most /= 2) {
-            plan.chunk_rows = even_chunk(op->counted_rows_bound, most);
+            plan.chunk_rows = even_chunk(llmc_counted_bound(op, loss), most);
             if (fits(op, loss, &plan)) return plan;
         }
     }

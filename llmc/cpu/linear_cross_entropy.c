@@ -192,7 +192,7 @@ llmc_status llmc_cpu_linear_cross_entropy(const llmc_context *context, const llm
     tile.buffers = llmc_carve_head(&carver, op, loss, &tile.plan);
     llmc_loss_run *run = &tile.buffers.run;
     LLMC_TRY(llmc_loss_begin(run, context, error));
-    LLMC_REQUIRE(run->counted <= op->counted_rows_bound, error,
+    LLMC_REQUIRE(run->counted <= llmc_counted_bound(op, loss), error,
                  "logits->counted_rows_bound is %" PRId64 ", but %" PRId64 " rows are not ignored",
                  op->counted_rows_bound, run->counted);
     if (run->counted > 0) {

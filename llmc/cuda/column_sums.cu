@@ -20,8 +20,9 @@ __global__ void __launch_bounds__(LANES *ROWS) column_sums_kernel(ColumnSums op)
 #pragma unroll 8
         for (int64_t row = blockIdx.y * ROWS + own_row; row < op.rows; row += gridDim.y * ROWS) {
             auto values = load<N>(matrix + row * op.stride + column);
+            float weight = op.row_weights ? op.row_weights[row] : 1;
 #pragma unroll
-            for (int i = 0; i < N; i++) total[i] += values[i];
+            for (int i = 0; i < N; i++) total[i] += weight != 0 ? weight * values[i] : 0;
         }
     }
 #pragma unroll

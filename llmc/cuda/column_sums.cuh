@@ -9,10 +9,11 @@ struct ColumnSums {
     llmc_dtype dtype;
     const void *values; // [rows, columns]
     int64_t rows, columns, stride;
-    float *out; // [columns]
-    bool accumulate;
+    float *out = nullptr; // [columns]
+    bool accumulate = false;
     const float *scale = nullptr; // optional, on the device
     float *next_out = nullptr; // optional, short sums only: for as many columns again, which follow
+    const float *row_weights = nullptr; // optional, [rows]; a row of weight 0 may hold anything
 };
 
 // Tall matrices keep partial sums in the workspace, if there is one.

@@ -1,8 +1,19 @@
-// The linear cross-entropy's loop: for each chunk of rows, the loss and then the gradients, a tile
-// of the vocabulary at a time. loss/plan.c chooses the sizes and the kernels.
+// The linear cross-entropy: the loss of logits = x * weight^T, and its gradients, with the logits
+// never held whole. loss/plan.c cuts the call into sweeps over tiles, and chooses the kernels.
+//
+//     for each chunk of rows:                     x [rows, width]
+//         for each tile of the vocabulary:        tile [rows, columns] = x * weight^T
+//             add the tile to the rows' statistics
+//         finish the rows' losses                 the tile becomes G, the logits' gradient
+//         dx = G * weight,  dweight += G^T * x
+//
+// Where a tile cannot span the vocabulary, a later sweep makes it again from the finished rows.
+// Chunking the rows is Liger Kernel's idea (Hsu et al., 2024), and making tiles again, or
+// filtering them, is Cut Cross-Entropy's (Wijmans et al., 2024).
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/loss/head.cuh"
 #include "llmc/cuda/loss/logits.cuh"
+#include "llmc/cuda/memory.cuh"
 #include "llmc/cuda/operations.cuh"
 
 namespace llmc {
@@ -19,116 +30,163 @@ llmc_status for_pieces(int64_t total, int64_t piece, Body body) {
 
 template <typename Body>
 llmc_status for_chunks(const Head &head, Body body) {
-    return for_pieces<Chunk>(head.plan.rows, head.plan.chunk_rows, body);
+    return for_pieces<Chunk>(head.plan.rows, head.sweep.chunk_rows, body);
 }
 
 template <typename Body>
 llmc_status for_tiles(const Head &head, Body body) {
-    return for_pieces<Columns>(head.rows.columns, head.plan.tile_columns, body);
+    return for_pieces<Columns>(head.rows.columns, head.sweep.tile_columns, body);
 }
 
-llmc_status pass_over_tile(const Head &head, Chunk chunk, Columns columns, unsigned passes,
+// ---- A tile
+
+llmc_status take_exponents(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
+    if (head.plan.hopper) return sm90::head_exponents(head, chunk, columns, error);
+    return mma_exponents(head, chunk, columns, error);
+}
+
+llmc_status run_row_kernel(const Head &head, Chunk chunk, Columns columns, unsigned passes,
                            llmc_error *error) {
-    const llmc_head_plan &plan = head.plan;
-    LogitTile tile = {chunk,
-                      columns,
-                      false,
-                      plan.logits_dtype,
-                      head.in.dtype,
-                      plan.tile,
-                      plan.tile,
-                      plan.tile_columns,
-                      head.gradient().stride,
-                      head.in.bias,
-                      nullptr,
-                      0};
+    LogitTile tile = {};
+    tile.chunk = chunk;
+    tile.columns = columns;
+    tile.dtype = head.plan.logits_dtype;
+    tile.gradient_dtype = head.in.dtype;
+    tile.logits = tile.gradient = head.sweep.tile;
+    tile.stride = head.sweep.tile_columns;
+    tile.gradient_stride = head.gradient().stride;
+    tile.bias = head.in.bias;
     return pass_over_logits(&head.context, head.rows, tile, passes, error);
 }
 
-llmc_status compute_tile(const Head &head, Chunk chunk, Columns columns, unsigned passes,
-                         llmc_error *error) {
-    auto logits = head.plan.path == LLMC_PATH_CUBLAS ? cublas_logits : sm90::head_logits;
-    LLMC_TRY(logits(head, chunk, columns, error));
-    return pass_over_tile(head, chunk, columns, passes, error);
+llmc_status take_logits(const Head &head, Chunk chunk, Columns columns, unsigned passes,
+                        llmc_error *error) {
+    LLMC_TRY(cublas_logits(head, chunk, columns, error));
+    return run_row_kernel(head, chunk, columns, passes, error);
 }
 
-// Finishes the chunk's rows. If the plan keeps the tile, it then holds the logits' gradient.
-llmc_status chunk_loss(const Head &head, Chunk chunk, llmc_error *error) {
-    const llmc_head_plan &plan = head.plan;
-    Columns all = {0, head.rows.columns};
-    if (head.rows.loss.reuse_saved) return finish_rows(&head.context, head.rows, chunk, error);
-    if (plan.path == LLMC_PATH_EXPONENT) {
-        LLMC_TRY(exponent_statistics(head, chunk, error));
-        LLMC_TRY(finish_rows(&head.context, head.rows, chunk, error));
-        return plan.keeps_tile ? rescale_exponents(head, chunk, error) : LLMC_OK;
+llmc_status add_dbias(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
+    if (head.plan.exponent) return sum_dbias(head, chunk, columns, error);
+    ColumnSums sums = {head.in.dtype, head.sweep.tile, chunk.rows, columns.count,
+                       head.gradient().stride};
+    sums.out = head.in.dbias + columns.first;
+    sums.accumulate = head.in.accumulate || chunk.first > 0;
+    sums.scale = &head.plan.list.totals->unscale;
+    return column_sums(&head.context, sums, error);
+}
+
+// The tile's part of each gradient that the sweep gives.
+llmc_status add_gradients(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
+    if (head.plan.hopper) {
+        LLMC_TRY(sm90::head_gradients(head, chunk, columns, error));
+    } else {
+        LLMC_TRY(cublas_gradients(head, chunk, columns, error));
     }
-    if (plan.keeps_tile && !head.rows.loss.shards) {
-        return compute_tile(head, chunk, all, GATHER_STATISTICS | FINISH_ROWS | WRITE_GRADIENT,
-                            error);
-    }
+    if (head.sweep.dweight && head.in.dbias) LLMC_TRY(add_dbias(head, chunk, columns, error));
+    bool is_last_chunk = chunk.first + chunk.rows == head.plan.rows;
+    return head.sweep.dweight_sums && is_last_chunk ? round_dweight(head, columns, error) : LLMC_OK;
+}
+
+llmc_status recompute_gradients(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
+    LLMC_TRY(head.plan.exponent ? take_exponents(head, chunk, columns, error)
+                                : take_logits(head, chunk, columns, WRITE_GRADIENT, error));
+    return add_gradients(head, chunk, columns, error);
+}
+
+// ---- A chunk, in the sweep that finds the statistics
+
+llmc_status exponent_chunk(const Head &head, Chunk chunk, llmc_error *error) {
+    bool one_tile = llmc_spans_vocabulary(&head.plan, &head.sweep);
+    LLMC_TRY(choose_offsets(head, chunk, error));
     LLMC_TRY(for_tiles(head, [&](Columns columns) {
-        return compute_tile(head, chunk, columns, GATHER_STATISTICS, error);
+        LLMC_TRY(take_exponents(head, chunk, columns, error));
+        LLMC_TRY(collect_sums(head, chunk, columns, error));
+        // As FlashAttention makes its output: the sum comes first, and the row's scale after.
+        return head.sweep.dx && !one_tile ? add_gradients(head, chunk, columns, error) : LLMC_OK;
     }));
     LLMC_TRY(finish_rows(&head.context, head.rows, chunk, error));
-    return plan.keeps_tile ? pass_over_tile(head, chunk, all, WRITE_GRADIENT, error) : LLMC_OK;
+    if (!head.keeps_exponents()) return LLMC_OK;
+    LLMC_TRY(scale_exponents(head, chunk, error));
+    return one_tile ? add_gradients(head, chunk, {0, head.rows.columns}, error) : LLMC_OK;
 }
 
-llmc_status recompute_gradient(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    if (head.plan.path == LLMC_PATH_EXPONENT)
-        return sm90::recompute_gradient(head, chunk, columns, error);
-    return compute_tile(head, chunk, columns, WRITE_GRADIENT, error);
-}
-
-GradientTargets targets_of(const Head &head, Chunk chunk, Columns columns) {
-    const llmc_linear_logits &in = head.in;
-    const llmc_head_plan &plan = head.plan;
-    GradientTargets targets = {in.dx != nullptr, columns.first > 0, plan.dweight, plan.x_pitch,
-                               in.accumulate || chunk.first > 0};
-    if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE) targets.dweight += columns.first * plan.x_pitch;
-    if (plan.dweight_sum == LLMC_DWEIGHT_DIRECT && in.dweight) {
-        targets.dweight = static_cast<float *>(in.dweight) + columns.first * in.dweight_stride;
-        targets.dweight_stride = in.dweight_stride;
+llmc_status logit_chunk(const Head &head, Chunk chunk, llmc_error *error) {
+    Columns all = {0, head.rows.columns};
+    bool gradients = head.sweep.dx || head.sweep.dweight;
+    if (gradients && !head.rows.loss.shards) {
+        LLMC_TRY(
+            take_logits(head, chunk, all, GATHER_STATISTICS | FINISH_ROWS | WRITE_GRADIENT, error));
+        return add_gradients(head, chunk, all, error);
     }
-    return targets;
-}
-
-// From the tile of the logits' gradient. The bias's gradient goes with the weight's.
-llmc_status apply_gradient(const Head &head, Chunk chunk, Columns columns, bool to_x,
-                           bool to_weight, llmc_error *error) {
-    GradientTargets targets = targets_of(head, chunk, columns);
-    targets.dx &= to_x;
-    if (!to_weight) targets.dweight = nullptr;
-    auto products = head.plan.path == LLMC_PATH_CUBLAS ? cublas_gradients : sm90::head_gradients;
-    LLMC_TRY(products(head, chunk, columns, targets, error));
-    if (!to_weight || !head.in.dbias) return LLMC_OK;
-    return column_sums(&head.context,
-                       {head.in.dtype, head.plan.tile, chunk.rows, columns.count,
-                        head.gradient().stride, head.in.dbias + columns.first,
-                        targets.add_to_dweight, &head.plan.list.totals->unscale},
-                       error);
-}
-
-llmc_status chunk_gradients(const Head &head, Chunk chunk, bool to_weight, llmc_error *error) {
-    if (!head.plan.gradients || !(to_weight || head.in.dx)) return LLMC_OK;
     LLMC_TRY(for_tiles(head, [&](Columns columns) {
-        if (!head.plan.keeps_tile) LLMC_TRY(recompute_gradient(head, chunk, columns, error));
-        LLMC_TRY(apply_gradient(head, chunk, columns, true, to_weight, error));
-        bool summed = to_weight && head.plan.dweight_sum == LLMC_DWEIGHT_BY_TILE;
-        return summed ? round_dweight(head, columns, error) : LLMC_OK;
+        return take_logits(head, chunk, columns, GATHER_STATISTICS, error);
     }));
-    return head.plan.dx ? scatter_dx(head, chunk, error) : LLMC_OK;
+    LLMC_TRY(finish_rows(&head.context, head.rows, chunk, error));
+    if (!gradients) return LLMC_OK;
+    LLMC_TRY(run_row_kernel(head, chunk, all, WRITE_GRADIENT, error));
+    return add_gradients(head, chunk, all, error);
 }
 
-// A tile of dweight is summed over all chunks, and rounded, before the next one starts.
-llmc_status sweep_for_dweight(const Head &head, llmc_error *error) {
-    return for_tiles(head, [&](Columns columns) {
-        LLMC_TRY(for_chunks(head, [&](Chunk chunk) {
-            LLMC_TRY(gather_x(head, chunk, error));
-            LLMC_TRY(recompute_gradient(head, chunk, columns, error));
-            return apply_gradient(head, chunk, columns, false, true, error);
-        }));
-        return round_dweight(head, columns, error);
+// ---- A sweep
+
+llmc_status sweep_by_chunks(const Head &head, llmc_error *error) {
+    return for_chunks(head, [&](Chunk chunk) {
+        LLMC_TRY(gather_x(head, chunk, error));
+        if (!head.sweep.statistics) {
+            LLMC_TRY(for_tiles(head, [&](Columns columns) {
+                return recompute_gradients(head, chunk, columns, error);
+            }));
+        } else if (head.plan.exponent) {
+            LLMC_TRY(exponent_chunk(head, chunk, error));
+        } else {
+            LLMC_TRY(logit_chunk(head, chunk, error));
+        }
+        return head.sweep.dx_sums ? scatter_dx(head, chunk, error) : LLMC_OK;
     });
+}
+
+llmc_status sweep_by_tiles(const Head &head, llmc_error *error) {
+    bool one_chunk = head.sweep.chunk_rows >= head.plan.rows;
+    return for_tiles(head, [&](Columns columns) {
+        return for_chunks(head, [&](Chunk chunk) {
+            if (!one_chunk || columns.first == 0) LLMC_TRY(gather_x(head, chunk, error));
+            return recompute_gradients(head, chunk, columns, error);
+        });
+    });
+}
+
+// cuBLASLt takes its sizes from the host, so to skip ignored rows the host must wait for their
+// number. That idles the GPU for some microseconds, which only a large call makes up for. Ranks may
+// be on different paths, and must not differ in their chunks.
+llmc_status drop_ignored_rows(const Head &head, int64_t *rows, llmc_error *error) {
+    constexpr double LARGE = 0x1p36; // multiplications in one matmul
+    const llmc_linear_logits &in = head.in;
+    bool uses_cublas = !head.plan.exponent || (!head.plan.hopper && (in.dx || in.dweight));
+    if (!uses_cublas || in.counted_rows_bound || head.rows.loss.shards ||
+        double(*rows) * double(in.vocabulary) * double(in.width) < LARGE) {
+        return LLMC_OK;
+    }
+    const char *what = "counting the loss's rows";
+    cudaStream_t stream = stream_of(&head.context);
+    cudaStreamCaptureStatus capture;
+    LLMC_TRY(check(cudaStreamIsCapturing(stream, &capture), what, error));
+    if (capture != cudaStreamCaptureStatusNone) return LLMC_OK;
+    int32_t counted;
+    LLMC_TRY(
+        download(&head.context, &counted, &head.plan.list.totals->counted, sizeof counted, error));
+    *rows = llmc_max(1, counted);
+    return LLMC_OK;
+}
+
+// What comes between the list of rows and the first sweep.
+llmc_status prepare(const Head &head, llmc_error *error) {
+    const llmc_head_plan &plan = head.plan;
+    if (head.in.dx) LLMC_TRY(zero_uncounted_dx(head, error));
+    if (plan.smoothing.row_weights) LLMC_TRY(prepare_smoothing(head, error));
+    if (head.rows.loss.reuse_saved) {
+        return finish_rows(&head.context, head.rows, {0, int(plan.rows)}, error);
+    }
+    return plan.largest_bias ? find_largest_bias(head, error) : LLMC_OK;
 }
 
 } // namespace
@@ -137,25 +195,24 @@ llmc_status linear_cross_entropy(const llmc_context *context, const llmc_linear_
                                  const llmc_loss *loss, llmc_error *error) {
     llmc_head_plan plan =
         llmc_head_plan_of(&context->device->info, logits, loss, context->workspace);
-    Head head = {*context,
-                 *logits,
-                 plan,
-                 {*loss, plan.list, plan.range, int(logits->vocabulary), false,
-                  plan.path == LLMC_PATH_EXPONENT ? plan.exponents : nullptr}};
-    head.context.workspace = plan.scratch;
-    head.context.workspace_bytes = plan.scratch_bytes;
+    Rows rows = {*loss, plan.list, plan.range, int(logits->vocabulary)};
+    rows.exponents = plan.exponents;
+    auto head_of = [&](const llmc_head_sweep &sweep) {
+        Head head = {*context, *logits, plan, sweep, rows};
+        head.context.workspace = sweep.scratch;
+        head.context.workspace_bytes = sweep.scratch_bytes;
+        return head;
+    };
 
-    LLMC_TRY(list_rows(context, head.rows, plan.rows, logits->dtype == LLMC_F16, error));
-    if (logits->dx) LLMC_TRY(zero_uncounted_dx(head, error));
-    LLMC_TRY(for_chunks(head, [&](Chunk chunk) {
-        LLMC_TRY(gather_x(head, chunk, error));
-        LLMC_TRY(chunk_loss(head, chunk, error));
-        return chunk_gradients(head, chunk, !plan.second_sweep, error);
-    }));
-    if (plan.second_sweep) LLMC_TRY(sweep_for_dweight(head, error));
-    if (plan.dweight_sum == LLMC_DWEIGHT_WHOLE)
-        LLMC_TRY(round_dweight(head, {0, head.rows.columns}, error));
-    return reduce_rows(context, head.rows, error);
+    LLMC_TRY(list_rows(context, rows, plan.rows, logits->dtype == LLMC_F16, error));
+    LLMC_TRY(drop_ignored_rows(head_of(plan.sweeps[0]), &plan.rows, error));
+    LLMC_TRY(prepare(head_of(plan.sweeps[0]), error));
+    for (int i = 0; i < plan.sweep_count; i++) {
+        Head head = head_of(plan.sweeps[i]);
+        LLMC_TRY(llmc_columns_are_outer(&head.sweep) ? sweep_by_tiles(head, error)
+                                                     : sweep_by_chunks(head, error));
+    }
+    return reduce_rows(context, rows, error);
 }
 
 } // namespace llmc

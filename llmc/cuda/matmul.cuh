@@ -24,10 +24,10 @@ struct Fp8Operands {
 struct Matmul {
     llmc_dtype dtype;
     int64_t m, n, k;
-    Operand a, b;
-    void *out;
-    int64_t out_stride;
-    llmc_dtype out_dtype; // `dtype` or fp32
+    Operand a = {}, b = {};
+    void *out = nullptr;
+    int64_t out_stride = 0;
+    llmc_dtype out_dtype = LLMC_F32; // `dtype` or fp32
     bool accumulate = false;
     const void *bias = nullptr;
     const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1

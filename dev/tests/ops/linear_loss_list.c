@@ -1,7 +1,7 @@
 // Cases for the linear cross-entropy. A spec starts: name, rows, vocabulary, width.
 //
-// Those named "fast" keep to what Hopper's fastest path takes: bf16, a width and strides that are
-// multiples of 8, and no bias, smoothing, entropy or prediction.
+// Those named "fast" keep to what the GPU's exponent path takes: bf16, and a width and strides that
+// are multiples of 8.
 #include "dev/tests/ops/loss.h"
 
 // Doubling from here finds the least workspace that a device accepts, so the most tiles.
@@ -31,6 +31,12 @@ static void add_fast_kernels(op_suite *suite) {
     ADD_TWO_MODES(OP_SMALL, dtype, "fast_hard_tokens", 70, 300, 64, .label_loss = 100,
                   .planted_every = 7);
     ADD(OP_SMALL, dtype, "fast", 130, 300, 64, .no_dx = true, .no_dweight = true);
+    ADD_TWO_MODES(OP_SMALL, dtype, "fast_options", 300, 530, 264, .limit = LEAST, .ignored = 0.1,
+                  .bias_deviation = 1, .label_smoothing = 0.1f, .outputs = ALL_OUTPUTS);
+    ADD(OP_SMALL, dtype, "fast_options", 70, 300, 64, .bias_deviation = 1, .label_smoothing = 0.1f,
+        .outputs = ALL_OUTPUTS, .narrow_dx = true, .narrow_dweight = true);
+    ADD(OP_SMALL, dtype, "fast_policy", 70, 300, 64, .outputs = ALL_UPSTREAMS,
+        .upstreams = ALL_UPSTREAMS, .saved = true, .narrow_dweight = true);
     ADD(OP_SMALL, dtype, "fast_shards", 70, 600, 64, .ranks = 2);
     ADD(OP_SMALL, dtype, "fast_filtered", 70, 1024, 64, .mode = LLMC_HEAD_LEAN, .peaked = true,
         .filter_eps = 0x1p-12f);
@@ -81,6 +87,23 @@ static void add_fast_options(op_suite *suite) {
         {"fast_hard_tokens", .label_loss = 1000, .planted_every = 7, .no_dx = true,
          .no_dweight = true, .reduction = LLMC_REDUCTION_NONE},
         {"fast_hard_tokens", .label_loss = 100, .planted_every = 7, .ranks = 2},
+        {"fast_smoothing", .label_smoothing = 0.1f, .ignored = 0.3, .temperature = 0.7f},
+        {"fast_smoothing", .label_smoothing = 1, .bias_deviation = 1, .narrow_dweight = true},
+        {"fast_smoothing", .label_smoothing = 0.3f, .token_weights = 1, .accumulate = true,
+         .reduction = LLMC_REDUCTION_NONE, .upstreams = BIT(LOSS), .x_mean = 1, .saved = true},
+        {"fast_smoothing", .label_smoothing = 0.1f, .ranks = 3, .uneven = true,
+         .bias_deviation = 1},
+        {"fast_policy", .outputs = ALL_UPSTREAMS, .upstreams = ALL_UPSTREAMS, .saved = true,
+         .narrow_dweight = true, .narrow_dx = true, .temperature = 1.3f},
+        {"fast_policy", .outputs = ALL_OUTPUTS, .upstreams = ALL_UPSTREAMS, .softcap = 5,
+         .narrow_dweight = true, .ignored = 0.2},
+        {"fast_policy", .outputs = ALL_OUTPUTS, .label_loss = 100, .planted_every = 7},
+        {"fast_policy", .outputs = ALL_OUTPUTS, .upstreams = BIT(ENTROPY), .label_loss = 30,
+         .planted_every = 3},
+        {"fast_bias", .bias_deviation = 3, .outputs = ALL_OUTPUTS, .softcap = 10},
+        {"fast_bias", .bias_deviation = 1, .infinite = true, .outputs = ALL_OUTPUTS},
+        {"fast_bias", .bias_deviation = 1, .infinite = true, .outputs = ALL_OUTPUTS, .ranks = 8,
+         .upstreams = ALL_UPSTREAMS},
         {"fast_shards", .ranks = 1},
         {"fast_shards", .ranks = 2, .uneven = true, .z_loss = 0.01f, .ignored = 0.3},
         {"fast_shards", .ranks = 3, .saved = true, .softcap = 10},
@@ -94,11 +117,16 @@ static void add_fast_options(op_suite *suite) {
         spec.rows = 100, spec.vocabulary = 300, spec.width = 64, spec.limit = 0;
         op_add_loss(suite, OP_USUAL, LLMC_BF16, spec);
     }
+    // The first tiles' part of dx must follow an offset that a later tile raises.
+    ADD(OP_GPU, LLMC_BF16, "fast_rising_offset", 300, 4099, 64, .mode = LLMC_HEAD_LEAN,
+        .limit = LEAST, .logit_deviation = 12);
     // With the label's entry rounded to bf16, dx would err by 1.6e-3.
-    ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 264, .ignored = 0.2,
-        .hopper_dx_tolerance = 4e-4);
+    ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 72, .saved = true,
+        .gpu_dx_tolerance = 4e-4);
+    ADD_TWO_MODES(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 264, .ignored = 0.2,
+                  .gpu_dx_tolerance = 4e-4);
     ADD(OP_GPU, LLMC_BF16, "fast_label_term", 300, 4099, 72, .ranks = 3, .softcap = 20, .gap = 8,
-        .hopper_dx_tolerance = 4e-4);
+        .gpu_dx_tolerance = 4e-4);
     ADD_TWO_MODES(OP_GPU, LLMC_BF16, "fast_filtered", 700, 4096, 128, .peaked = true,
                   .filter_eps = 0x1p-12f);
     ADD(OP_GPU, LLMC_BF16, "fast_filtered", 700, 4096, 64, .mode = LLMC_HEAD_LEAN, .peaked = true,
@@ -162,9 +190,9 @@ static void add_random(op_suite *suite, bool fast) {
         spec.width = op_between(&dice, 1, big ? 200 : 70);
         if (op_chance(&dice, 0.3)) spec.gap = fast ? 8 : op_between(&dice, 1, 8);
         if (fast) spec.width = llmc_round_up(spec.width, 8);
-        if (!fast && op_chance(&dice, 0.4)) spec.bias_deviation = 1;
+        if (op_chance(&dice, 0.4)) spec.bias_deviation = 1;
         if (!fast && op_chance(&dice, 0.15)) spec.offset = 1;
-        op_draw_loss_options(&dice, &spec, fast);
+        op_draw_loss_options(&dice, &spec);
         draw_gradients(&dice, &spec, dtype);
         op_add_loss(suite, big ? OP_GPU : OP_USUAL, dtype, spec);
     }
@@ -176,7 +204,7 @@ static void add_large(op_suite *suite) {
                   .upstreams = BIT(LOSS));
     ADD(OP_LARGE, LLMC_BF16, "offsets_past_int32", 24, 128256, 32, .lead_rows = 16872,
         .limit = 16384 * LLMC_MIB, .reduction = LLMC_REDUCTION_NONE, .upstreams = BIT(LOSS),
-        .label_smoothing = 0.1f);
+        .label_smoothing = 0.1f, .softcap = 30);
     ADD_TWO_MODES(OP_LARGE, LLMC_BF16, "weights_past_int32", 32, 300, 8192, .lead_classes = 262144,
                   .x_mean = 0.1);
     ADD_TWO_MODES(OP_LARGE, LLMC_F16, "loss_scale", 24, 128256, 32, .lead_rows = 32744,

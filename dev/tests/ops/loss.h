@@ -44,8 +44,8 @@ typedef struct loss_spec {
     float filter_eps;
     double bias_deviation;
     bool no_dx, no_dweight, narrow_dx, narrow_dweight, accumulate, counted_rows_bound;
-    int64_t calls;              // micro-batches of equal size that share one denominator
-    double hopper_dx_tolerance; // where Hopper's kernels promise more than the usual
+    int64_t calls;           // micro-batches of equal size that share one denominator
+    double gpu_dx_tolerance; // where the exponent path promises more than the usual
 
     // As in llmc_stored_logits, where no_dx means no dlogits.
     bool in_place, soft_labels, probabilities;
@@ -58,7 +58,7 @@ typedef struct loss_spec {
     double label_loss; // about what every `planted_every`th row loses
     int64_t planted_every;
     bool peaked;   // a few classes take nearly all of every row's probability
-    bool infinite; // -inf in many stored logits, the first thousand among them
+    bool infinite; // -inf in many stored logits or biases, the first thousand among them
     bool ties;     // stored logits are whole numbers
     int64_t bad_label;
     int64_t lead_rows, lead_classes; // ahead of those above, and of no effect on them
@@ -100,7 +100,7 @@ void op_add_loss(op_suite *suite, op_tier tier, llmc_dtype dtype, loss_spec spec
 void op_add_empty_losses(op_suite *suite, llmc_dtype dtype, bool linear);
 // Cases that stored and linear logits share; `width` is 0 for the first.
 void op_add_common_losses(op_suite *suite, int64_t width);
-// Options of llmc_loss and inputs, drawn at random. `plain` keeps to Hopper's fastest path.
-void op_draw_loss_options(op_dice *dice, loss_spec *spec, bool plain);
+// Options of llmc_loss and inputs, drawn at random.
+void op_draw_loss_options(op_dice *dice, loss_spec *spec);
 
 #endif

@@ -159,8 +159,8 @@ static void expect_dx(const judge *j) {
         floors[row] = sqrt(op_dot(j->wanted.term_squares + row * classes, weight_squares, classes));
     }
     op_limits limits = gradient_limits(j);
-    if (j->spec->hopper_dx_tolerance > 0 && j->suite->device->info.hopper_kernels) {
-        limits.tolerance = j->spec->hopper_dx_tolerance;
+    if (j->spec->gpu_dx_tolerance > 0 && j->suite->device->info.kind == LLMC_DEVICE_CUDA) {
+        limits.tolerance = j->spec->gpu_dx_tolerance;
     }
     limits.row_floors = floors;
     limits.zeros = zero_rows(j, width, true);

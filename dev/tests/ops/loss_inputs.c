@@ -117,6 +117,8 @@ static op_tensor *place_rows(op_suite *suite, const loss_spec *spec, const char 
     return op_place(suite, name, dtype, op_matrix(rows, columns, gaps * spec->gap, spec->offset));
 }
 
+static bool is_masked(int64_t column) { return column < 1000 || column % 3 == 0; }
+
 static void make_stored_logits(op_suite *suite, loss_case *c) {
     const loss_spec *spec = c->spec;
     int64_t classes = spec->vocabulary;
@@ -128,7 +130,7 @@ static void make_stored_logits(op_suite *suite, loss_case *c) {
     for (int64_t row = 0; row < spec->rows; row++) {
         double *logits = c->x->values + row * classes;
         for (int64_t j = 0; spec->infinite && j < classes; j++) {
-            if ((j < 1000 || j % 3 == 0) && j != c->classes[row]) logits[j] = -INFINITY;
+            if (is_masked(j) && j != c->classes[row]) logits[j] = -INFINITY;
         }
         if (is_planted(spec, row) && c->classes[row] >= 0) {
             logits[c->classes[row]] = planted_logit(spec);
@@ -177,6 +179,18 @@ static void plant_prior(const loss_case *c) {
     }
 }
 
+// The labels keep their biases.
+static void mask_classes(op_suite *suite, const loss_case *c) {
+    bool *is_label = op_allocate(suite, c->spec->vocabulary, sizeof *is_label);
+    for (int64_t row = 0; row < c->spec->rows; row++) {
+        if (c->classes[row] >= 0) is_label[c->classes[row]] = true;
+    }
+    for (int64_t j = 0; j < c->spec->vocabulary; j++) {
+        if (is_masked(j) && !is_label[j]) c->bias->values[j] = -INFINITY;
+    }
+    op_store(suite, c->bias);
+}
+
 static void make_projection(op_suite *suite, loss_case *c) {
     const loss_spec *spec = c->spec;
     llmc_dtype dtype = suite->now.dtype;
@@ -190,6 +204,7 @@ static void make_projection(op_suite *suite, loss_case *c) {
     op_store(suite, c->weight);
     if (spec->bias_deviation) {
         c->bias = op_input(suite, "bias", dtype, 1, spec->vocabulary, spec->bias_deviation);
+        if (spec->infinite) mask_classes(suite, c);
     }
     // Leading rows add nothing to dweight: their upstream is 0, or else they are. Leading classes
     // have logits far below 0, given a positive x_mean.

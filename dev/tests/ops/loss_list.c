@@ -1,21 +1,20 @@
 // The cases that both losses have.
 #include "dev/tests/ops/loss.h"
 
-static void draw_outputs(op_dice *dice, loss_spec *spec, bool plain) {
-    unsigned allowed = plain ? BIT(LOSS) | BIT(LOG_PROBABILITY) | BIT(LOG_SUM_EXP) : ALL_OUTPUTS;
-    if (op_chance(dice, 0.6)) spec->outputs = (unsigned)op_draw(dice) & allowed;
-    if (op_chance(dice, 0.6)) spec->upstreams = (unsigned)op_draw(dice) & allowed & ALL_UPSTREAMS;
+static void draw_outputs(op_dice *dice, loss_spec *spec) {
+    if (op_chance(dice, 0.6)) spec->outputs = (unsigned)op_draw(dice) & ALL_OUTPUTS;
+    if (op_chance(dice, 0.6)) spec->upstreams = (unsigned)op_draw(dice) & ALL_UPSTREAMS;
     if (spec->upstreams) spec->upstream_gap = op_between(dice, -1, 2);
     spec->saved = op_chance(dice, 0.25);
     if (spec->saved) spec->outputs |= spec->upstreams & BIT(ENTROPY);
 }
 
-void op_draw_loss_options(op_dice *dice, loss_spec *spec, bool plain) {
+void op_draw_loss_options(op_dice *dice, loss_spec *spec) {
     static const double IGNORED[] = {0, 0, 0.1, 0.5, 0.9};
     static const float SMOOTHING[] = {0, 0, 0, 0.1f, 0.1f, 1};
     spec->reduction = (llmc_reduction)op_between(dice, 0, 2);
     if (spec->reduction == LLMC_REDUCTION_MEAN && op_chance(dice, 0.3)) spec->denominator = 777;
-    if (!plain) spec->label_smoothing = OP_PICK(dice, SMOOTHING);
+    spec->label_smoothing = OP_PICK(dice, SMOOTHING);
     if (op_chance(dice, 0.3)) spec->z_loss = 0.01f;
     if (op_chance(dice, 0.3)) spec->softcap = op_chance(dice, 0.5) ? 3 : 30;
     if (op_chance(dice, 0.3)) spec->temperature = op_chance(dice, 0.5) ? 0.7f : 2;
@@ -30,7 +29,7 @@ void op_draw_loss_options(op_dice *dice, loss_spec *spec, bool plain) {
         spec->label_loss = 0.3;
         spec->planted_every = 3;
     }
-    draw_outputs(dice, spec, plain);
+    draw_outputs(dice, spec);
     if (spec->vocabulary >= 8 && op_chance(dice, 0.15)) {
         spec->ranks = (int)op_between(dice, 1, 4);
         spec->uneven = op_chance(dice, 0.5);

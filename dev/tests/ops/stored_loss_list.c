@@ -37,7 +37,7 @@ static void add_random(op_suite *suite) {
         loss_spec spec = {.name = "random"};
         spec.rows = op_between(&dice, 1, 60);
         spec.vocabulary = op_between(&dice, 1, i % 5 ? 300 : 3000);
-        op_draw_loss_options(&dice, &spec, false);
+        op_draw_loss_options(&dice, &spec);
         spec.in_place = op_chance(&dice, 0.5);
         if (op_chance(&dice, 0.3)) spec.gap = op_between(&dice, 1, 8);
         if (op_chance(&dice, 0.2)) spec.offset = 1;

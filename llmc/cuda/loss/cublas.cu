@@ -17,38 +17,44 @@ llmc_status for_parts(Columns columns, Body body) {
 } // namespace
 
 llmc_status cublas_logits(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    const llmc_head_plan &plan = head.plan;
     return for_parts(columns, [&](Columns part, int offset) {
-        return matmul(&head.context,
-                      {head.in.dtype, chunk.rows, part.count, head.in.width, head.x(),
-                       transposed(head.weight(part)),
-                       llmc_element(plan.tile, plan.logits_dtype, offset), plan.tile_columns,
-                       plan.logits_dtype},
-                      error);
+        Matmul logits = {head.in.dtype, chunk.rows, part.count, head.in.width};
+        logits.a = head.x();
+        logits.b = transposed(head.weight(part));
+        logits.out_dtype = head.plan.logits_dtype;
+        logits.out = llmc_element(head.sweep.tile, logits.out_dtype, offset);
+        logits.out_stride = head.sweep.tile_columns;
+        return matmul(&head.context, logits, error);
     });
 }
 
-llmc_status cublas_gradients(const Head &head, Chunk chunk, Columns columns,
-                             const GradientTargets &targets, llmc_error *error) {
+llmc_status cublas_gradients(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
     const llmc_linear_logits &in = head.in;
-    return for_parts(columns, [&](Columns part, int offset) {
+    WeightTarget target = weight_target(head, chunk, columns);
+    const float *scalars = in.dtype == LLMC_F16 ? &head.plan.list.totals->unscale : nullptr;
+    LLMC_TRY(for_parts(columns, [&](Columns part, int offset) {
         Operand gradient = head.gradient();
         gradient.data = llmc_element(gradient.data, in.dtype, offset);
-        if (targets.dx) {
-            LLMC_TRY(
-                matmul(&head.context,
-                       {in.dtype, chunk.rows, in.width, part.count, gradient, head.weight(part),
-                        head.plan.dx, head.plan.x_pitch, LLMC_F32, targets.add_to_dx || offset > 0},
-                       error));
+        if (head.sweep.dx) {
+            Matmul dx = {in.dtype, chunk.rows, in.width, part.count, gradient, head.weight(part)};
+            dx.out = head.sweep.dx_sums;
+            dx.out_stride = head.plan.x_pitch;
+            dx.out_dtype = LLMC_F32;
+            dx.accumulate = part.first > 0;
+            dx.scalars = scalars;
+            LLMC_TRY(matmul(&head.context, dx, error));
         }
-        if (!targets.dweight) return LLMC_OK;
-        return matmul(&head.context,
-                      {in.dtype, part.count, in.width, chunk.rows, transposed(gradient), head.x(),
-                       targets.dweight + offset * targets.dweight_stride, targets.dweight_stride,
-                       LLMC_F32, targets.add_to_dweight, nullptr,
-                       in.dtype == LLMC_F16 ? &head.plan.list.totals->unscale : nullptr},
-                      error);
-    });
+        if (!target.data) return LLMC_OK;
+        Matmul dweight = {in.dtype,   part.count,           in.width,
+                          chunk.rows, transposed(gradient), head.x()};
+        dweight.out = static_cast<float *>(target.data) + offset * target.stride;
+        dweight.out_stride = target.stride;
+        dweight.out_dtype = LLMC_F32;
+        dweight.accumulate = target.add;
+        dweight.scalars = scalars;
+        return matmul(&head.context, dweight, error);
+    }));
+    return target.smoothing ? add_smoothing(head, target, columns, error) : LLMC_OK;
 }
 
 } // namespace llmc

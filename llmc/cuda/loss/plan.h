@@ -10,7 +10,8 @@ extern "C" {
 #endif
 
 enum {
-    LLMC_HEAD_BLOCK = 256,  // tiles are multiples of this, both ways
+    LLMC_HEAD_BLOCK = 256,     // tiles are multiples of this, both ways
+    LLMC_PORTABLE_BLOCK = 128, // the side of a thread block's part, in the portable matmul
     LLMC_FILTER_BLOCK = 64, // gradient filtering keeps or skips runs of this many rows or columns
 };
 
@@ -38,7 +39,8 @@ typedef struct llmc_row_space {
 llmc_row_space llmc_row_space_in(llmc_carver *carver, const llmc_loss *loss, int64_t chunk_rows,
                                  llmc_class_range range);
 
-// In the exponent path, a row of the tile holds scale * exp(u - offset).
+// In the exponent path, a row's terms are exp(u - offset). Once the row is finished, the offset is
+// its log-sum-exp, and the gradient of its logits is scale times those terms.
 typedef struct __attribute__((aligned(16))) llmc_exponent_row {
     float offset;
     float safe_offset; // raised from `offset` by a tile that overflows
@@ -46,42 +48,65 @@ typedef struct __attribute__((aligned(16))) llmc_exponent_row {
     float label; // the label's entry; once a kept tile has it, what its rounding there lost
 } llmc_exponent_row;
 
-typedef enum llmc_head_path {
-    LLMC_PATH_CUBLAS,   // cuBLASLt matmuls around the row kernel
-    LLMC_PATH_HOPPER,   // our matmuls, which skip ignored rows unaided, around the row kernel
-    LLMC_PATH_EXPONENT, // our matmuls, with the exponent in the first one's epilogue
-} llmc_head_path;
+// Label smoothing adds row_weights[i] to the gradient of every logit of row i. That matrix has
+// rank one, so these sums carry it through the matmuls. Element [width] of each is the bias's.
+typedef struct llmc_smoothing_space {
+    float *row_weights; // [the caller's rows]; NULL with no smoothing on the exponent path
+    float *weight_sum;  // [width + 1], over this rank's classes
+    float *x_sum;       // [width + 1], over the rows, times their weights
+} llmc_smoothing_space;
 
-// For a 16-bit dweight, which is summed in fp32 elsewhere and then rounded.
-typedef enum llmc_dweight_sum {
-    LLMC_DWEIGHT_DIRECT,  // it is fp32, or not wanted
-    LLMC_DWEIGHT_WHOLE,   // all of it in the workspace
-    LLMC_DWEIGHT_BY_TILE, // a tile at a time: with several chunks, in a second sweep
-} llmc_dweight_sum;
+// One pass over all the logits, a tile of chunk_rows x tile_columns at a time. Its first matmul
+// makes the tile, and each gradient that it gives takes one more.
+typedef struct llmc_head_sweep {
+    bool statistics;  // it finds the rows' losses; otherwise it starts from them
+    bool dx, dweight; // the bias's gradient goes with the weight's
+    int64_t chunk_rows, tile_columns;
+
+    void *x;    // [chunk_rows, x_pitch]: the chunk's rows, gathered
+    void *tile; // [chunk_rows, tile_columns]; Hopper's exponents are in panels of 64 columns
+    float *block_sums, *block_moments; // [tile_columns / summed_columns, chunk_rows]
+    uint64_t *best;                    // [chunk_rows]: the largest logit and its class, as one key
+    float *dx_sums;                    // [chunk_rows, x_pitch], unless the matmul writes dx itself
+    float *dweight_sums;               // [dweight_classes, x_pitch], for a 16-bit dweight
+    int64_t dweight_classes;           // a tile's, or all where chunks are the outer loop
+    uint32_t *live_blocks;             // see llmc_filter_words
+    void *scratch;                     // for cuBLASLt and column sums
+    size_t scratch_bytes;
+} llmc_head_sweep;
+
+enum { LLMC_MAX_SWEEPS = 3 };
 
 typedef struct llmc_head_plan {
-    llmc_head_path path;
-    llmc_dweight_sum dweight_sum;
+    // The first matmul is ours, and takes the exponents. Otherwise cuBLASLt makes logits for the
+    // row kernel.
+    bool exponent;
+    bool hopper; // all the matmuls are ours, from sm90/
+    bool filtered;
     llmc_class_range range;
-    bool gradients, filtered, second_sweep;
-    int64_t rows; // of the list that can be counted
-    int64_t chunk_rows, tile_columns;
-    bool keeps_tile;         // the tile spans the vocabulary, and passes from loss to gradient
+    int64_t rows;            // of the list that can be counted
     llmc_dtype logits_dtype; // in the tile; the gradient replaces them in the inputs' type
     int64_t x_pitch;
-    int64_t summed_columns; // that one exponent launch covers
+    int64_t summed_columns; // in each of block_sums
 
     llmc_row_space list;
     llmc_exponent_row *exponents; // [rows]
-    void *x;                      // [chunk_rows, x_pitch]: the chunk's rows, gathered
-    void *tile;                   // [chunk_rows, tile_columns]; exponents in panels of 64 columns
-    float *block_sums;            // [summed_columns / LLMC_HEAD_BLOCK, chunk_rows]
-    float *dx;                    // [chunk_rows, x_pitch], unless the matmul writes dx itself
-    float *dweight;               // [tile_columns or vocabulary, x_pitch]
-    uint32_t *live_blocks;        // see llmc_filter_words
-    void *scratch;                // for cuBLASLt and the bias gradient
-    size_t scratch_bytes, bytes;
+    float *kept_scales;           // [rows]: what makes the terms of the first sweep a gradient
+    int32_t *largest_bias;        // its column
+    llmc_smoothing_space smoothing;
+    llmc_head_sweep sweeps[LLMC_MAX_SWEEPS]; // their buffers share bytes
+    int sweep_count;
+    size_t bytes;
 } llmc_head_plan;
+
+static inline bool llmc_spans_vocabulary(const llmc_head_plan *plan, const llmc_head_sweep *sweep) {
+    return sweep->tile_columns >= plan->range.widest;
+}
+
+// A sweep for dweight alone finishes a tile of it before it starts the next.
+static inline bool llmc_columns_are_outer(const llmc_head_sweep *sweep) {
+    return !sweep->statistics && !sweep->dx;
+}
 
 // With a NULL workspace, only the sizes are set.
 llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear_logits *logits,

@@ -13,8 +13,8 @@ struct Rows {
     llmc_row_space list;
     llmc_class_range range;
     int columns; // this rank's
-    bool probabilities;
-    llmc_exponent_row *exponents; // on the exponent path
+    bool probabilities = false;
+    llmc_exponent_row *exponents = nullptr; // on the exponent path
 
     // The label's column on this rank; it may be outside [0, columns).
     __device__ int label_column(int listed) const {

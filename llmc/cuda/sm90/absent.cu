@@ -22,9 +22,7 @@ ABSENT(attention_forward, const llmc_context *, const llmc_attention *)
 ABSENT(attention_backward, const llmc_context *, const llmc_attention *)
 ABSENT(linear_forward, const llmc_context *, const llmc_linear_forward *)
 ABSENT(input_gradient, const llmc_context *, const llmc_linear_backward *)
-ABSENT(head_logits, const Head &, Chunk, Columns)
-ABSENT(sum_exponents, const Head &, Chunk, Columns)
-ABSENT(recompute_gradient, const Head &, Chunk, Columns)
-ABSENT(head_gradients, const Head &, Chunk, Columns, const GradientTargets &)
+ABSENT(head_exponents, const Head &, Chunk, Columns)
+ABSENT(head_gradients, const Head &, Chunk, Columns)
 
 } // namespace llmc::sm90

@@ -97,6 +97,16 @@ __device__ inline void tma_store(const CUtensorMap &map, int4 at, uint32_t from)
         : "memory");
 }
 
+// For output that is too large for L2, and should not push the inputs out of it.
+__device__ inline void tma_store_evict_first(const CUtensorMap &map, int column, int row,
+                                             uint32_t from) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+                 "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%1, %2}], [%3], policy; }" ::"l"(&map),
+                 "r"(column), "r"(row), "r"(from)
+                 : "memory");
+}
+
 // Adds the box to what is there, in the L2 cache.
 __device__ inline void tma_add(const CUtensorMap &map, int column, int row, uint32_t from) {
     asm volatile(
