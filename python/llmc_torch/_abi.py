@@ -98,6 +98,14 @@ class LinearLogits(Sized):
     )
 
 
+class Scaling(Sized):
+    _fields_ = _fields(
+        (c_int64, "count"),
+        (c_int, "gradient_dtype out_dtype"),
+        (c_void_p, "gradient upstream out"),
+    )
+
+
 class StoredLogits(Sized):
     _fields_ = _fields(
         (c_int, "dtype"),

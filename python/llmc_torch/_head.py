@@ -23,14 +23,14 @@ class Head(NamedTuple):
     dtype: torch.dtype  # of the matmuls. Casting inside the operator leaves gradients unrounded
     mode: str
     filter_eps: float
-    workspace_bytes: int
+    workspace_bytes: Sequence[int]  # of the forward call and the backward one; 0: the default
     counted_rows_bound: int
     portable: bool
 
 
 _SCHEMA = (
     "Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, str mode, float filter_eps, "
-    f"SymInt workspace_bytes, SymInt counted_rows_bound, bool portable, {_loss.SCHEMA}"
+    f"SymInt[] workspace_bytes, SymInt counted_rows_bound, bool portable, {_loss.SCHEMA}"
 )
 
 
@@ -43,7 +43,7 @@ def _allocate(*arguments: Any) -> list[Tensor]:
     # fp16 would lose small gradients before the upstream's loss scale reaches them.
     dx_is_final = not loss.group and (bool(resumed) or head.dtype != torch.float16)
     dx_dtype = head.dtype if dx_is_final and head.x.dtype == head.dtype else torch.float32
-    narrow_dweight = head.mode == "lean" and head.weight.dtype == head.dtype
+    narrow_dweight = bool(resumed) and head.weight.dtype == head.dtype
     gradients = {
         "dx": (head.x.shape, dx_dtype),
         "dweight": (head.weight.shape, head.dtype if narrow_dweight else torch.float32),
@@ -57,7 +57,9 @@ def _allocate(*arguments: Any) -> list[Tensor]:
     ]
 
 
-def _describe(call: Call, head: Head, outputs: dict[str, Tensor]) -> _abi.LinearLogits:
+def _describe(
+    call: Call, head: Head, outputs: dict[str, Tensor], is_backward: bool
+) -> _abi.LinearLogits:
     x, weight = as_matrix(head.x, head.dtype), as_matrix(head.weight, head.dtype)
     return _abi.LinearLogits(
         dtype=_abi.DTYPES[head.dtype],
@@ -72,7 +74,7 @@ def _describe(call: Call, head: Head, outputs: dict[str, Tensor]) -> _abi.Linear
         dx_dtype=_abi.DTYPES[outputs.get("dx", x).dtype],
         dweight_dtype=_abi.DTYPES[outputs.get("dweight", weight).dtype],
         filter_eps=head.filter_eps,
-        workspace_limit=head.workspace_bytes,
+        workspace_limit=head.workspace_bytes[is_backward],
         counted_rows_bound=head.counted_rows_bound,
         **{name: call.address(outputs.get(name)) for name in GRADIENTS},
     )
@@ -85,7 +87,7 @@ def compute(outputs: Sequence[Tensor], *arguments: Any) -> None:
     tf32 = head.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     call = Call(head.x.device, head.portable, tf32)
     struct = _loss.describe(call, loss, head.x, named, resumed)
-    logits = _describe(call, head, named)
+    logits = _describe(call, head, named, bool(resumed))
     call.run(
         "llmc_linear_cross_entropy", logits, struct, sizing="llmc_linear_cross_entropy_workspace"
     )
@@ -103,42 +105,59 @@ def _keep(ctx: Any, outputs: Sequence[Tensor], *arguments: Any) -> None:
         if tensor is not None and tensor.requires_grad
     }
     # An exported graph's outputs were chosen when it was traced, perhaps for other gradients.
-    ctx.recompute = any(name not in named for name in ctx.gradient_dtypes)
-    if ctx.recompute:
+    ctx.early = [name for name in ctx.gradient_dtypes if name in named]
+    ctx.late = [name for name in ctx.gradient_dtypes if name not in named]
+    early = [named[name] for name in ctx.early]
+    if ctx.late:
         ctx.head_options = head[3:]
-        _loss.keep_for_backward(ctx, loss, *head[:3], named.get("saved"))
+        _loss.keep_for_backward(ctx, loss, *early, *head[:3], named.get("saved"))
     else:
-        ctx.save_for_backward(*(named[name] for name in ctx.gradient_dtypes))
+        ctx.save_for_backward(*early)
 
 
 def _scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype, overwrite: bool) -> Tensor:
     """gradient * upstream in fp32, rounded to `dtype`, in one pass."""
     in_place = overwrite and gradient.dtype == dtype
     out = gradient.detach() if in_place else torch.empty_like(gradient, dtype=dtype)
-    # With no dimension, the upstream would be rounded to the gradient's type.
-    return torch.mul(gradient, upstream.reshape(1), out=out)
+    if not overwrite or type(upstream) is not Tensor:  # perhaps traced
+        # With no dimension, the upstream would be rounded to the gradient's type.
+        return torch.mul(gradient, upstream.reshape(1), out=out)
+    # PyTorch's kernel for mixed types reaches a fraction of the memory's speed.
+    call = Call(gradient.device)
+    call.run(
+        "llmc_scale_gradient",
+        _abi.Scaling(
+            count=gradient.numel(),
+            gradient_dtype=_abi.DTYPES[gradient.dtype],
+            out_dtype=_abi.DTYPES[dtype],
+            gradient=call.address(gradient),
+            upstream=call.dense(upstream.resolve_neg(), torch.float32),
+            out=call.address(out),
+        ),
+    )
+    return out
 
 
 def _differentiate(ctx: Any, upstreams: Gradients) -> Gradients:
-    if ctx.recompute:
-        (x, weight, bias, saved), loss, upstreams = _loss.kept_for_backward(ctx, upstreams)
-        loss = loss._replace(outputs=" ".join(ctx.gradient_dtypes))
-        gradients = _backward(x, weight, bias, *ctx.head_options, *loss, saved, *upstreams)
+    gradients, overwrite = {}, may_overwrite(ctx)
+    if ctx.late:
+        (*early, x, weight, bias, saved), loss, ordered = _loss.kept_for_backward(ctx, upstreams)
+        loss = loss._replace(outputs=" ".join(ctx.late))
+        gradients = loss.named(
+            _backward(x, weight, bias, *ctx.head_options, *loss, saved, *ordered)
+        )
     else:
+        early = ctx.saved_tensors
+    for name, gradient in zip(ctx.early, early, strict=True):
         assert upstreams[0] is not None
-        overwrite = may_overwrite(ctx)
-        gradients = [
-            _scaled(gradient, upstreams[0], dtype, overwrite)
-            for gradient, dtype in zip(ctx.saved_tensors, ctx.gradient_dtypes.values(), strict=True)
-        ]
-    named = dict(zip(ctx.gradient_dtypes, gradients, strict=True))
-    return [named.get(name) for name in GRADIENTS]
+        gradients[name] = _scaled(gradient, upstreams[0], ctx.gradient_dtypes[name], overwrite)
+    return [gradients.get(name) for name in GRADIENTS]
 
 
 _backward = operator(
     "linear_loss_backward", f"{_SCHEMA}, {_loss.RESUMED_SCHEMA}", _allocate, compute
 )
-# With the gradients among its outputs, backward only scales them. Else it recomputes the logits.
+# Backward scales the gradients that are among its outputs, and recomputes the logits for the rest.
 linear_loss = differentiable_operator(
     "linear_loss", _SCHEMA, _allocate, compute, _keep, _differentiate
 )

@@ -15,8 +15,6 @@ from ._loss import Loss, wants_gradient
 from ._operator import allow_overwrite
 
 _MIB = 2**20
-# With smaller chunks, sweeping the weight's gradient for each costs more than a fourth matmul.
-_FUSED_ROWS = 1024
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
@@ -30,24 +28,50 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> No
     require_labels(target)
 
 
-def _plan(
-    x: Tensor, weight: Tensor, loss: Loss, mode: str | None, workspace_mib: float | None
-) -> tuple[str, int]:
-    """The mode and the library's workspace limit. Every rank of a group finds the same."""
-    if mode is not None and mode not in _abi.MODES:
-        raise ValueError(f"mode must be 'fused', 'lean' or None, not {mode!r}")
+def _workspace_limit(workspace_mib: float | None) -> int:
     if workspace_mib is None:
-        return mode or "fused", 0
+        return 0
     if not 0 < workspace_mib < 2**40:
         raise ValueError(f"workspace_mib must be above 0 and finite, not {workspace_mib}")
-    limit = math.ceil(workspace_mib * _MIB)
-    if mode is not None:
-        return mode, limit
-    columns = max(loss.shard_sizes) if loss.shard_sizes else weight.shape[0]
-    needs_sum = wants_gradient(weight) and weight.dtype != torch.float32
-    left = limit - (4 * columns * weight.shape[1] if needs_sum else 0)
-    chunk = min(loss.target.numel(), _FUSED_ROWS) * columns * x.element_size()
-    return ("fused", left) if left >= chunk else ("lean", limit)
+    return math.ceil(workspace_mib * _MIB)
+
+
+def _plan(head: Head, loss: Loss, bounds_peak: bool) -> tuple[list[str], Sequence[int]]:
+    """The gradients to make in the forward call, and the two calls' workspace limits. The library
+    then chooses the tiles. Every rank of a group finds the same.
+
+    With `bounds_peak`, the limit is on all memory beyond the inputs and their gradients.
+    """
+    limit = head.workspace_bytes[0]
+    wanted = _wanted(head)
+    classes = max(loss.shard_sizes) if loss.shard_sizes else head.weight.shape[0]
+    elements = classes * head.weight.shape[1] if "dweight" in wanted else 0
+    dweight_bytes = elements * head.weight.element_size()
+    sum_bytes = 0 if head.weight.dtype == torch.float32 else 4 * elements
+
+    # A gradient can be made before its upstream is known where that is one number.
+    is_scalar = loss.reduction != "none" and not {"log_sum_exp", "entropy"} & {
+        *loss.outputs.split()
+    }
+    if is_scalar and head.mode == "fused" and not (bounds_peak and sum_bytes > limit):
+        # The fp32 sum exceeds the gradient that it will become.
+        return wanted, [
+            limit - (sum_bytes - dweight_bytes if bounds_peak and sum_bytes else 0),
+            limit,
+        ]
+
+    # The GPU's bf16 kernels sum dx on their way through the logits, for one matmul.
+    sums_dx = head.x.is_cuda and head.dtype == torch.bfloat16 and not head.filter_eps
+    early = ["dx"] if is_scalar and sums_dx and "dx" in wanted else []
+    if not bounds_peak:
+        return early, head.workspace_bytes
+    # The forward call borrows the room of the weight's gradient, which does not exist yet.
+    limit = max(1, limit - loss.target.numel() * _abi.SAVED_ROW_BYTES)
+    return early, [limit + dweight_bytes, limit]
+
+
+def _wanted(head: Head) -> list[str]:
+    return [GRADIENTS[at] for at, tensor in enumerate(head[:3]) if wants_gradient(tensor)]
 
 
 def _run(
@@ -63,21 +87,17 @@ def _run(
 ) -> dict[str, Tensor]:
     loss.check(x.shape[:-1], weight.shape[0])
     dtype = matmul_dtype(x=x, weight=weight, bias=bias)
-    mode, limit = _plan(x, weight, loss, mode, workspace_mib)
-    bound = counted_rows_bound or 0
-    head = Head(x, weight, bias, dtype, mode, filter_eps or 0.0, limit, bound, portable)
-    wanted = [
-        GRADIENTS[at] for at, tensor in enumerate((x, weight, bias)) if wants_gradient(tensor)
-    ]
-    # Gradients can be made now when their only upstream is one number.
-    per_token = (
-        loss.reduction == "none" or "log_sum_exp" in loss.outputs or "entropy" in loss.outputs
+    if mode is not None and mode not in _abi.MODES:
+        raise ValueError(f"mode must be 'fused', 'lean' or None, not {mode!r}")
+    limit, bound = _workspace_limit(workspace_mib), counted_rows_bound or 0
+    head = Head(
+        x, weight, bias, dtype, mode or "fused", filter_eps or 0.0, [limit, limit], bound, portable
     )
-    now = mode == "fused" and not per_token
-    if wanted:
-        loss = loss._replace(outputs=" ".join([loss.outputs, *(wanted if now else ["saved"])]))
-    outputs = loss.named(linear_loss(*head, *loss))
-    if now:
+    early, limits = _plan(head, loss, bounds_peak=mode is None and limit > 0)
+    kept = early if early == _wanted(head) else [*early, "saved"]
+    loss = loss._replace(outputs=" ".join([loss.outputs, *kept]))
+    outputs = loss.named(linear_loss(*head._replace(workspace_bytes=limits), *loss))
+    if early:
         outputs["loss"] = allow_overwrite(outputs["loss"])  # so that they are scaled in place
     return outputs
 

@@ -28,12 +28,12 @@ def test_the_benchmarks_run_on_tiny_shapes(tmp_path):
 
 def test_verdicts_and_plot(tmp_path):
     out, picture = tmp_path / "results.jsonl", tmp_path / "head.svg"
-    times = {"floor": 20, "llmc": 21, "llmc-lean": 32, "compile": 20.5}
+    times = {"floor": 20, "llmc": 21, "llmc-128mib": 32, "compile": 20.5}
     common = {"bench": "head", "shape": "gpt2", "extra_mib": 100}
     out.write_text("\n".join(json.dumps(common | {"contender": n, "ms": times[n]}) for n in times))
     verdicts = run("report.py", out)
-    assert "met    head llmc time / floor: gpt2 1.05 <= 1.1" in verdicts
-    assert "MISSED head llmc-lean time / floor: gpt2 1.6 > 1.55" in verdicts
+    assert "met    head llmc time / floor: gpt2 1.05 <= 1.06" in verdicts
+    assert "MISSED head llmc-128mib time / floor: gpt2 1.6 > 1.5" in verdicts
     assert "MISSED head llmc speed / compile: gpt2 0.9762 < 1" in verdicts
     run("plot.py", out, picture)
     assert picture.read_text().count("<circle") == 6  # three marks, and their legend

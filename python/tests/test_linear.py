@@ -73,7 +73,8 @@ def test_weighted_tokens_need_no_matmul_in_backward(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         loss.backward()
     names = {event.name for event in profile.events()}
-    assert "aten::mul" in names and "llmc::linear_loss_backward" not in names
+    assert any("linear_loss" in name for name in names)
+    assert "llmc::linear_loss_backward" not in names
 
 
 def test_entropy_is_differentiable(device):
@@ -123,14 +124,49 @@ def test_transposed_weight_and_repeated_rows(device):
 
 
 @pytest.mark.parametrize("workspace_mib", [3, 16])
-def test_workspace_chooses_the_mode(device, workspace_mib, monkeypatch):
-    x, weight, target = head_inputs(device, torch.bfloat16, rows=(1100,), vocabulary=3001)
-    modes, operator = [], llmc_torch._linear.linear_loss
+def test_the_weights_gradient_waits_for_backward_unless_its_sum_fits(
+    device, workspace_mib, monkeypatch
+):
+    x, weight, target = head_inputs(device, torch.bfloat16, rows=(300,), vocabulary=6001, width=136)
+    calls, compute = [], llmc_torch._head._describe
     monkeypatch.setattr(
-        llmc_torch._linear, "linear_loss", lambda *a: modes.append(a[4]) or operator(*a)
+        llmc_torch._head, "_describe", lambda *a: calls.append("dweight" in a[2]) or compute(*a)
     )
     check([x, weight], target, settings={"workspace_mib": workspace_mib})
-    assert modes == ["lean" if workspace_mib == 3 else "fused"]
+    assert calls == ([False, True] if workspace_mib == 3 else [True])
+
+
+@pytest.mark.parametrize("workspace_mib", [24, 40, 200])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_workspace_mib_bounds_the_peak(gpu, workspace_mib, reduction):
+    x, weight, target = head_inputs(gpu, torch.bfloat16, rows=(5000,), vocabulary=32001, width=256)
+    loss = linear_cross_entropy(x, weight, target, reduction=reduction, workspace_mib=workspace_mib)
+    torch.autograd.grad(loss.sum(), (x, weight))  # opens the device
+    torch.cuda.reset_peak_memory_stats()
+    loss = linear_cross_entropy(x, weight, target, reduction=reduction, workspace_mib=workspace_mib)
+    gradients = torch.autograd.grad(loss.sum(), (x, weight))
+    bytes_ = torch.cuda.memory_stats()
+    extra = bytes_["requested_bytes.all.peak"] - bytes_["requested_bytes.all.current"]
+    assert len(gradients) == 2 and extra <= workspace_mib * 2**20 + 2**16
+
+
+def test_a_large_portable_call_skips_ignored_rows_unaided(gpu):
+    x, weight, target = head_inputs(gpu, torch.bfloat16, rows=(8192,), vocabulary=32001, width=512)
+    target[torch.arange(8192, device=gpu) % 8 != 0] = -100
+
+    def gradients(**settings):
+        loss = linear_cross_entropy(x, weight, target, portable=True, **settings)
+        return torch.autograd.grad(loss, (x, weight))
+
+    def launches_of_the_first_matmul(**settings):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            gradients(workspace_mib=256, **settings)
+        return sum("exponent_kernel" in event.name for event in profile.events())
+
+    check([x, weight], target, settings={"portable": True})
+    assert (
+        launches_of_the_first_matmul() == 2 < launches_of_the_first_matmul(counted_rows_bound=8192)
+    )
 
 
 def test_a_bound_on_the_counted_rows_and_a_tiny_filter_change_nothing(device):
