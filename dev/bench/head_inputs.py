@@ -1,12 +1,14 @@
 """Inputs for the linear cross-entropy benchmarks, and their exact gradients."""
 
-import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 ZIPF_EXPONENT = 1.2
 LABEL_BOOST = 10
+
+TokenLosses = Callable[["Inputs", Tensor, slice], Tensor]  # from these rows' fp32 logits
 
 
 class Inputs:
@@ -34,20 +36,19 @@ class Inputs:
             x += LABEL_BOOST * weight[self.labels]
             x[:, 0], weight[:, 0] = 8, log_prior / 8  # one constant feature carries the prior
         self.x, self.weight = x.requires_grad_(), weight.requires_grad_()
+        self.bias = torch.randn(vocabulary, device=device, dtype=x.dtype).requires_grad_()
+        self.token_weight = torch.rand(rows, device=device)
 
-    @functools.cached_property
-    def exact_gradients(self) -> tuple[Tensor, Tensor]:
+    def exact_gradients(self, token_losses: TokenLosses) -> tuple[Tensor, Tensor]:
         """Of the mean loss, in fp32. TF32 holds bf16 inputs exactly, and G goes in as two parts."""
         x, weight = self.x.detach().float(), self.weight.detach().float()
         dx, dweight = torch.zeros_like(x), torch.zeros_like(weight)
-        counted = self.labels >= 0
-        shares = (counted / counted.sum())[:, None]
+        counted = (self.labels >= 0).sum()
         torch.backends.cuda.matmul.allow_tf32 = True
         for start in range(0, len(x), 2048):
             rows = slice(start, start + 2048)
-            labels = self.labels[rows, None].clamp(min=0)
-            g = (x[rows] @ weight.T).softmax(-1)
-            g.scatter_(1, labels, g.gather(1, labels) - 1).mul_(shares[rows])
+            logits = (x[rows] @ weight.T).requires_grad_()
+            (g,) = torch.autograd.grad(token_losses(self, logits, rows).sum() / counted, logits)
             high = g.bfloat16().float()
             for part in (high, g.sub_(high)):
                 dx[rows].addmm_(part, weight)

@@ -9,10 +9,9 @@ from pathlib import Path
 from report import Row, read
 
 SERIES = {  # label, colour, and whether the mark is filled
-    "llmc": ("llmc fused, fp32 dW", "#0969da", True),
-    "llmc-lean": ("llmc lean, fp32 dW", "#0969da", False),
-    "llmc-autograd": ("llmc fused, bf16 dW", "#1a7f37", True),
-    "llmc-lean-autograd": ("llmc lean, bf16 dW", "#1a7f37", False),
+    "llmc": ("llmc", "#0969da", True),
+    "llmc-1024mib": ("llmc in 1 GiB", "#1a7f37", True),
+    "llmc-128mib": ("llmc in 128 MiB", "#1a7f37", False),
     "compile": ("torch.compile", "#cf222e", True),
     "liger": ("Liger", "#9a6700", False),
     "liger-fp32": ("Liger, fp32 sums", "#9a6700", True),

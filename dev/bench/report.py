@@ -37,22 +37,38 @@ class Target(NamedTuple):
 
 
 HEAD_PEERS = ("compile", "liger", "liger-fp32", "cce", "cce-exact")
+HEAD_SHAPES = ("gpt2", "qwen0.5b", "llama1b", "gemma2b", "ragged")
+HEAD_ROWS = ("", "-1024mib", "-128mib", "-smoothing", "-entropy", "-portable")
 TARGETS = [
-    Target("head", "llmc", "time", 1.10, "floor"),
-    Target("head", "llmc", "extra_mib", 1024),
+    Target("head", "llmc", "time", 1.06, "floor"),
     *(Target("head", "llmc", "speed", 1, peer) for peer in HEAD_PEERS),
-    Target("head", "llmc-autograd", "speed", 1, "compile"),
-    Target("head", "llmc-lean", "time", 1.55, "floor"),
-    Target("head", "llmc-lean", "extra_mib", 128),
-    Target("head", "llmc-lean-autograd", "time", 1.55, "floor"),
-    Target("head", "llmc-lean-autograd", "extra_mib", 128),
+    # Gemma's fp32 weight gradient alone exceeds 1 GiB, so it takes a fourth matmul.
+    Target(
+        "head",
+        "llmc-1024mib",
+        "time",
+        dict.fromkeys(HEAD_SHAPES, 1.15) | {"gemma2b": 1.45},
+        "floor",
+    ),
+    Target("head", "llmc-1024mib", "extra_mib", 1024),
+    Target("head", "llmc-128mib", "time", 1.50, "floor"),
+    Target("head", "llmc-128mib", "extra_mib", 128),
+    Target("head", "llmc-smoothing", "time", 1.10, "floor"),
+    Target("head", "llmc-entropy", "time", 1.55, "floor"),
+    Target(
+        "head",
+        "llmc-portable",
+        "time",
+        dict.fromkeys(HEAD_SHAPES, 1.25) | {"gpt2": 1.3, "qwen0.5b": 1.3},
+        "floor",
+    ),
     Target("head", "llmc-loss-only", "time", 0.40, "floor"),
     Target("head", "llmc-loss-only", "extra_mib", 128),
     Target("head", "llmc-half-ignored", "time", 0.6, "llmc"),
     *(
-        Target("head", name, error, 4e-3)
-        for name in ("llmc", "llmc-autograd", "llmc-lean", "llmc-lean-autograd")
-        for error in ("dx_error", "dw_error")
+        Target("head", f"llmc{row}", f"{of}_error", 4e-3)
+        for row in HEAD_ROWS
+        for of in ("dx", "dw")
     ),
     Target("attention", "llmc", "speed", {"gpt2": 1.05, "llama1b": 1.0, "llama8b": 0.9}, "cudnn"),
     Target("attention", "llmc-portable", "speed", 0.85, "flash2"),
@@ -91,15 +107,15 @@ def number(value: float) -> str:
 def table(bench: str, shape: str, rows: dict[str, Row]) -> Iterator[str]:
     baseline = BASELINES[bench]
     fields = [*dict.fromkeys(key for row in rows.values() for key in row if key != "error")]
-    yield f"{bench + ' ' + shape:26}{'/ ' + baseline:>12}" + "".join(f"{f:>15}" for f in fields)
+    yield f"{bench + ' ' + shape:30}{'/ ' + baseline:>12}" + "".join(f"{f:>15}" for f in fields)
     for name, row in rows.items():
         if "error" in row:
-            yield f"  {name:24}{row['error']}"
+            yield f"  {name:28}{row['error']}"
             continue
         base = rows.get(baseline + "-forward" * name.endswith("-forward"), {})
         ratio = f"{row['ms'] / base['ms']:.3f}" if "ms" in base else ""
         cells = "".join(f"{number(row[field]) if field in row else '':>15}" for field in fields)
-        yield f"  {name:24}{ratio:>12}{cells}".rstrip()
+        yield f"  {name:28}{ratio:>12}{cells}".rstrip()
 
 
 def measured(target: Target, shape: str, rows: dict[str, Row]) -> float | None:
