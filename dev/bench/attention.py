@@ -38,11 +38,12 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         "flash2": partial(torch_attention, SDPBackend.FLASH_ATTENTION),
         "llmc": llmc_torch.causal_attention,
         "llmc-portable": partial(llmc_torch.causal_attention, portable=True),
+        "llmc-window": partial(llmc_torch.causal_attention, window=1024),
     }
     rows = both_directions(functions, inputs, settings)
     forward_flops = 2 * batch * heads * length * length * size
     for name, row in rows.items():
-        if "ms" in row:
+        if "ms" in row and "window" not in name:
             row["tflops"] = (
                 forward_flops * (1 if name.endswith("-forward") else 3.5) / row["ms"] / 1e9
             )

@@ -70,7 +70,13 @@ TARGETS = [
         for row in HEAD_ROWS
         for of in ("dx", "dw")
     ),
-    Target("attention", "llmc", "speed", {"gpt2": 1.05, "llama1b": 1.0, "llama8b": 0.9}, "cudnn"),
+    Target(
+        "attention",
+        "llmc",
+        "speed",
+        {"gpt2": 1.25, "llama1b": 1.17, "llama8b": 1.08, "gemma1b": 1},
+        "cudnn",
+    ),
     Target("attention", "llmc-portable", "speed", 0.85, "flash2"),
     Target("softmax", "llmc", "speed", 1.4, "compile"),
     Target("step", "llmc", "speed", {"gpt2": 1.15, "gpt2-1.5b": 1.12, "gpt2-b4": 1}, "llm.c"),

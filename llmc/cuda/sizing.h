@@ -64,13 +64,14 @@ static inline int64_t llmc_attention_steps(const llmc_attention *attention) {
 }
 
 // Whether Hopper's backward pass may be one kernel, which needs an fp32 dq in the workspace. With
-// narrower heads or fewer steps, it gains too little for that memory. This looks only at what a
-// planner knows, and never turns false as the lengths grow.
+// narrower heads or less work for each tile, it gains nothing or too little for that memory. This
+// looks only at what a planner knows, and never turns false as the lengths grow.
 static inline bool llmc_attention_may_fuse(const llmc_device_info *info,
                                            const llmc_attention *attention) {
-    return info->hopper_kernels && attention->dtype != LLMC_F32 && !attention->forward_only &&
-           attention->head_size > 64 && attention->head_size <= 128 &&
-           llmc_attention_steps(attention) >= 64;
+    if (!info->hopper_kernels || attention->dtype == LLMC_F32 || attention->forward_only)
+        return false;
+    return attention->head_size > 64 && attention->head_size <= 128 &&
+           attention->query_length > 1024 && llmc_attention_steps(attention) >= 64;
 }
 
 // Hopper's attention. The portable kernels use the start of row_terms alone.

@@ -114,25 +114,23 @@ static void add_windows(op_suite *suite, op_tier tier, llmc_dtype dtype, int64_t
     }
 }
 
-// Hopper's fused backward pass takes heads of 72 to 128 with at least 64 blocks of 64 queries in a
-// GQA group. An odd group moves a head's terms of dq from one warpgroup to the other.
+// Hopper's fused backward pass takes heads of 72 to 128 and lengths over 1024, with at least 64
+// blocks of 64 queries in a GQA group. An odd group moves a head's terms of dq between warpgroups.
 static void add_fused_backward(op_suite *suite) {
-    static const int64_t LENGTHS[] = {1, 64, 65, 128, 129, 191, 257, 384, 530};
-    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 4100, 1, 1, 72);
-    ADD(OP_GPU, LLMC_BF16, "fused_backward", 2, 1100, 8, 2, 128, .document_length = 500,
-        .runs = 20);
-    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 1000, 4, 1, 128, .lead = 60, .runs = 20);
-    for (size_t i = 0; i < LLMC_COUNT(LENGTHS); i++) {
-        int64_t length = LENGTHS[i],
-                group = llmc_ceil_div(64, llmc_ceil_div(length, 64)) + (int64_t)i % 2;
+    static const int64_t LENGTHS[] = {1025, 1088, 1089, 1151, 1152, 1153};
+    static const int64_t DOCUMENTS[] = {5, 150, 700};
+    for (int64_t i = 0; i < (int64_t)LLMC_COUNT(LENGTHS); i++) {
+        int64_t length = LENGTHS[i], group = 4 + i % 2;
         ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, length, group, 1, 128);
-        ADD(OP_GPU, LLMC_F16, "fused_backward", 1, length, 2 * group, 2, 72 + 8 * ((int64_t)i % 7),
-            .layout = LAYOUT_GAPS, .earlier_keys = 37 * (int64_t)i + 100);
+        ADD(OP_GPU, LLMC_F16, "fused_backward", 1, length, 2 * group, 2, 72 + 8 * i,
+            .layout = LAYOUT_GAPS, .earlier_keys = 57 * i + 14);
         ADD(OP_GPU, LLMC_BF16, "fused_backward", 2, length, group, 1, 128,
-            .document_length = i % 3 ? 150 : 5, .earlier_keys = i % 2 ? 300 : 0);
+            .document_length = DOCUMENTS[i % 3], .earlier_keys = i % 2 ? 300 : 0, .runs = 5);
     }
-    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 260, 13, 1, 128, .score_deviation = 3000);
-    ADD(OP_SMALL, LLMC_BF16, "fused_backward", 1, 260, 13, 1, 72);
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 4100, 1, 1, 72);
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 1100, 4, 1, 128, .lead = 60, .runs = 20);
+    ADD(OP_GPU, LLMC_BF16, "fused_backward", 1, 1100, 4, 1, 128, .score_deviation = 3000);
+    ADD(OP_SMALL, LLMC_BF16, "fused_backward", 1, 1025, 4, 1, 72, .document_length = 400);
 }
 
 static void add_random(op_suite *suite) {

@@ -12,8 +12,7 @@
 namespace llmc::mma {
 namespace {
 
-// A key and a value tile are resident, p^T is scratch, and a stage is q, dout, log_sum_exp and
-// delta.
+// Tiles of k and v are resident, p^T is scratch, and a stage is q, dout, log_sum_exp and delta.
 template <typename Base>
 struct KeyShape : Base {
     static constexpr int PAIRS = Base::WARPS / 2;

@@ -13,8 +13,7 @@ llmc_status compute_dq(const llmc_context *context, const llmc_attention *attent
 llmc_status compute_dkdv(const llmc_context *context, const llmc_attention *attention,
                          llmc_error *error);
 
-// A wide tiling is taken where two of its blocks fit an SM, unless half of each would have no
-// query.
+// A wide tiling needs room for two blocks on an SM, and queries for over half of its 128 rows.
 template <typename S>
 bool suits(const llmc_context *context, const llmc_attention *attention) {
     if (attention->head_size > S::HEAD_DIM) return false;

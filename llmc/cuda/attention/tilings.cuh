@@ -5,8 +5,7 @@
 // padded with zeros to the first HEAD_DIM that holds it.
 //
 // An SM needs eight warps to stay busy. Most cards give it 100 KiB of shared memory, less 1 KiB for
-// each block, so four warps get 49 KiB. The "wide" tilings take more, and serve where two still
-// fit.
+// each block, so four warps get 49 KiB. The "wide" tilings take more, where two still fit.
 #pragma once
 
 namespace llmc::mma {
@@ -80,8 +79,7 @@ using DkdvTilings = TilingList<Dkdv64, DkdvWide<96>, DkdvWide<128>, Dkdv128, Dkd
 
 constexpr int MAX_HEAD_SIZE = 256;
 
-// Shared memory on compute capabilities 8.6, 8.9 and 12.0, and what the driver takes of each
-// block's.
+// An SM's shared memory on compute capabilities 8.6, 8.9 and 12.0, and the driver's part per block.
 constexpr int SMALL_SM_BYTES = 100 * 1024, RESERVED_BYTES = 1024;
 
 // Tiles in a section of llmc_tile_order, for each multiprocessor.

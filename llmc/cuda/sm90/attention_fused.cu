@@ -28,7 +28,7 @@ struct alignas(16) Term {
     bool first;
 };
 
-// Follows the two buffers of dS^T. Each warpgroup has one of everything.
+// The barriers and messages, by warpgroup. They lie in shared memory after the buffers of dS^T.
 struct Mailboxes {
     uint64_t ds_full[2], ds_empty[2], term_full[2], term_empty[2];
     Term terms[2];
@@ -47,7 +47,7 @@ __device__ inline void wait_for_turn(const uint32_t *turn, uint32_t own) {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(turn) : "memory");
 }
 
-// By max, so that document_starts that fall give wrong sums but no endless wait.
+// A turn never goes back, so even invalid document_starts cannot leave a tile waiting for ever.
 __device__ inline void pass_turn(uint32_t *turn, uint32_t next) {
     asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(turn), "r"(next) : "memory");
 }
@@ -243,7 +243,7 @@ struct FusedBackward : KeyPipeline<T, Tiles> {
         if (lane_index() == 0) ds_empty(group).arrive();
 
         if (last) {
-            // Only falling document_starts leave a tile waiting for this turn.
+            // No tile should come later, but with invalid document_starts one may: let it pass.
             if (threadIdx.x % WARPGROUP == 0) atomicMax(in.space.dq_turns + term.block, ~0u);
             this->write_rows(2, work.batch, head, query + warp % 4 * 16, dq,
                              {in.op.scale, in.op.scale});

@@ -8,8 +8,7 @@
 //     of two "streamed" tensors        for each stream        result += weights * block
 //                                      a buffer per warp  <-  the result, which the TMA stores
 //
-// A head is padded to HEAD_DIM at no cost in code: the TMA loads zeros past its end, and clips
-// stores.
+// The TMA pads a head to HEAD_DIM: it loads zeros past the end, and clips stores.
 #pragma once
 
 #include "llmc/cuda/attention/visibility.h"
@@ -75,8 +74,7 @@ struct AttentionParameters {
     }
 };
 
-// The first of a row's terms. It is finite for a row that sees no key, so that its masked scores
-// give zeros.
+// log_sum_exp in base 2. It is finite for a row that sees no key, so masked scores give zeros.
 __device__ inline float log2_sum_of(float log_sum_exp) {
     return fmaxf(log_sum_exp * LOG2_E, -1e30f);
 }
