@@ -13,6 +13,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     FUZZ_REQUIRE(llmc_parameter_count(&first.config) == llmc_parameter_count(&second.config));
     FUZZ_REQUIRE(first.config.rope_theta == second.config.rope_theta);
     FUZZ_REQUIRE(first.config.rope_factor == second.config.rope_factor);
-    FUZZ_REQUIRE(memcmp(&first.tokens, &second.tokens, sizeof first.tokens) == 0);
+    const llmc_special_tokens *was = &first.tokens, *is = &second.tokens;
+    FUZZ_REQUIRE(was->bos == is->bos && was->has_pad == is->has_pad && was->pad == is->pad);
+    FUZZ_REQUIRE(was->eos_count == is->eos_count);
+    FUZZ_REQUIRE(memcmp(was->eos, is->eos, sizeof was->eos) == 0);
     return 0;
 }
