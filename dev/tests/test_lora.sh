@@ -108,6 +108,8 @@ plans_count_all_three() {
     equal "$(planned gradients_bytes --lora-rank 16)" $((4 * 41943040))
     local saved=$(($(planned weights_bytes --lora-rank 16) - $(planned weights_bytes --lora-rank 16 --quantize nf4)))
     holds "(16 - 8 * $saved / 6979321856 - 4.127) ^ 2 < 1e-6" # bits for each weight of the blocks
+    # With the 531 MiB of CUDA's context, QLoRA's leanest run stays within 9,000.
+    holds "$(planned total_bytes --lora-rank 16 --quantize nf4 -r 3 --head lean) / 2 ^ 20 + 531 <= 9000"
     equal "$(planned offloaded_bytes --offload optimizer)" $((12 * 8030261248))
     equal "$(($(planned total_bytes 2>/dev/null) - $(planned total_bytes --offload optimizer)))" $((12 * 8030261248))
 }
