@@ -61,7 +61,7 @@ FAULT_AFTER(reads_workspace, linear_forward, llmc_linear_forward,
             scale(op.out, op.dtype, 1,
                   1 + 0 * ((const float *)context->workspace)[context->workspace_bytes / 4 - 1]))
 FAULT_AFTER(does_not_repeat, norm_backward, llmc_norm,
-            scale(op.dweight, LLMC_F32, 1, 1 + fmodf(calls++, 2) * 0x1p-23f))
+            if (op.dweight) scale(op.dweight, LLMC_F32, 1, 1 + fmodf(calls++, 2) * 0x1p-23f))
 
 static llmc_status smoothing_off(const llmc_context *context, const llmc_stored_logits *logits,
                                  const llmc_loss *given, llmc_error *error) {
