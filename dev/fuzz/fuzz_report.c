@@ -12,7 +12,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     llmc_buffer page = {0};
     if (llmc_history_read(&history, fuzz_folder(), NULL) == LLMC_OK) {
         llmc_write_page(&page, &history, "run");
-        FUZZ_REQUIRE(!strstr(page.bytes, "<script") && page.size < 200000 + 8 * size);
+        llmc_history twice[] = {history, history};
+        llmc_write_comparison(&page, twice, (char *[]){"a", "b"}, 2, NULL);
+        FUZZ_REQUIRE(!strstr(page.bytes, "<script") && page.size < 400000 + 8 * size);
     }
     llmc_buffer_free(&page);
     llmc_history_free(&history);

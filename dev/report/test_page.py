@@ -38,8 +38,8 @@ onload = () => document.body.dataset.found =
 
 @pytest.fixture
 def view(llmc, tmp_path, request):
-    def lay_out(run):
-        llmc("report", run, "--out", "page.html")
+    def lay_out(*runs):
+        llmc("report", *runs, "--out", "page.html")
         frames = "".join(
             f'<iframe src=page.html scrolling=no width={width} style="border:0;margin-right:20px;'
             f'vertical-align:top"></iframe>'
@@ -83,6 +83,17 @@ def test_a_short_run(train, view, tmp_path):
     for words in "Finished: 300 steps", "Optimizer moments", "whole logits", "training.md":
         assert words in page["text"]
     assert len(page["samples"]) == 3
+
+
+def test_runs_side_by_side(train, view):
+    flags = ["-l", 3e-3, "-u", 20, "-q", 0.1, "-v", 25, "-s", 0]
+    train("adamw", "-x", 150, *flags)
+    train(MARKUP, "-x", 100, "--optimizer", "muon", *flags)
+    page = view("adamw", MARKUP)
+    kinds = ("Training", "Validation")
+    assert list(page["curves"]) == [f"{k}-by-{x}" for x in ("tokens", "seconds") for k in kinds]
+    assert page["curves"]["Training-by-tokens"]["right"] > 995
+    assert MARKUP in page["text"] and "--optimizer=muon" in page["text"]
 
 
 def test_markup_stays_text(train, view, tmp_path):

@@ -50,6 +50,35 @@ llm_c_logs_are_read_and_repeated_steps_replaced() {
     lacks report.html 'id="throughput"'
 }
 
+runs_are_compared_by_tokens_and_by_seconds() {
+    # log RUN TOKENS SECONDS: of each of two steps, whose losses are 4 and 2
+    log() {
+        mkdir "$1"
+        printf '{"step": %d, "event": "train", "tokens": %d, "loss": %d, "seconds": %d}\n' \
+            1 "$2" 4 "$3" 2 $((2 * $2)) 2 "$3" >"$1/metrics.jsonl"
+        echo '{"step": 2, "event": "validation", "loss": 3}' >>"$1/metrics.jsonl"
+    }
+    # The curves, in a square of 1000.
+    curves() { grep "id=\"$1\"" comparison.html | grep -o ' d="[^"]*' | cut -c5- | xargs -d'\n'; }
+    log slow 100 8
+    log '<fast>' 200 2
+    equal "$(llmc report slow '<fast>')" comparison.html
+    equal "$(curves Training-by-tokens)" 'M250.0 0.0L500.0 1000.0 M500.0 0.0L1000.0 1000.0'
+    equal "$(curves Training-by-seconds)" 'M500.0 0.0L1000.0 1000.0 M125.0 0.0L250.0 1000.0'
+    equal "$(curves Validation-by-seconds)" 'M1000.0 1000.0 M250.0 1000.0'
+    says comparison.html '&#60;fast&#62;</span></td><td>2</td><td>400</td><td>4 s</td><td>2</td><td>3<'
+    lacks comparison.html by-steps
+
+    train -x 2 -o adamw
+    train -x 2 -o muon --optimizer muon
+    llmc report adamw muon muon/main.log
+    equal "$(grep -o '<code>[^<]*' comparison.html | xargs)" '<code>--optimizer=adamw <code>--optimizer=muon'
+    equal "$(curves Training-by-steps | grep -o M | wc -l) $(curves Training-by-tokens | grep -o M | wc -l)" '3 2'
+    refused 1 absent llmc report adamw absent
+    echo mine >comparison.html
+    refused 1 'is not a report' llmc report adamw muon
+}
+
 wrong_reports_are_refused() {
     refused 1 'is not a run folder' llmc report .
     refused 1 'absent' llmc report absent
@@ -96,6 +125,7 @@ a_profile_accounts_for_the_step_and_changes_nothing() {
 
 run_tests a_report_has_every_part a_resume_keeps_each_sample_once \
     a_run_in_progress_is_read_up_to_its_last_whole_line \
-    llm_c_logs_are_read_and_repeated_steps_replaced wrong_reports_are_refused \
+    llm_c_logs_are_read_and_repeated_steps_replaced runs_are_compared_by_tokens_and_by_seconds \
+    wrong_reports_are_refused \
     only_a_terminal_gets_the_progress_line a_long_validation_shows_its_progress \
     a_profile_accounts_for_the_step_and_changes_nothing

@@ -26,7 +26,7 @@ static const struct command {
     {"chat", llmc_chat_command, "talk to a model through its chat template"},
     {"tokenize", llmc_tokenize_command, "turn text and JSONL into token shards"},
     {"convert", llmc_convert_command, "rewrite a model as a Hugging Face folder or an llm.c file"},
-    {"report", llmc_report_command, "show a run as one HTML page"},
+    {"report", llmc_report_command, "show a run, or compare several, on one HTML page"},
     {0},
 };
 

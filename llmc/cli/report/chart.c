@@ -1,13 +1,15 @@
 #include "llmc/cli/report/chart.h"
 
 #include <math.h>
+#include <stdio.h>
 
 #include "llmc/base/common.h"
-#include "llmc/cli/report/format.h"
 
 enum { MAX_BUCKETS = 400, MAX_DOTS = 30, READOUTS = 50, LONG_RUN = 2000, SIDE = 1000 };
+enum { OVERLAID_BUCKETS = 100 };
 
 #define SETTLING_SHARE 0.02
+#define OVERLAID_SETTLING_SHARE 0.1 // runs differ by far less than they fall at first
 #define LOGARITHMIC_RATIO 40
 #define ROUNDING 1e-4 // a value this far past the end of a scale is on it
 
@@ -24,9 +26,9 @@ typedef struct trace {
 } trace;
 
 // Buckets with no finite value are left out.
-static void thin(llmc_points points, trace *thinned) {
+static void thin(llmc_points points, int buckets, trace *thinned) {
     thinned->count = 0;
-    thinned->width = llmc_ceil_div(points.count, MAX_BUCKETS);
+    thinned->width = llmc_ceil_div(points.count, buckets);
     for (int64_t first = 0; first < points.count; first += thinned->width) {
         double steps = 0, values = 0, count = 0, least = INFINITY, most = -INFINITY;
         for (int64_t i = first; i < llmc_min(first + thinned->width, points.count); i++) {
@@ -61,14 +63,7 @@ static void widen(scale *range, const trace *thinned, double from_step) {
     }
 }
 
-static scale value_scale(const llmc_chart *chart, const trace *curve, const trace *marked) {
-    bool hides_start = chart->settles && chart->curve.count >= LONG_RUN;
-    double from_step = hides_start ? SETTLING_SHARE * chart->last_step : 0;
-    scale y = {INFINITY, -INFINITY, 0, false};
-    widen(&y, curve, from_step);
-    widen(&y, marked, from_step);
-    if (y.high < y.low) y.high = y.low;
-    if (chart->from_zero) y.low = fmin(y.low, 0);
+static scale with_ticks(scale y) {
     if (y.low > 0 && y.high > LOGARITHMIC_RATIO * y.low) {
         y = (scale){log10(y.low), log10(y.high), 0, true};
         y.tick = ceil((y.high - y.low) / 5);
@@ -79,6 +74,17 @@ static scale value_scale(const llmc_chart *chart, const trace *curve, const trac
     y.low = floor(y.low / y.tick) * y.tick;
     y.high = fmax(ceil(y.high / y.tick - ROUNDING) * y.tick, y.low + y.tick);
     return y;
+}
+
+static scale value_scale(const llmc_chart *chart, const trace *curve, const trace *marked) {
+    bool hides_start = chart->settles && chart->curve.count >= LONG_RUN;
+    double from_step = hides_start ? SETTLING_SHARE * chart->last_step : 0;
+    scale y = {INFINITY, -INFINITY, 0, false};
+    widen(&y, curve, from_step);
+    widen(&y, marked, from_step);
+    if (y.high < y.low) y.high = y.low;
+    if (chart->from_zero) y.low = fmin(y.low, 0);
+    return with_ticks(y);
 }
 
 // From 0 at the scale's low end to 1 at its high end.
@@ -171,8 +177,8 @@ static void write_caption(const plot *p, const llmc_chart *chart, const trace *m
 
 void llmc_write_chart(llmc_buffer *page, const llmc_chart *chart) {
     trace curve, marked;
-    thin(chart->curve, &curve);
-    thin(chart->marked, &marked);
+    thin(chart->curve, MAX_BUCKETS, &curve);
+    thin(chart->marked, MAX_BUCKETS, &marked);
     if (curve.count + marked.count == 0) return;
     const trace *main_trace = curve.count ? &curve : &marked;
     double steps = fmax(chart->last_step, 1);
@@ -194,5 +200,59 @@ void llmc_write_chart(llmc_buffer *page, const llmc_chart *chart) {
     if (curve.count == 1) draw_dots(&p, &curve, "curve");
     if (marked.count <= MAX_DOTS) draw_dots(&p, &marked, "marked");
     add_readouts(&p, main_trace);
+    llmc_buffer_printf(page, "</div></figure>\n");
+}
+
+// ---- Several runs on one plot
+
+// Steps of the golden angle keep any number of hues apart.
+llmc_figure llmc_color_style(int run) {
+    llmc_figure style;
+    snprintf(style.text, sizeof style.text, "--color:hsl(%d 65%% 48%%)", (217 + run * 137) % 360);
+    return style;
+}
+
+// Bands would hide each other, so these are means alone.
+static void thin_to_means(const llmc_buffer *curve, trace *thinned) {
+    thin(llmc_points_in(curve), OVERLAID_BUCKETS, thinned);
+    thinned->width = 1;
+    for (bucket *at = thinned->at; at < thinned->at + thinned->count; at++) {
+        at->least = at->most = at->mean;
+    }
+}
+
+void llmc_write_overlay(llmc_buffer *page, const char *kind, const char *unit,
+                        const llmc_buffer *curves, int count) {
+    trace thinned;
+    scale range = {INFINITY, -INFINITY, 0, false};
+    double end = 0;
+    for (int run = 0; run < count; run++) {
+        thin_to_means(&curves[run], &thinned);
+        if (thinned.count == 0) continue;
+        double own_end = thinned.at[thinned.count - 1].step;
+        widen(&range, &thinned, OVERLAID_SETTLING_SHARE * own_end);
+        for (int i = 0; i < thinned.count; i++) end = fmax(end, thinned.at[i].step);
+    }
+    if (range.high < range.low) return;
+    end = end > 1e-9 ? end : 1;
+    plot p = {page, {0, end, round_tick(end / 6), false}, with_ticks(range)};
+
+    llmc_buffer_printf(
+        page,
+        "<figure id=\"%s-by-%s\" class=\"overlay\"><figcaption><h2>%s loss by %s</h2>"
+        "%s</figcaption><div class=\"plot\">",
+        kind, unit, kind, unit, p.y.logarithmic ? "<span>log scale</span>" : "");
+    draw_axes(&p);
+    for (int run = 0; run < count; run++) {
+        thin_to_means(&curves[run], &thinned);
+        llmc_buffer_printf(page,
+                           "<div class=\"run\" style=\"%s\"><svg viewBox=\"0 0 %d %d\" "
+                           "preserveAspectRatio=\"none\" role=\"img\" aria-label=\"run %d\">",
+                           llmc_color_style(run).text, SIDE, SIDE, run + 1);
+        draw_trace(&p, &thinned, "");
+        llmc_buffer_printf(page, "</svg>");
+        if (thinned.count <= MAX_DOTS) draw_dots(&p, &thinned, "");
+        llmc_buffer_printf(page, "</div>");
+    }
     llmc_buffer_printf(page, "</div></figure>\n");
 }

@@ -2,6 +2,7 @@
 #ifndef LLMC_REPORT_CHART_H
 #define LLMC_REPORT_CHART_H
 
+#include "llmc/cli/report/format.h"
 #include "llmc/cli/report/history.h"
 
 typedef struct llmc_chart {
@@ -17,5 +18,11 @@ typedef struct llmc_chart {
 
 // Adds nothing if no value is finite.
 void llmc_write_chart(llmc_buffer *page, const llmc_chart *chart);
+
+// One kind of loss, from several runs. Each curve is a buffer of points, whose `step` is in `unit`.
+void llmc_write_overlay(llmc_buffer *page, const char *kind, const char *unit,
+                        const llmc_buffer *curves, int count);
+// The style that gives an element a run's colour.
+llmc_figure llmc_color_style(int run);
 
 #endif

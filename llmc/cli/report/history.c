@@ -20,6 +20,14 @@ llmc_point llmc_last_point(const llmc_history *history, llmc_series series) {
     return points.count ? points.at[points.count - 1] : (llmc_point){0, NAN};
 }
 
+double llmc_sum_of(llmc_points points, int64_t most, double *count) {
+    double sum = *count = 0;
+    for (int64_t i = llmc_max(0, points.count - most); i < points.count; i++) {
+        if (!isnan(points.at[i].value)) sum += points.at[i].value, ++*count;
+    }
+    return sum;
+}
+
 static void drop_from(llmc_history *history, llmc_series series, double step) {
     while (history->series[series].size && llmc_last_point(history, series).step >= step) {
         history->series[series].size -= sizeof(llmc_point);

@@ -49,10 +49,16 @@ typedef struct llmc_points {
     int64_t count;
 } llmc_points;
 
-static inline llmc_points llmc_points_of(const llmc_history *history, llmc_series series) {
-    const llmc_buffer *buffer = &history->series[series];
+static inline llmc_points llmc_points_in(const llmc_buffer *buffer) {
     return (llmc_points){(const void *)buffer->bytes, (int64_t)(buffer->size / sizeof(llmc_point))};
 }
+
+static inline llmc_points llmc_points_of(const llmc_history *history, llmc_series series) {
+    return llmc_points_in(&history->series[series]);
+}
+
+// Of the finite values among the last `most`, which it counts.
+double llmc_sum_of(llmc_points points, int64_t most, double *count);
 
 // With no points, step 0 and NaN.
 llmc_point llmc_last_point(const llmc_history *history, llmc_series series);

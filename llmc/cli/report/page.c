@@ -16,17 +16,8 @@ static void add_string(llmc_buffer *page, const llmc_json *string) {
     }
 }
 
-// Of the finite values among the last `most`, which it counts.
-static double sum_of(llmc_points points, int64_t most, double *count) {
-    double sum = *count = 0;
-    for (int64_t i = llmc_max(0, points.count - most); i < points.count; i++) {
-        if (!isnan(points.at[i].value)) sum += points.at[i].value, ++*count;
-    }
-    return sum;
-}
-
 static double recent_mean(const llmc_history *history, llmc_series series) {
-    double count, sum = sum_of(llmc_points_of(history, series), RECENT_STEPS, &count);
+    double count, sum = llmc_sum_of(llmc_points_of(history, series), RECENT_STEPS, &count);
     return count > 0 ? sum / count : NAN;
 }
 
@@ -57,7 +48,8 @@ static void write_status(llmc_buffer *page, const llmc_history *history) {
 }
 
 static void write_figures(llmc_buffer *page, const llmc_history *history) {
-    double timed, seconds = sum_of(llmc_points_of(history, LLMC_SERIES_SECONDS), INT64_MAX, &timed);
+    double timed,
+        seconds = llmc_sum_of(llmc_points_of(history, LLMC_SERIES_SECONDS), INT64_MAX, &timed);
     double loss = llmc_last_point(history, LLMC_SERIES_LOSS).value;
     double validation = llmc_last_point(history, LLMC_SERIES_VALIDATION).value;
     double accuracy = llmc_last_point(history, LLMC_SERIES_HELLASWAG).value;
@@ -204,7 +196,9 @@ static void write_samples(llmc_buffer *page, const llmc_history *history) {
     llmc_buffer_printf(page, "</section>\n");
 }
 
-void llmc_write_page(llmc_buffer *page, const llmc_history *history, const char *title) {
+// ---- The page
+
+void llmc_begin_page(llmc_buffer *page, const char *title) {
     llmc_buffer_printf(page, "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
                              "<meta name=\"viewport\" content=\"width=device-width, "
                              "initial-scale=1\">\n" LLMC_PAGE_POLICY "\n<title>");
@@ -212,14 +206,21 @@ void llmc_write_page(llmc_buffer *page, const llmc_history *history, const char 
     llmc_buffer_printf(page, "</title>\n<style>%s</style></head>\n<body><h1>", llmc_page_style);
     llmc_html_text(page, title, strlen(title));
     llmc_buffer_printf(page, "</h1>\n");
+}
+
+void llmc_end_page(llmc_buffer *page, const char *note) {
+    llmc_buffer_printf(page, "<footer>%s Made by llmc " LLMC_VERSION ".</footer></body></html>\n",
+                       note);
+}
+
+void llmc_write_page(llmc_buffer *page, const llmc_history *history, const char *title) {
+    llmc_begin_page(page, title);
     write_status(page, history);
     write_figures(page, history);
     write_charts(page, history);
     write_memory(page, llmc_json_get(history->run.root, "memory"));
     write_samples(page, history);
     write_settings(page, history->run.root);
-    llmc_buffer_printf(page,
-                       "<footer>Curves run over the steps. In a long run, a line is the mean "
-                       "of nearby steps, and its band is their range. Made by llmc " LLMC_VERSION
-                       ".</footer></body></html>\n");
+    llmc_end_page(page, "Curves run over the steps. In a long run, a line is the mean of nearby "
+                        "steps, and its band is their range.");
 }
