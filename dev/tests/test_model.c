@@ -101,6 +101,7 @@ static bool refuses_bad_options(void) {
     IS_WRONG(options.head = (llmc_head_mode)3, "LLMC_HEAD_FUSED");
     IS_WRONG(options.head_workspace_limit = 1, "smallest tiles");
     IS_WRONG(options.label_smoothing = 2, "label_smoothing");
+    IS_WRONG(options.optimizer = (llmc_optimizer)2, "LLMC_OPTIMIZER_ADAMW");
     IS_WRONG(options.z_loss = -1, "z_loss");
     IS_WRONG(options.softcap = NAN, "softcap");
     REFUSES(options.precision = LLMC_PRECISION_BF16, CPU, LLMC_ERROR_UNSUPPORTED, "fp32 only");
@@ -283,13 +284,14 @@ static bool frozen_step_matches(llmc_model *partly, llmc_model *wholly, const bo
 // Each tensor is frozen in one of the patterns, with and without its neighbours.
 static bool frozen_tensors_stay_on(llmc_device *device) {
     bool passed = true;
-    for (int pattern = 0; passed && pattern < 12; pattern++) {
+    for (int pattern = 0; passed && pattern < 18; pattern++) {
         llmc_config config = TINY;
         config.family = pattern % 2 ? LLMC_FAMILY_QWEN3 : LLMC_FAMILY_GPT2;
         config.untied_head = pattern >= 6;
         bool frozen[MAX_TENSORS];
         for (int t = 0; t < MAX_TENSORS; t++) frozen[t] = t % 3 != pattern % 3;
-        llmc_model_options options = {sizeof options, .recompute = pattern / 3};
+        llmc_model_options options = {sizeof options, .recompute = pattern / 3 % 4};
+        if (pattern >= 12) options.optimizer = LLMC_OPTIMIZER_MUON; // its batches then differ too
         llmc_model *partly = NULL, *wholly = NULL;
         passed = llmc_model_create(device, &config, &options, &wholly, &error) == LLMC_OK;
         options.frozen = frozen;
@@ -332,6 +334,21 @@ static bool frozen_tensors_take_no_training_memory(void) {
     CHECK_OK(llmc_plan_memory(&H100, &config, &options, &plan, &error));
     uint64_t bytes = 768 * 768 * sizeof(float);
     CHECK(plan.gradients == bytes && plan.master_weights == bytes && plan.moments == 2 * bytes);
+    return true;
+}
+
+static bool muon_saves_a_moment_of_each_block_matrix(void) {
+    const uint64_t matrices = 16 * (uint64_t)2048 * (2 * 2048 + 2 * 512 + 3 * 8192);
+    for (int32_t ranks = 1; ranks <= 4; ranks *= 4) {
+        llmc_model_options options = {sizeof options, .batch = 8, .length = 2048, .ranks = ranks,
+                                      .shard_optimizer = true};
+        llmc_memory_plan adamw = {.size = sizeof adamw}, muon = adamw;
+        CHECK_OK(llmc_plan_memory(&H100, &LLAMA, &options, &adamw, &error));
+        options.optimizer = LLMC_OPTIMIZER_MUON;
+        CHECK_OK(llmc_plan_memory(&H100, &LLAMA, &options, &muon, &error));
+        uint64_t saved = sizeof(float) * matrices / (uint64_t)ranks;
+        CHECK(adamw.moments - muon.moments == saved && adamw.total - muon.total == saved);
+    }
     return true;
 }
 
@@ -378,6 +395,7 @@ int main(void) {
     failed += RUN_ON_MODELS(token_weights_scale_losses_and_gradients);
     failed += RUN(frozen_tensors_stay_and_the_rest_train) + run_frozen_on_the_gpu();
     failed += RUN(frozen_tensors_take_no_training_memory);
+    failed += RUN(muon_saves_a_moment_of_each_block_matrix);
     failed += RUN(a_model_with_no_weights_does_not_train);
     return failed != 0;
 }
