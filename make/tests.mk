@@ -79,7 +79,7 @@ WITH_BINDING = LLMC_LIBRARY=$(abspath $(BUILD)/libllmc.so) \
 test-python: $(BUILD)/libllmc.so
 	$(WITH_BINDING) $(PYTHON) -m pytest python/tests $(PYTEST_FLAGS)
 
-bench: $(BUILD)/libllmc.so $(if $(NVCC),train_gpt2cu,train_gpt2)
+bench: $(BUILD)/libllmc.so bin/llmc $(if $(NVCC),train_gpt2cu,train_gpt2)
 	$(WITH_BINDING) $(PYTHON) dev/bench/run.py --out $(BUILD)/bench.jsonl $(BENCH_FLAGS)
 
 # ---- Linters, sanitizers and fuzzers

@@ -16,6 +16,7 @@ BASELINES = {
     "attention": "cudnn",
     "softmax": "compile",
     "step": "compile",
+    "loss": "compile",
     "lora": "peft-compile",
     "offload": "llmc",
     "patch": "unpatched",
@@ -86,6 +87,9 @@ TARGETS = [
     Target("step", "llmc-r1", "peak_mib", 18800),
     Target("step", "llmc-r2", "peak_mib", 16500),
     Target("step", "llmc-r3", "peak_mib", 7200),
+    Target("loss", "llmc-muon", "val_loss", 1.62),
+    Target("loss", "llmc-muon", "time", 0.59, "compile"),
+    Target("loss", "llmc-muon", "time", 1.04, "llmc-adamw"),
     Target("lora", "llmc", "speed", 1.2, "peft-compile"),
     Target("lora", "llmc", "peak_mib", 1, "peft-compile"),
     Target("lora", "llmc-nf4", "time", 1.15, "llmc"),
@@ -112,7 +116,8 @@ def number(value: float) -> str:
 
 def table(bench: str, shape: str, rows: dict[str, Row]) -> Iterator[str]:
     baseline = BASELINES[bench]
-    fields = [*dict.fromkeys(key for row in rows.values() for key in row if key != "error")]
+    keys = dict.fromkeys(key for row in rows.values() for key in row)
+    fields = [key for key in keys if key not in ("error", "curve")]
     yield f"{bench + ' ' + shape:30}{'/ ' + baseline:>12}" + "".join(f"{f:>15}" for f in fields)
     for name, row in rows.items():
         if "error" in row:

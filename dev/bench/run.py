@@ -2,7 +2,7 @@
 """Times llmc beside its peers: one JSON line a result, then a table and the targets' verdicts.
 
 Times are medians over rounds, in bf16 on random data. A peer that is not installed is reported
-and passed over: liger-kernel, cut-cross-entropy, transformers for step and patch, and peft.
+and passed over: liger-kernel, cut-cross-entropy, transformers for step, loss and patch, and peft.
 """
 
 import argparse
@@ -24,6 +24,7 @@ import patched_model
 import report
 import softmax
 import step
+import time_to_loss
 from measure import Row, Settings, failure
 
 
@@ -39,6 +40,7 @@ BENCHES = {
     "attention": Bench(attention.SHAPES, attention.run),
     "softmax": Bench(softmax.SHAPES, softmax.run, (("compile",),)),
     "step": Bench(step.SHAPES, step.run, (("compile",),)),
+    "loss": Bench(time_to_loss.SHAPES, time_to_loss.run, (("compile",),)),
     "lora": Bench(finetune.SHAPES, finetune.run_lora, (("peft-compile",),)),
     "offload": Bench(finetune.SHAPES, finetune.run_offload),
     "patch": Bench(patched_model.SHAPES, patched_model.run),

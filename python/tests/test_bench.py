@@ -39,6 +39,19 @@ def test_verdicts_and_plot(tmp_path):
     assert picture.read_text().count("<circle") == 6  # three marks, and their legend
 
 
+def test_time_to_a_loss_is_judged_and_drawn(tmp_path):
+    out, picture = tmp_path / "results.jsonl", tmp_path / "loss.svg"
+    common = {"bench": "loss", "shape": "123m", "val_loss": 1.6}
+    rows = [
+        common | {"contender": name, "ms": 1e3 * s, "curve": [[s / 2, 4], [s, 1.5]]}
+        for name, s in (("llmc-muon", 40), ("compile", 80))
+    ]
+    out.write_text("\n".join(map(json.dumps, rows)))
+    assert "met    loss llmc-muon time / compile: 123m 0.5 <= 0.59" in run("report.py", out)
+    run("plot.py", out, picture, "loss")
+    assert 'points="130.0,0.0 260.0,260.0"' in picture.read_text()
+
+
 def test_the_plot_widens_for_a_fifth_shape(tmp_path):
     out, picture = tmp_path / "results.jsonl", tmp_path / "head.svg"
     common = {"bench": "head", "ms": 1, "extra_mib": 100}

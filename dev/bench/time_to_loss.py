@@ -1,0 +1,191 @@
+"""Time to a validation loss: the trainer with each optimizer, beside PyTorch with torch.optim.Muon.
+
+All train one shape on the installed Python packages' sources, which need no download, with a
+warm-up over 5% of the steps and then a linear fall to 0. `ms` is the time in steps: it leaves out
+compiling and validation. The tokenizer is SmolLM2's from the Hugging Face cache, or $TOKENIZER.
+"""
+
+import gc
+import hashlib
+import json
+import os
+import subprocess
+import sysconfig
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import random_models
+from losses import PEERS
+from measure import Row, Settings, failure
+
+
+class Shape(NamedTuple):
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    batch: int
+    length: int
+    steps: int
+
+
+SHAPES = {"123m": Shape(768, 2048, 12, 6, 32, 1024, 800), "tiny": Shape(16, 32, 1, 2, 2, 16, 20)}
+MUON_RATE, ADAMW_RATE, WEIGHT_DECAY = 6e-3, 7e-4, 0.1  # AdamW's beat 1.5e-3 and 3e-3
+VOCABULARY, VALIDATION_BATCHES, CURVE_POINTS = 49152, 16, 20
+LLMC = Path(__file__).resolve().parents[2] / "bin/llmc"
+
+
+def config_of(shape: Shape) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": VOCABULARY,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.heads,
+        "head_dim": shape.width // shape.heads,
+        "max_position_embeddings": shape.length,
+        "tie_word_embeddings": True,
+    }
+
+
+def llmc(*arguments: object) -> None:
+    command = [str(LLMC), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"status {result.returncode}: {result.stderr[-160:]}")
+
+
+def write_corpus(folder: Path, sources: Path) -> None:
+    """Files are split by their hash, so that identical ones appear once."""
+    texts = {}
+    for path in sources.rglob("*.py"):
+        if 2_000 < path.stat().st_size < 200_000:
+            data = path.read_bytes()
+            texts[hashlib.sha256(data).hexdigest()] = data.decode(errors="replace")
+    tokenizer = os.environ.get("TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for split in ("train", "val"):
+        digests = [digest for digest in sorted(texts) if (digest < "05") == (split == "val")]
+        rows = folder / f"{split}.jsonl"
+        rows.write_text("".join(json.dumps({"text": texts[digest]}) + "\n" for digest in digests))
+        llmc("tokenize", "--tokenizer", tokenizer, "--out", folder / split, rows)
+
+
+def result(seconds: list[float], losses: list[float], validation_loss: float) -> Row:
+    """The curve has the seconds so far, and the mean training loss since its last point."""
+    every = len(losses) // CURVE_POINTS
+    curve = [
+        [round(sum(seconds[:stop]), 2), round(sum(losses[stop - every : stop]) / every, 4)]
+        for stop in range(every, len(losses) + 1, every)
+    ]
+    return {"ms": 1e3 * sum(seconds), "val_loss": validation_loss, "curve": curve}
+
+
+def trainer(shape: Shape, folder: Path, device: str, flags: str) -> Row:
+    flags += f" -b {shape.batch} -t {shape.length} -x {shape.steps} -u {shape.steps // 20}"
+    flags += f" -k linear -q 0 -c {WEIGHT_DECAY} -v {shape.steps} -m {VALIDATION_BATCHES}"
+    flags += f" -s 0 -r 0 --device {device}"
+    config = folder / "config.json"
+    config.write_text(json.dumps(config_of(shape)))
+    data = ["-i", folder / "train_*.bin", "-j", folder / "val_*.bin"]
+    with tempfile.TemporaryDirectory() as run_folder:
+        llmc("train", "-e", config, *data, "-o", run_folder, *flags.split())
+        log = Path(run_folder, "metrics.jsonl").read_text()
+    rows = [json.loads(line) for line in log.splitlines()]
+    steps = [row for row in rows if row["event"] == "train"]
+    validations = [row["loss"] for row in rows if row["event"] == "validation"]
+    return result([s["seconds"] for s in steps], [s["loss"] for s in steps], validations[-1])
+
+
+def read_sequences(folder: Path, split: str, length: int, device: str) -> Tensor:
+    shards = [bytearray(path.read_bytes()) for path in sorted(folder.glob(f"{split}_*.bin"))]
+    tokens = torch.cat([torch.frombuffer(s, dtype=torch.uint16, offset=1024) for s in shards])
+    return tokens.to(device).long().unfold(0, length + 1, length)
+
+
+def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    hidden = [p for p in model.base_model.layers.parameters() if p.ndim == 2]
+    rest = [
+        {"params": [model.lm_head.weight], "weight_decay": WEIGHT_DECAY},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return [
+        torch.optim.Muon(hidden, MUON_RATE, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, MUON_RATE, (0.9, 0.95), fused=True),
+    ]
+
+
+def pytorch(shape: Shape, folder: Path, settings: Settings) -> Row:
+    """fp32 weights under bf16 autocast, with each block and the loss compiled."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    device, batch, steps = settings.device, shape.batch, shape.steps
+    torch._dynamo.config.recompile_limit = 256  # a block may compile once for each layer
+    with torch.device(device):
+        model: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of(shape)))
+    for block in model.base_model.layers:
+        block.compile(dynamic=False)
+    loss_function, optimizers = PEERS["compile"](), make_optimizers(model)
+    train, val = (read_sequences(folder, s, shape.length, device) for s in ("train", "val"))
+    order = torch.randperm(len(train), device=device)
+    order = order.repeat(steps * batch // len(train) + 1)
+
+    def loss_of(rows: Tensor) -> Tensor:
+        with torch.autocast(device, torch.bfloat16):
+            hidden = model.base_model(rows[:, :-1], use_cache=False).last_hidden_state
+        return random_models.head_loss(model, hidden, rows[:, 1:], loss_function)
+
+    torch.autograd.backward(loss_of(train[order[:batch]]))  # compiles
+    model.zero_grad()
+    if not settings.rounds:
+        return {}
+    # The host waits only at the curve's points.
+    seconds, losses, warmup, every = [], [], steps // 20, steps // CURVE_POINTS
+    model.lm_head.weight[0, 0].item()
+    began = time.perf_counter()
+    for step in range(steps):
+        loss = loss_of(train[order[step * batch : (step + 1) * batch]])
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        share = min((step + 1) / warmup, (steps - step) / (steps - warmup))
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = MUON_RATE * share
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.detach())
+        if (step + 1) % every == 0:
+            model.lm_head.weight[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+        began += seconds[-1]
+    # With gradients on, so that nothing compiles again.
+    held_out = [loss_of(rows.contiguous()).item() for rows in val.split(batch)[:VALIDATION_BATCHES]]
+    return result(seconds, torch.stack(losses).tolist(), sum(held_out) / len(held_out))
+
+
+def run(name: str, settings: Settings) -> dict[str, Row]:
+    shape, muon = SHAPES[name], f"--optimizer muon -l {MUON_RATE}"
+    flags = {"llmc-adamw": f"-l {ADAMW_RATE}", "llmc-muon": muon}
+    if settings.device == "cuda":
+        flags["llmc-muon-fp8"] = f"{muon} --precision fp8"
+    packages = Path(sysconfig.get_path("purelib"))
+    rows = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_corpus(folder, Path(torch.nn.__file__).parent if name == "tiny" else packages)
+        contenders = {n: partial(trainer, shape, folder, settings.device, flags[n]) for n in flags}
+        contenders["compile"] = partial(pytorch, shape, folder, settings)
+        for contender in filter(settings.wants, contenders):
+            try:
+                rows[contender] = contenders[contender]()
+            except Exception as error:
+                rows[contender] = failure(error)
+            gc.collect()
+    return rows
