@@ -101,7 +101,7 @@ static llmc_status find_checkpoints(char *folder, llmc_error *error) {
 static llmc_status check_models(parity_suite *suite, parity_check *check, const parity_flags *flags,
                                 llmc_error *error) {
     static const char *const names[] = {"gpt2", "llama", "qwen3"};
-    static const char *const muon_names[] = {"gpt2-narrow", "llama", "qwen3"};
+    static const char *const muon_names[] = {"gpt2-shallow", "llama", "qwen3"};
     static const char usual[] = "reference.safetensors";
     if (flags->reference) return check(suite, flags->model, flags->reference, error);
     if (flags->model) return check_folder(suite, check, flags->model, usual, error);
@@ -112,7 +112,6 @@ static llmc_status check_models(parity_suite *suite, parity_check *check, const 
         LLMC_TRY(check_folder(suite, check, folder, usual, error));
     }
     // Four steps of torch.optim.Muon. The options have no bearing on the optimizer.
-    if (IS_GPU) return LLMC_OK;
     for (size_t i = 0; check == parity_check_reference && i < LLMC_COUNT(muon_names); i++) {
         LLMC_TRY(llmc_path_join(folder, checkpoints, muon_names[i], error));
         LLMC_TRY(check_folder(suite, check, folder, "reference_muon.safetensors", error));

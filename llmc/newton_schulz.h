@@ -24,7 +24,8 @@ enum {
     // Rounding errors in R grow twelvefold in a step, so it is made anew from X after this many.
     // In fp16, 3 + 2 steps are as near the exact result as 5 plain ones in bf16; 2 + 3 are not.
     LLMC_GRAM_STEPS = 3,
-    LLMC_MUON_TILE = 64, // the norm is summed over square tiles of this side
+    LLMC_LEAST_GRAM_ROWS = 256, // in fp16; among fewer, the errors do not average out
+    LLMC_MUON_TILE = 64,        // the norm is summed over square tiles of this side
 };
 
 // For each matrix of the batch, out = a * b; in the polynomial, which alone has a beta other than
@@ -73,7 +74,8 @@ static inline llmc_newton_schulz llmc_plan_newton_schulz(llmc_dtype dtype, int64
     plan.dtype = dtype == LLMC_F32 ? LLMC_F32 : LLMC_F16;
     plan.batch = batch, plan.n = n, plan.m = m, plan.product_count = 0;
     // A Gram step trades two long products for three short ones.
-    int stretch = 2 * m > 3 * n ? LLMC_GRAM_STEPS : 1;
+    bool is_precise = dtype == LLMC_F32 || n >= LLMC_LEAST_GRAM_ROWS;
+    int stretch = is_precise && 2 * m > 3 * n ? LLMC_GRAM_STEPS : 1;
 
     llmc_carver carver = {(char *)workspace, 0};
     size_t element = llmc_dtype_bytes(plan.dtype);

@@ -23,9 +23,15 @@ CONFIGS: dict[str, dict[str, object]] = {
         257, 2, 40, (2, 1), 56, head_dim=24, attention_bias=True, tie_word_embeddings=True
     ),
 }
-# The first GPT-2 is wider than its vocabulary, so its gradients lack full rank. PyTorch's Muon
-# iterates in bf16, and fills their null space with its rounding errors: 7% of an update.
-CONFIGS["gpt2-narrow"] = CONFIGS["gpt2"] | {"vocab_size": 131, "n_embd": 40, "n_inner": 96}
+# Muon enlarges rounding errors wherever a gradient lacks full rank, as the first GPT-2's do: it is
+# wider than its vocabulary. There PyTorch's own bf16 iteration is 7% from its fp32 one.
+CONFIGS["gpt2-shallow"] = CONFIGS["gpt2"] | {
+    "vocab_size": 389,
+    "n_layer": 1,
+    "n_embd": 96,
+    "n_head": 6,
+    "n_inner": 200,
+}
 
 ADAMW = Settings(buckets=251, learning_rate=1e-3, epsilon=1e-4)
 MUON = replace(ADAMW, steps=4, muon=True)
@@ -34,11 +40,11 @@ MUON = replace(ADAMW, steps=4, muon=True)
 def main() -> None:
     for name, config in CONFIGS.items():
         folder = Path(__file__).parent / "checkpoints" / name
-        model = random_model(name.removesuffix("-narrow"), config)
+        model = random_model(name.removesuffix("-shallow"), config)
         save_in_bf16(model, folder)
         (folder / "generation_config.json").unlink()
         batch = random_batch(model.config.vocab_size, 2, LENGTH)
-        if name != "gpt2-narrow":
+        if name != "gpt2-shallow":
             write_reference(folder / "reference.safetensors", model, batch, ADAMW)
         if name != "gpt2":
             write_reference(folder / "reference_muon.safetensors", load(folder), batch, MUON)

@@ -74,6 +74,7 @@ constexpr llmc_backend portable_backend() {
     table.copy_rows = on_device<copy_rows>;
     table.sum = on_device<sum>;
     table.adamw = on_device<adamw>;
+    table.muon = on_device<muon>;
     table.embedding_forward = on_device<embedding_forward>;
     table.embedding_backward = on_device<embedding_backward>;
     table.norm_forward = on_device<norm_forward>;
@@ -102,6 +103,7 @@ constexpr llmc_backend portable_backend() {
 // With wgmma and the TMA. The LM head's kernels come with its workspace's plan: see loss/plan.c.
 constexpr llmc_backend hopper_backend() {
     llmc_backend table = portable_backend();
+    table.muon = on_device<hopper_muon>;
     table.linear_forward = on_device<hopper_linear_forward>;
     table.linear_backward = on_device<hopper_linear_backward>;
     table.attention_forward = on_device<hopper_attention_forward>;

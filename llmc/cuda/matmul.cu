@@ -66,11 +66,11 @@ class Call {
         if (found == 0) note(CUBLAS_STATUS_NOT_SUPPORTED);
         if (status != CUBLAS_STATUS_SUCCESS) return status;
 
-        const float on_host[] = {op.alpha, 0, 1};
+        const float on_host[] = {op.alpha, op.beta, 1};
         const float *scalars = op.scalars ? op.scalars : on_host;
         return cublasLtMatmul(cublas, &description, scalars, op.b.data, &first, op.a.data, &second,
-                              scalars + 1 + op.accumulate, op.out, &out, op.out, &out, &best.algo,
-                              workspace, best.workspaceSize, stream);
+                              scalars + 1 + op.accumulate, op.addend ? op.addend : op.out, &out,
+                              op.out, &out, &best.algo, workspace, best.workspaceSize, stream);
     }
 
   private:
@@ -89,6 +89,12 @@ class Call {
                  cudaDataType_t type) {
         note(cublasLtMatrixLayoutInit(layout, type, operand.transposed ? rows : columns,
                                       operand.transposed ? columns : rows, operand.stride));
+        if (op.batch == 1) return;
+        int64_t elements = rows * columns;
+        note(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &op.batch,
+                                              sizeof op.batch));
+        note(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                              &elements, sizeof elements));
     }
 
     const Matmul &op;

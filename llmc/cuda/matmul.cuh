@@ -33,6 +33,10 @@ struct Matmul {
     const float *scalars = nullptr; // optional, on the device: a factor for the product, 0 and 1
     Fp8Operands fp8 = {};
     float alpha = 1; // a factor for the product, unless there are `scalars`
+    int batch = 1;   // of products, whose matrices are dense and lie end to end
+    // In place of `accumulate`: adds beta * addend, which is shaped as `out`.
+    const void *addend = nullptr;
+    float beta = 0;
 };
 
 // Uses as much of the context's workspace as helps.

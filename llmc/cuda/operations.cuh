@@ -11,6 +11,7 @@ llmc_status nf4_quantize(const llmc_context *, const llmc_nf4 *, llmc_error *);
 llmc_status nf4_dequantize(const llmc_context *, const llmc_nf4 *, llmc_error *);
 llmc_status sum(const llmc_context *, const llmc_sum *, llmc_error *);
 llmc_status adamw(const llmc_context *, const llmc_adamw *, llmc_error *);
+llmc_status muon(const llmc_context *, const llmc_muon *, llmc_error *);
 llmc_status embedding_forward(const llmc_context *, const llmc_embedding *, llmc_error *);
 llmc_status embedding_backward(const llmc_context *, const llmc_embedding *, llmc_error *);
 llmc_status norm_forward(const llmc_context *, const llmc_norm *, llmc_error *);
@@ -37,6 +38,7 @@ void end_range();
 double bytes_per_second(llmc_device *);
 
 // Hopper's entries. Each hands the shapes that its kernels do not serve to the portable one above.
+llmc_status hopper_muon(const llmc_context *, const llmc_muon *, llmc_error *);
 llmc_status hopper_linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
 llmc_status hopper_linear_backward(const llmc_context *, const llmc_linear_backward *,
                                    llmc_error *);

@@ -140,9 +140,6 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
     if (!gpu && options->precision != LLMC_PRECISION_FP32) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "the CPU computes models in fp32 only");
     }
-    if (gpu && options->optimizer == LLMC_OPTIMIZER_MUON) {
-        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "Muon runs on the CPU only");
-    }
     if (options->precision == LLMC_PRECISION_FP8) LLMC_TRY(check_fp8(config, target, error));
     LLMC_REQUIRE(options->length > 0 && options->length <= config->max_length, error,
                  "the sequence length is %lld, but this model takes 1 to %lld tokens",

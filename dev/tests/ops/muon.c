@@ -2,6 +2,7 @@
 #include "dev/tests/ops/reference.h"
 #include "llmc/newton_schulz.h"
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct muon_spec {
     op_tier tier;
     int64_t n, m, count; // every other matrix is tall
@@ -161,7 +162,6 @@ void op_muon_cases(op_suite *suite) {
         {OP_GPU, 520, 520, 2, .gradient_size = 1, .skewed = true},
         {OP_GPU, 768, 1280, 1, .gradient_size = 1e-5},
     };
-    if (!suite->backend->muon) return;
     for (const muon_spec *spec = SPECS; spec < SPECS + LLMC_COUNT(SPECS); spec++) {
         op_text text = {{0}};
         op_append(&text, "%lldx%lld count=%lld gradients=%g", (long long)spec->n,

@@ -3,6 +3,7 @@
 #include "llmc/cuda/loss/head.cuh"
 #include "llmc/cuda/sm90/attention.cuh"
 #include "llmc/cuda/sm90/linear.cuh"
+#include "llmc/cuda/sm90/newton_schulz.cuh"
 
 namespace llmc::sm90 {
 
@@ -20,6 +21,7 @@ bool input_gradient_serves(const llmc_context *, const llmc_linear_backward *) {
 
 ABSENT(attention_forward, const llmc_context *, const llmc_attention *)
 ABSENT(attention_backward, const llmc_context *, const llmc_attention *)
+ABSENT(muon_product, const llmc_context *, const llmc_newton_schulz &, const llmc_muon_product &)
 ABSENT(linear_forward, const llmc_context *, const llmc_linear_forward *)
 ABSENT(input_gradient, const llmc_context *, const llmc_linear_backward *)
 ABSENT(head_exponents, const Head &, Chunk, Columns)

@@ -89,6 +89,7 @@ struct Gemm {
     static constexpr int COLUMNS = COLUMNS_, PIECES = Out::PIECES;
     static constexpr int EDGE_COLUMNS = Out::HALVES_EDGE ? COLUMNS / 2 : COLUMNS;
     static constexpr bool STAGGERED = Out::STAGGERED;
+    using Element = bf16;
     using Held = typename Out::Held;
     GemmInputs in;
     Out out;

@@ -152,7 +152,7 @@ struct Consumer : Worker {
     template <typename G, int COUNT>
     __device__ __forceinline__ void multiply_step(float (&d)[COUNT], bool first) {
         ring.wait_until_full();
-        issue_product<bf16, TILE_DEPTH / 16>(
+        issue_product<typename G::Element, TILE_DEPTH / 16>(
             d, SharedOperand<G::A>(stage() + warp / 4 * BOX_BYTES, BOX_BYTES),
             SharedOperand<G::B>(stage() + 2 * BOX_BYTES, BOX_BYTES), !first);
         wgmma_wait<1>();

@@ -19,13 +19,16 @@ struct Dimension {
     int box;
 };
 
-// `outer` goes from the fastest dimension to the slowest; the columns are dense.
+// `outer` goes from the fastest dimension to the slowest; the columns are dense. With
+// `plain_columns`, a box has only that many, and no swizzle.
 inline llmc_status make_tensor_map(const llmc_context *context, CUtensorMap *map, llmc_dtype dtype,
                                    const void *data, int64_t columns,
-                                   std::initializer_list<Dimension> outer, llmc_error *error) {
+                                   std::initializer_list<Dimension> outer, llmc_error *error,
+                                   int plain_columns = 0) {
     size_t bytes = llmc_dtype_bytes(dtype);
     cuuint64_t sizes[5] = {cuuint64_t(columns)}, strides[5];
     cuuint32_t box[5] = {cuuint32_t(BOX_ROW_BYTES / bytes)}, steps[5] = {1, 1, 1, 1, 1}, rank = 1;
+    if (plain_columns) box[0] = plain_columns;
     for (const Dimension &dimension : outer) {
         strides[rank - 1] = dimension.stride * bytes;
         sizes[rank] = dimension.size;
@@ -36,8 +39,8 @@ inline llmc_status make_tensor_map(const llmc_context *context, CUtensorMap *map
     CUresult result = encode(
         map, dtype == LLMC_F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
         rank, const_cast<void *>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        plain_columns ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result == CUDA_SUCCESS) return LLMC_OK;
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "the driver refused a tensor map (error %d)",
                      int(result));
