@@ -168,7 +168,6 @@ static bool sweep_is_sound(const call *c, const llmc_head_plan *p, const llmc_he
         {p->list.statistics, statistics},
         {p->list.gathered, p->range.ranks * statistics},
         {p->exponents, p->rows * (int64_t)sizeof *p->exponents},
-        {p->kept_scales, p->rows * 4},
         {p->largest_bias, 4},
         {p->smoothing.row_weights, all * 4},
         {p->smoothing.weight_sum, (width + 1) * 4},

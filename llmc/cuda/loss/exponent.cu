@@ -75,7 +75,7 @@ __global__ void offsets_kernel(Rows rows, llmc_linear_logits in, Chunk chunk, co
         statistics.target_mass = share * float(rows.columns);
     }
     if (lane_index() != 0) return;
-    rows.exponents[listed] = {offset, offset, 1, 0};
+    rows.exponents[listed] = {offset, {offset}, 1, 0};
     rows.list.statistics[at] = statistics;
     if (best) best[at] = 0;
 }
@@ -128,36 +128,38 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // `x` is null where there is no dweight to make.
-__global__ void scale_kernel(Rows rows, Chunk chunk, float *scales, bf16 *x, int64_t pitch,
-                             ExponentTile tile) {
+__global__ void scale_kernel(Rows rows, Chunk chunk, bf16 *x, int64_t pitch, ExponentTile tile) {
     int at = int(thread_index() / WARP), listed = chunk.first + at;
     if (at >= chunk.rows || listed >= rows.list.totals->counted) return;
     llmc_exponent_row row = rows.exponents[listed];
     llmc_row_gradient gradient = rows.list.gradient[listed];
-    row.scale *= expf((row.safe_offset - gradient.peak) - gradient.log_sum);
+    float scale = row.scale * expf((row.safe_offset - gradient.peak) - gradient.log_sum);
     int label = rows.label_column(listed);
     if (x && label >= 0 && label < rows.columns) {
         float least = fabsf(row.label) * LEAST_SCALE;
-        if (fabsf(row.scale) < least) row.scale = least;
-        bf16 entry = bf16(row.scale != 0 ? row.label / row.scale : 0);
-        row.label = fmaf(-row.scale, float(entry), row.label);
+        if (fabsf(scale) < least) scale = least;
+        bf16 entry = bf16(scale != 0 ? row.label / scale : 0);
+        row.label = fmaf(-scale, float(entry), row.label);
         if (lane_index() == 0) *tile.at(at, label) = entry;
     }
     __syncwarp();
-    if (lane_index() == 0) scales[listed] = row.scale, rows.exponents[listed].label = row.label;
+    if (lane_index() == 0) {
+        rows.exponents[listed].kept_scale = scale;
+        rows.exponents[listed].label = row.label;
+    }
     if (!x) return;
 #pragma unroll 4
     for (int column = lane_index() * N; column < pitch; column += WARP * N) {
         auto values = load<N>(x + at * pitch + column);
         store(x + at * pitch + column,
-              vector_of<bf16, N>([&](int i) { return values[i] * row.scale; }));
+              vector_of<bf16, N>([&](int i) { return values[i] * scale; }));
     }
 }
 
 struct BiasGradient {
     ExponentTile tile;
-    const float *scales;    // of the chunk; null where the tile holds the gradient itself
-    const float *smoothing; // optional: one value, added to every class
+    const llmc_exponent_row *kept; // of the chunk; null where the tile holds the gradient itself
+    const float *smoothing;        // optional: one value, added to every class
     float *dbias;
     int columns;
     bool add;
@@ -174,7 +176,7 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll 4
     for (int row = own_row; row < counted; row += ROWS) {
         auto terms = load<N>(op.tile.at(row, first + own_column));
-        float scale = op.scales ? op.scales[row] : 1;
+        float scale = op.kept ? op.kept[row].kept_scale : 1;
 #pragma unroll
         for (int i = 0; i < N; i++) sums[i] = fmaf(terms[i], scale, sums[i]);
     }
@@ -215,14 +217,14 @@ llmc_status collect_sums(const Head &head, Chunk chunk, Columns columns, llmc_er
 llmc_status scale_exponents(const Head &head, Chunk chunk, llmc_error *error) {
     bf16 *x = head.sweep.dweight ? static_cast<bf16 *>(head.sweep.x) : nullptr;
     return launch(&head.context, error, "scaling exponents", scale_kernel, warp_each(chunk.rows),
-                  head.rows, chunk, head.plan.kept_scales, x, head.plan.x_pitch, head.exponents());
+                  head.rows, chunk, x, head.plan.x_pitch, head.exponents());
 }
 
 llmc_status sum_dbias(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
     const float *x_sum = head.plan.smoothing.x_sum;
     BiasGradient op = {};
     op.tile = head.exponents();
-    if (head.keeps_exponents()) op.scales = head.plan.kept_scales + chunk.first;
+    if (head.keeps_exponents()) op.kept = head.plan.exponents + chunk.first;
     if (x_sum && chunk.first == 0) op.smoothing = x_sum + head.in.width;
     op.dbias = head.in.dbias + columns.first;
     op.columns = columns.count;

@@ -44,7 +44,6 @@ struct Head {
     }
     // The tile holds exponents, which each row's scale turns into its gradient.
     bool keeps_exponents() const { return plan.exponent && sweep.statistics && sweep.tile; }
-    float *kept_scales() const { return keeps_exponents() ? plan.kept_scales : nullptr; }
 };
 
 // Where a tile's part of dweight goes.
@@ -86,21 +85,21 @@ struct DxTerms {
     const bf16 *weight;
     int64_t weight_stride;
     int first_class, columns;
-    const float *kept_scales; // null where the tile holds the gradient itself
+    bool kept_exponents; // otherwise the tile holds the gradient itself
 
     explicit DxTerms(const Head &head)
         : list(head.plan.list), exponents(head.plan.exponents), smoothing(head.plan.smoothing),
           weight(static_cast<const bf16 *>(head.in.weight)), weight_stride(head.in.weight_stride),
           first_class(int(head.plan.range.first)), columns(head.rows.columns),
-          kept_scales(head.kept_scales()) {}
+          kept_exponents(head.keeps_exponents()) {}
     DxTerms() = default;
 
     __device__ Row of(int listed) const {
         llmc_exponent_row row = exponents[listed];
         int label = list.label[listed] - first_class;
         bool has_label = label >= 0 && label < columns;
-        float missing = kept_scales ? row.label : row.label - float(bf16(row.label));
-        return {kept_scales ? kept_scales[listed] : 1, has_label ? missing : 0,
+        float missing = kept_exponents ? row.label : row.label - float(bf16(row.label));
+        return {kept_exponents ? row.kept_scale : 1, has_label ? missing : 0,
                 smoothing.row_weights ? smoothing.row_weights[list.source[listed]] : 0,
                 weight + (has_label ? label : 0) * weight_stride};
     }

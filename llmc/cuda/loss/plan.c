@@ -38,7 +38,7 @@ static llmc_row_space list_in(llmc_carver *carver, const llmc_loss *loss) {
     space.source = llmc_carve(carver, loss->rows, sizeof *space.source);
     space.label = llmc_carve(carver, loss->rows, sizeof *space.label);
     space.loss = llmc_carve(carver, loss->rows, sizeof *space.loss);
-    space.correct = llmc_carve(carver, loss->rows, sizeof *space.correct);
+    if (loss->accuracy) space.correct = llmc_carve(carver, loss->rows, sizeof *space.correct);
     space.gradient = llmc_carve(carver, loss->rows, sizeof *space.gradient);
     return space;
 }
@@ -64,7 +64,6 @@ static void lay_out_rows(planner *p, llmc_carver *carver) {
     plan->list = list_in(carver, p->loss);
     if (!plan->exponent) return;
     plan->exponents = llmc_carve(carver, plan->rows, sizeof *plan->exponents);
-    plan->kept_scales = llmc_carve(carver, plan->rows, sizeof(float));
     if (p->logits->bias) plan->largest_bias = llmc_carve(carver, 1, sizeof(int32_t));
     if (p->loss->label_smoothing == 0) return;
     plan->smoothing.row_weights = llmc_carve(carver, llmc_max(1, p->loss->rows), sizeof(float));

@@ -30,7 +30,7 @@ typedef struct llmc_row_space {
     llmc_row_totals *totals;
     int32_t *source; // the row's index in the caller's tensors
     int32_t *label;
-    float *loss, *correct;
+    float *loss, *correct; // the second only for the accuracy
     llmc_row_gradient *gradient;
     llmc_row_statistics *statistics; // [chunk rows]
     llmc_row_statistics *gathered;   // [ranks, chunk rows], with shards
@@ -43,7 +43,10 @@ llmc_row_space llmc_row_space_in(llmc_carver *carver, const llmc_loss *loss, int
 // its log-sum-exp, and the gradient of its logits is scale times those terms.
 typedef struct __attribute__((aligned(16))) llmc_exponent_row {
     float offset;
-    float safe_offset; // raised from `offset` by a tile that overflows
+    union {
+        float safe_offset; // raised from `offset` by a tile that overflows
+        float kept_scale;  // in the end: what makes the first sweep's terms a gradient
+    };
     float scale;
     float label; // the label's entry; once a kept tile has it, what its rounding there lost
 } llmc_exponent_row;
@@ -91,7 +94,6 @@ typedef struct llmc_head_plan {
 
     llmc_row_space list;
     llmc_exponent_row *exponents; // [rows]
-    float *kept_scales;           // [rows]: what makes the terms of the first sweep a gradient
     int32_t *largest_bias;        // its column
     llmc_smoothing_space smoothing;
     llmc_head_sweep sweeps[LLMC_MAX_SWEEPS]; // their buffers share bytes

@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(THREADS) reduce_kernel(Rows rows) {
 #pragma unroll 8
     for (int listed = threadIdx.x; listed < totals.counted; listed += THREADS) {
         loss += rows.list.loss[listed];
-        correct += rows.list.correct[listed];
+        if (rows.loss.accuracy) correct += rows.list.correct[listed];
     }
     loss = block_sum(loss);
     correct = block_sum(correct);

@@ -53,7 +53,7 @@ __device__ inline llmc_row_gradient finish_row(const Rows &rows, int listed,
     llmc_row_result result = llmc_row_finish(&loss, row, label, statistics,
                                              rows.list.totals->shares, rows.probabilities);
     rows.list.loss[listed] = result.loss;
-    rows.list.correct[listed] = statistics.best_class == label;
+    if (loss.accuracy) rows.list.correct[listed] = statistics.best_class == label;
     rows.list.gradient[listed] = result.gradient;
     if (loss.loss && loss.reduction == LLMC_REDUCTION_NONE) loss.loss[row] = result.loss;
     if (loss.log_probability) loss.log_probability[row] = result.log_probability;
