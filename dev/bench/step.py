@@ -129,7 +129,7 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
     flags = {"llmc": "-r 0"}
     if shape == "gpt2":
         flags |= {f"llmc-r{level}": f"-r {level}" for level in (1, 2, 3)}
-    if shape in ("gpt2-1.5b", "llama1b"):
+    if shape not in ("gpt2-b4", "tiny"):
         flags["llmc-fp8"] = "-r 0 --precision fp8"
     contenders = {name: partial(trainer, SHAPES[shape], settings, flags[name]) for name in flags}
     contenders["compile"] = partial(pytorch, SHAPES[shape], settings, "compile")
