@@ -114,7 +114,7 @@ static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
     *kept += keep(plan, &model->tokens, rows * 4);
     *kept += keep(plan, &model->labels, rows * 8);
     *kept += keep(plan, &model->document_starts, rows * 4);
-    *kept += keep(plan, &model->token_weights, rows * 4);
+    add(plan, &model->token_weights, rows * 4, FORWARD | HEAD);
     *kept += keep(plan, &model->losses, rows * 4);
     *kept += keep(plan, &model->totals, sizeof(llmc_totals));
     *kept +=

@@ -140,8 +140,6 @@ def test_the_weights_gradient_waits_for_backward_unless_its_sum_fits(
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_workspace_mib_bounds_the_peak(gpu, workspace_mib, reduction):
     x, weight, target = head_inputs(gpu, torch.bfloat16, rows=(5000,), vocabulary=32001, width=256)
-    loss = linear_cross_entropy(x, weight, target, reduction=reduction, workspace_mib=workspace_mib)
-    torch.autograd.grad(loss.sum(), (x, weight))  # opens the device
     torch.cuda.reset_peak_memory_stats()
     loss = linear_cross_entropy(x, weight, target, reduction=reduction, workspace_mib=workspace_mib)
     gradients = torch.autograd.grad(loss.sum(), (x, weight))
