@@ -13,6 +13,8 @@ the_last_step_is_always_saved() {
     equal "$(grep -A2 generating out | tail -n 1 | wc -w)" 64
     refused 137 'fault injected' with_fault crash 1 train -x 3 -n 100 -s 20 -o crashed
     same_checkpoint alone crashed 3
+    rm -r alone/{step_*,DONE_*,latest}
+    refused 1 'alone: this run has no checkpoint yet' llmc generate --model alone --prompt a
 }
 
 resumes_from_every_step_with_unequal_shards() {

@@ -5,6 +5,7 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
+#include "llmc/checkpoint/log.h"
 
 // ---- The model
 
@@ -36,6 +37,9 @@ llmc_status llmc_open_model(llmc_checkpoint *checkpoint, const char *name, llmc_
     }
     if (strcmp(name, LLMC_DEMO_MODEL) == 0 && !has_config) {
         return describe_demo(&checkpoint->source, error);
+    }
+    if (!has_config && llmc_has_file(name, LLMC_METRICS_LOG)) {
+        return LLMC_FAIL(error, LLMC_ERROR_FILE, "%s: this run has no checkpoint yet", name);
     }
     return llmc_checkpoint_open_model(checkpoint, name, notice, error);
 }
