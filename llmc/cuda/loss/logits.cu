@@ -1,3 +1,6 @@
+// The row kernel: a block takes a row of logits in memory. Each thread keeps an online softmax
+// (Milakov and Gimelshein, 2018) over spans of 8 columns, the block merges them, and a second pass
+// writes the gradient where the logits were.
 #include "llmc/cuda/loss/logits.cuh"
 
 namespace llmc {

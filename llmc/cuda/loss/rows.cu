@@ -1,3 +1,5 @@
+// The losses' work on whole rows. A first kernel lists the counted rows, so that later ones can
+// skip the rest; another turns each row's statistics into its outputs; the last sums the losses.
 #include "llmc/cuda/loss/rows.cuh"
 
 #include "llmc/cuda/operations.cuh"
