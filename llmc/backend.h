@@ -22,7 +22,7 @@ typedef struct llmc_positions {
     const int32_t *document_starts; // [rows], optional
 } llmc_positions;
 
-// out[r] = token_table[tokens[r]] + position_table[position of r]
+// out[r] = token_scale * token_table[tokens[r]] + position_table[position of r]
 typedef struct llmc_embedding {
     llmc_dtype dtype;
     int64_t rows, width, vocabulary;
@@ -30,13 +30,14 @@ typedef struct llmc_embedding {
     llmc_positions positions;
     const void *token_table;    // [vocabulary, width]
     const void *position_table; // optional
-    void *out;                  // [rows, width]
+    float token_scale;
+    void *out; // [rows, width]
 
     const void *dout;
     float *dtoken_table, *dposition_table; // always added to
 } llmc_embedding;
 
-// sum = x + branch, rounded to dtype; out = norm(sum) * weight + bias
+// sum = x + branch, rounded to dtype; out = norm(sum) * (weight_offset + weight) + bias
 typedef struct llmc_norm {
     llmc_dtype dtype;
     bool layer_norm; // subtract the mean first; otherwise RMSNorm
@@ -46,7 +47,8 @@ typedef struct llmc_norm {
     const void *branch; // optional; may be `out`
     void *sum;          // written with a branch; may be `x`
     const void *weight;
-    const void *bias; // optional
+    float weight_offset; // added in fp32, since bf16 would lose a small weight beside 1
+    const void *bias;    // optional
     void *out;
     float *statistics; // [rows, 2]: mean (0 for RMSNorm) and 1 / deviation; backward reads it
 
@@ -61,7 +63,12 @@ typedef enum llmc_activation {
     LLMC_ACTIVATION_NONE = 0,
     LLMC_ACTIVATION_GELU,   // the tanh form
     LLMC_ACTIVATION_SWIGLU, // a row holds all gates, then all values: silu(gate) * value
+    LLMC_ACTIVATION_GEGLU,  // likewise: gelu(gate) * value
 } llmc_activation;
+
+static inline bool llmc_is_gated(llmc_activation activation) {
+    return activation == LLMC_ACTIVATION_SWIGLU || activation == LLMC_ACTIVATION_GEGLU;
+}
 
 enum { LLMC_MAX_LORA_PARTS = 3 }; // q, k and v
 
@@ -100,7 +107,7 @@ typedef struct llmc_linear_forward {
     void *out;          // [rows, outputs]
     bool out_is_f32;    // for logits; excludes a bias, an activation and an adapter
     llmc_activation activation;
-    void *activated; // [rows, outputs], or half as wide for SwiGLU
+    void *activated; // [rows, outputs], or half as wide with a gate
     llmc_lora lora;
 } llmc_linear_forward;
 
@@ -112,7 +119,7 @@ typedef struct llmc_linear_backward {
     void *in;         // [rows, inputs]
     const void *weight;
     llmc_activation activation; // in = activation(preactivation)
-    const void *preactivation;  // [rows, inputs], or twice as wide for SwiGLU
+    const void *preactivation;  // [rows, inputs], or twice as wide with a gate
     bool recompute_in;          // `in` was not kept: write it from `preactivation` first
     void *din;                  // with an activation, the gradient of `preactivation`
     float *dweight, *dbias;
@@ -150,6 +157,7 @@ typedef struct llmc_rope {
     llmc_positions positions;
     const float *rotations;          // [positions, head_size / 2, 2]: cosine and sine
     const void *q_weight, *k_weight; // [head_size]: both, or neither for no norm
+    float weight_offset;             // as in llmc_norm
     float epsilon;
     void *qkv;      // in place; backward: its gradient, in place
     void *unnormed; // with a norm, [rows, (heads + kv_heads) * head_size]: forward writes

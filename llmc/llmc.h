@@ -18,11 +18,23 @@ LLMC_API const char *llmc_version(void);
 // Shapes
 
 typedef enum llmc_family {
-    LLMC_FAMILY_GPT2 = 0,  // learned positions, LayerNorm, GELU, biases
-    LLMC_FAMILY_LLAMA = 1, // RoPE, RMSNorm, SwiGLU
-    LLMC_FAMILY_QWEN2 = 2, // Llama with a bias on q, k and v
-    LLMC_FAMILY_QWEN3 = 3, // Llama with an RMSNorm on each q and k head
+    LLMC_FAMILY_GPT2 = 0,    // learned positions, LayerNorm, GELU, biases
+    LLMC_FAMILY_LLAMA = 1,   // RoPE, RMSNorm, SwiGLU
+    LLMC_FAMILY_QWEN2 = 2,   // Llama with a bias on q, k and v
+    LLMC_FAMILY_QWEN3 = 3,   // Llama with an RMSNorm on each q and k head
+    LLMC_FAMILY_MISTRAL = 4, // Llama, often with a sliding window
+    LLMC_FAMILY_SMOLLM3 = 5, // Llama with layers that have no RoPE
+    // Qwen3 with GeGLU, a norm after each branch too, norms that scale by 1 + weight, and the
+    // embedding times sqrt(width).
+    LLMC_FAMILY_GEMMA3 = 6,
 } llmc_family;
+
+// Which of RoPE's frequencies are divided by llmc_config.rope_factor.
+typedef enum llmc_rope_scaling {
+    LLMC_ROPE_LLAMA3 = 0, // the slow ones
+    LLMC_ROPE_LINEAR = 1, // all
+    LLMC_ROPE_YARN = 2,   // the slow ones; and q and k grow by rope_attention_factor
+} llmc_rope_scaling;
 
 // The matrices of a block that LoRA can adapt. GPT-2 has one for q, k and v together, and no gate.
 typedef enum llmc_lora_target {
@@ -36,6 +48,7 @@ typedef enum llmc_lora_target {
 } llmc_lora_target;
 
 #define LLMC_MAX_LORA_RANK 4096
+#define LLMC_MAX_PATTERN 255
 
 typedef struct llmc_config {
     size_t size;
@@ -46,7 +59,9 @@ typedef struct llmc_config {
     int64_t mlp_width;   // 0: 4 * width
     double norm_epsilon; // 0: 1e-5
     double rope_theta;   // 0: 10000
-    // Llama 3's scaling of the slow frequencies; a factor of 0 turns it off.
+    // RoPE scaling, of the kind that rope_scaling names; a factor of 0 turns it off. A frequency is
+    // slow if it makes fewer turns in the original length than the low-frequency factor, and fast
+    // above the high one. YaRN calls these two beta_slow and beta_fast; 0: 1 and 32.
     double rope_factor, rope_low_frequency_factor, rope_high_frequency_factor;
     int64_t rope_original_length;
     bool untied_head;                              // the LM head has a weight of its own
@@ -58,12 +73,21 @@ typedef struct llmc_config {
     int64_t lora_rank;     // 0: no adapter
     double lora_alpha;     // 0: 2 * lora_rank
     uint32_t lora_targets; // llmc_lora_target's bits; 0: all
+
+    llmc_rope_scaling rope_scaling;
+    double rope_attention_factor; // 0: 1 + ln(rope_factor) / 10
+    int64_t query_scalar;         // scores are divided by its square root; 0: head_size
+    int64_t window;               // the most keys that a query sees, its own included; 0: no limit
+    double window_rope_theta;     // above 0, layers with the window take this theta, and no scaling
+    // Which layers have the window, and which have RoPE: a '1' or '0' for each, repeated as often
+    // as it takes, such as "111110". Empty: all.
+    char window_pattern[LLMC_MAX_PATTERN + 1], rope_pattern[LLMC_MAX_PATTERN + 1];
 } llmc_config;
 
 // Fills in the defaults, and refuses a shape that cannot be built.
 LLMC_API llmc_status llmc_config_complete(llmc_config *config, llmc_error *error);
 
-// Matrices are [outputs, inputs]. QKV holds all q rows, then k, then v. With SwiGLU, MLP_UP holds
+// Matrices are [outputs, inputs]. QKV holds all q rows, then k, then v. With a gate, MLP_UP holds
 // all gate rows, then all up rows. The vocabulary is never padded.
 typedef enum llmc_tensor_role {
     LLMC_TENSOR_TOKEN_EMBEDDING = 0,
@@ -85,6 +109,8 @@ typedef enum llmc_tensor_role {
     LLMC_TENSOR_MLP_UP_BIAS,
     LLMC_TENSOR_MLP_DOWN_WEIGHT,
     LLMC_TENSOR_MLP_DOWN_BIAS,
+    LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT, // these two norm a branch before it is added
+    LLMC_TENSOR_MLP_OUT_NORM_WEIGHT,
     // An adapter's. A is [rank, inputs] and B is [outputs, rank] for each target, one under
     // another.
     LLMC_TENSOR_QKV_LORA_A,

@@ -175,8 +175,8 @@ static bool activations_match_at(const llmc_cpu_kernels *kernels, float x) {
     kernels->gelu_backward(&x, gradient, 1);
     CHECK(fabs(out - x * (1 + t) / 2) <= size && fabs(gradient[0] - slope) <= 3 * FLT_EPSILON);
     gradient[0] = 1;
-    kernels->swiglu(pair, &out, 1);
-    kernels->swiglu_backward(pair, gradient, 1);
+    kernels->glu(pair, &out, 1, false);
+    kernels->glu_backward(pair, gradient, 1, false);
     CHECK(fabs(out + x * gate) <= size && fabs(gradient[1] - x * gate) <= size);
     CHECK(fabs(gradient[0] + gate * (1 + x * (1 - gate))) <= 3 * FLT_EPSILON);
     return true;

@@ -3,8 +3,8 @@
 
 enum { COLUMN_TILE = 64 };
 
-static void add_to(float *sums, const float *values, int64_t count) {
-    for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+static void add_to(float *sums, float scale, const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) sums[i] += scale * values[i];
 }
 
 llmc_status llmc_cpu_embedding_forward(const llmc_context *context, const llmc_embedding *op,
@@ -16,9 +16,11 @@ llmc_status llmc_cpu_embedding_forward(const llmc_context *context, const llmc_e
 #pragma omp parallel for if (op->rows * width > LLMC_PARALLEL_ELEMENTS)
     for (int64_t row = 0; row < op->rows; row++) {
         float *out = (float *)op->out + row * width;
-        memcpy(out, tokens + op->tokens[row] * width, (size_t)width * sizeof(float));
-        if (positions)
-            add_to(out, positions + llmc_position_of(&op->positions, row) * width, width);
+        const float *token = tokens + op->tokens[row] * width;
+        for (int64_t i = 0; i < width; i++) out[i] = op->token_scale * token[i];
+        if (positions) {
+            add_to(out, 1, positions + llmc_position_of(&op->positions, row) * width, width);
+        }
     }
     return LLMC_OK;
 }
@@ -35,11 +37,12 @@ llmc_status llmc_cpu_embedding_backward(const llmc_context *context, const llmc_
         for (int64_t row = 0; row < op->rows; row++) {
             const float *dout = (const float *)op->dout + row * width + first;
             if (op->dtoken_table) {
-                add_to(op->dtoken_table + op->tokens[row] * width + first, dout, count);
+                add_to(op->dtoken_table + op->tokens[row] * width + first, op->token_scale, dout,
+                       count);
             }
             if (!op->dposition_table) continue;
             int64_t position = llmc_position_of(&op->positions, row);
-            add_to(op->dposition_table + position * width + first, dout, count);
+            add_to(op->dposition_table + position * width + first, 1, dout, count);
         }
     }
     return LLMC_OK;

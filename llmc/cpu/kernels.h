@@ -51,10 +51,10 @@ typedef struct llmc_cpu_kernels {
 
     void (*gelu)(const float *in, float *out, int64_t count);
     void (*gelu_backward)(const float *in, float *gradient, int64_t count); // in place
-    // A row holds `count` gates, then `count` values. The output's gradient arrives in the
-    // gates' half of `gradient`.
-    void (*swiglu)(const float *in, float *out, int64_t count);
-    void (*swiglu_backward)(const float *in, float *gradient, int64_t count);
+    // SwiGLU, or GeGLU. A row holds `count` gates, then `count` values. The output's gradient
+    // arrives in the gates' half of `gradient`.
+    void (*glu)(const float *in, float *out, int64_t count, bool with_gelu);
+    void (*glu_backward)(const float *in, float *gradient, int64_t count, bool with_gelu);
 } llmc_cpu_kernels;
 
 // Each gives NULL where the processor lacks the instructions.

@@ -13,7 +13,8 @@ static void activate(const llmc_cpu_kernels *kernels, llmc_activation activation
         if (activation == LLMC_ACTIVATION_GELU) {
             kernels->gelu(in + row * width, out + row * width, width);
         } else {
-            kernels->swiglu(in + row * 2 * width, out + row * width, width);
+            kernels->glu(in + row * 2 * width, out + row * width, width,
+                         activation == LLMC_ACTIVATION_GEGLU);
         }
     }
 }
@@ -109,13 +110,13 @@ llmc_status llmc_cpu_linear_forward(const llmc_context *context, const llmc_line
         llmc_gemm_parallel(kernels, &out);
     }
     if (op->lora.parts) lora_forward(kernels, op);
-    int64_t width = op->activation == LLMC_ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
+    int64_t width = llmc_is_gated(op->activation) ? op->outputs / 2 : op->outputs;
     activate(kernels, op->activation, op->rows, width, op->out, op->activated);
     return LLMC_OK;
 }
 
 static void input_gradient(const llmc_cpu_kernels *kernels, const llmc_linear_backward *op) {
-    bool gated = op->activation == LLMC_ACTIVATION_SWIGLU;
+    bool gated = llmc_is_gated(op->activation);
     llmc_gemm din = {.rows = op->rows,
                      .columns = op->inputs,
                      .depth = op->outputs,
@@ -129,8 +130,14 @@ static void input_gradient(const llmc_cpu_kernels *kernels, const llmc_linear_ba
     const float *preactivation = op->preactivation;
 #pragma omp parallel for if (op->rows * op->inputs > LLMC_PARALLEL_ELEMENTS)
     for (int64_t row = 0; row < op->rows; row++) {
-        (gated ? kernels->swiglu_backward : kernels->gelu_backward)(
-            preactivation + row * din.c_stride, din.c + row * din.c_stride, op->inputs);
+        const float *in = preactivation + row * din.c_stride;
+        float *gradient = din.c + row * din.c_stride;
+        if (gated) {
+            kernels->glu_backward(in, gradient, op->inputs,
+                                  op->activation == LLMC_ACTIVATION_GEGLU);
+        } else {
+            kernels->gelu_backward(in, gradient, op->inputs);
+        }
     }
 }
 

@@ -17,7 +17,7 @@ static void forward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, in
     float mean = op->layer_norm ? kernels->sum(x, width) / (float)width : 0;
     for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
     float scale = 1 / sqrtf(kernels->dot(out, out, width) / (float)width + op->epsilon);
-    for (int64_t i = 0; i < width; i++) out[i] = out[i] * scale * weight[i];
+    for (int64_t i = 0; i < width; i++) out[i] = out[i] * scale * (op->weight_offset + weight[i]);
     if (bias) {
         for (int64_t i = 0; i < width; i++) out[i] += bias[i];
     }
@@ -48,19 +48,22 @@ static void weight_gradient(const llmc_norm *op, int64_t first, int64_t count) {
     }
 }
 
-// With n the normalized row and g = dout * weight: dx = scale * (g - mean(g) - n * mean(g * n)).
-// RMSNorm has no mean(g).
+// With n the normalized row and g = dout * (offset + weight):
+// dx = scale * (g - mean(g) - n * mean(g * n)). RMSNorm has no mean(g).
 static void backward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, int64_t row) {
     int64_t width = op->width, offset = row * width;
     const float *x = (const float *)op->x + offset, *dout = (const float *)op->dout + offset;
-    const float *weight = op->weight;
+    const float *weight = op->weight, weight_offset = op->weight_offset;
     float mean = op->statistics[2 * row], scale = op->statistics[2 * row + 1];
     float mean_g = op->layer_norm ? kernels->dot(dout, weight, width) / (float)width : 0;
+    if (op->layer_norm) mean_g += weight_offset * kernels->sum(dout, width) / (float)width;
     float along = 0;
     for (int64_t first = 0; first < width; first += ROW_TILE) {
         float weighted[ROW_TILE];
         int64_t count = llmc_min(ROW_TILE, width - first);
-        for (int64_t i = 0; i < count; i++) weighted[i] = (x[first + i] - mean) * weight[first + i];
+        for (int64_t i = 0; i < count; i++) {
+            weighted[i] = (x[first + i] - mean) * (weight_offset + weight[first + i]);
+        }
         along += kernels->dot(dout + first, weighted, count);
     }
     along = along * scale / (float)width * scale;
@@ -68,7 +71,8 @@ static void backward_row(const llmc_cpu_kernels *kernels, const llmc_norm *op, i
     const float *dresidual = op->dresidual ? (const float *)op->dresidual + offset : NULL;
     float *dx = (float *)op->dx + offset;
     for (int64_t i = 0; i < width; i++) {
-        float gradient = scale * (dout[i] * weight[i] - mean_g - (x[i] - mean) * along);
+        float gradient =
+            scale * (dout[i] * (weight_offset + weight[i]) - mean_g - (x[i] - mean) * along);
         dx[i] = dresidual ? dresidual[i] + gradient : gradient;
     }
 }

@@ -41,7 +41,9 @@ static void normalize(const llmc_cpu_kernels *kernels, const llmc_rope *op, int6
     const float *weight = head < op->heads ? op->q_weight : op->k_weight;
     float *x = head_at(op, row, head), scale = norm_scale(kernels, op, x);
     if (op->unnormed) memcpy(unnormed_at(op, row, head), x, (size_t)op->head_size * sizeof *x);
-    for (int64_t i = 0; i < op->head_size; i++) x[i] = x[i] * scale * weight[i];
+    for (int64_t i = 0; i < op->head_size; i++) {
+        x[i] = x[i] * scale * (op->weight_offset + weight[i]);
+    }
 }
 
 static void normalize_backward(const llmc_cpu_kernels *kernels, const llmc_rope *op, int64_t row,
@@ -52,7 +54,7 @@ static void normalize_backward(const llmc_cpu_kernels *kernels, const llmc_rope 
     float *gradient = head_at(op, row, head), scale = norm_scale(kernels, op, x);
     for (int64_t i = 0; i < op->head_size; i++) {
         dweight[i] += gradient[i] * (x[i] * scale);
-        gradient[i] *= weight[i];
+        gradient[i] *= op->weight_offset + weight[i];
     }
     float along = kernels->dot(gradient, x, op->head_size) * scale / (float)op->head_size * scale;
     for (int64_t i = 0; i < op->head_size; i++) gradient[i] = scale * (gradient[i] - x[i] * along);

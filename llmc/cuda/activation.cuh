@@ -2,6 +2,7 @@
 // every rounding spelled out, so that a recomputed activation has the forward pass's bits.
 #pragma once
 
+#include "llmc/backend.h"
 #include "llmc/cuda/vector.cuh"
 
 namespace llmc {
@@ -35,6 +36,12 @@ template <typename T>
 __device__ inline Activated silu(float x) {
     float gate = sigmoid_of_twice<T>(0.5f * x), value = __fmul_rn(x, gate);
     return {value, __fadd_rn(fmaf(-value, gate, value), gate)};
+}
+
+// The function that an activation applies to its input or, if it has them, to its gates.
+template <llmc_activation ACTIVATION, typename T>
+__device__ inline Activated nonlinearity(float x) {
+    return ACTIVATION == LLMC_ACTIVATION_SWIGLU ? silu<T>(x) : gelu<T>(x);
 }
 
 } // namespace llmc

@@ -1,4 +1,4 @@
-// The embedding: out[r] = token_table[tokens[r]] + position_table[position of r].
+// The embedding: out[r] = token_scale * token_table[tokens[r]] + position_table[position of r].
 //
 // Backward is a scatter-add with no atomics, so that it repeats bit for bit: radix-sort the rows
 // by table row, sum each run of equal keys in pieces, then add a long run's pieces in order.
@@ -17,13 +17,13 @@ __global__ void forward_kernel(llmc_embedding op) {
     int row = int(at / op.width), column = int(at - row * op.width);
     auto values =
         load<N>(static_cast<const T *>(op.token_table) + op.tokens[row] * op.width + column);
+    Vector<T, N> place = {};
     if (op.position_table) {
-        auto place = load<N>(static_cast<const T *>(op.position_table) +
-                             position_of(op.positions, row) * op.width + column);
-#pragma unroll
-        for (int i = 0; i < N; i++) values.set(i, values[i] + place[i]);
+        place = load<N>(static_cast<const T *>(op.position_table) +
+                        position_of(op.positions, row) * op.width + column);
     }
-    store(static_cast<T *>(op.out) + at, values);
+    store(static_cast<T *>(op.out) + at,
+          vector_of<T, N>([&](int i) { return op.token_scale * values[i] + place[i]; }));
 }
 
 __global__ void keys_kernel(llmc_embedding op, bool by_position, int32_t *keys, int32_t *rows) {
@@ -39,6 +39,7 @@ struct Runs {
     const int32_t *keys, *rows;
     int count;
     int64_t width;
+    float scale;
     float *dtable;
     float *later_pieces; // [count / LLMC_RUN_PIECE, width]: the sums of those that continue a run
 
@@ -73,7 +74,9 @@ __global__ void add_pieces_kernel(const T *dout, Runs runs) {
                 if (inside && done + j < run) values[j] = load<N>(dout + row * runs.width + column);
             }
 #pragma unroll
-            for (int j = 0; j < IN_FLIGHT * N; j++) total.at[j % N] += values[j / N][j % N];
+            for (int j = 0; j < IN_FLIGHT * N; j++) {
+                total.at[j % N] += runs.scale * values[j / N][j % N];
+            }
         }
     }
     if (inside) store(target, total);
@@ -111,8 +114,13 @@ llmc_status add_to_table(const llmc_context *context, const llmc_embedding *op, 
               name, error));
 
     float *dtable = by_position ? op->dposition_table : op->dtoken_table;
-    Runs runs = {keys.Current(), rows.Current(), int(op->rows),
-                 op->width,      dtable,         space.later_pieces};
+    Runs runs = {.keys = keys.Current(),
+                 .rows = rows.Current(),
+                 .count = int(op->rows),
+                 .width = op->width,
+                 .scale = by_position ? 1 : op->token_scale,
+                 .dtable = dtable,
+                 .later_pieces = space.later_pieces};
     LLMC_TRY(with_model_dtype(op->dtype, [&](auto zero) {
         using T = decltype(zero);
         return with_vector_width(

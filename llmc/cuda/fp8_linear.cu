@@ -23,8 +23,16 @@
 namespace llmc {
 namespace {
 
-// What is cast, from the matrix x and, for the last two, its gradient d.
-enum class CastSource { PLAIN, GELU, SWIGLU, GELU_GRADIENT, SWIGLU_GRADIENT };
+// What is cast, from the matrix x and, for the last three, its gradient d.
+enum class CastSource {
+    PLAIN,
+    GELU,
+    SWIGLU,
+    GEGLU,
+    GELU_GRADIENT,
+    SWIGLU_GRADIENT,
+    GEGLU_GRADIENT
+};
 
 struct Cast {
     CastSource source;
@@ -61,14 +69,15 @@ __device__ float scale_below(float bound) {
     return __uint_as_float(__float_as_uint(fminf(fmaxf(bound, 0x1p-100f), 0x1p100f)) & 0x7f800000);
 }
 
-// N columns of a row. SwiGLU's gradient has two outputs: the gates', and the values' `width`
+// N columns of a row. A gated gradient has two outputs: the gates', and the values' `width`
 // further on.
 template <CastSource SOURCE>
 struct Reading {
-    static constexpr bool GATED =
+    static constexpr bool SILU =
         SOURCE == CastSource::SWIGLU || SOURCE == CastSource::SWIGLU_GRADIENT;
-    static constexpr bool IS_GRADIENT =
-        SOURCE == CastSource::GELU_GRADIENT || SOURCE == CastSource::SWIGLU_GRADIENT;
+    static constexpr bool GATED =
+        SILU || SOURCE == CastSource::GEGLU || SOURCE == CastSource::GEGLU_GRADIENT;
+    static constexpr bool IS_GRADIENT = SOURCE >= CastSource::GELU_GRADIENT;
     static constexpr int OUTPUTS = GATED && IS_GRADIENT ? 2 : 1;
     Vector<bf16, N> x = {}, value = {}, d = {};
 
@@ -86,7 +95,7 @@ struct Reading {
 
     __device__ float at(int output, int i) const {
         if (SOURCE == CastSource::PLAIN) return x[i];
-        Activated y = GATED ? silu<bf16>(x[i]) : gelu<bf16>(x[i]);
+        Activated y = SILU ? silu<bf16>(x[i]) : gelu<bf16>(x[i]);
         if (!IS_GRADIENT) return GATED ? y.value * value[i] : y.value;
         if (!GATED) return d[i] * y.slope;
         return output == 0 ? d[i] * value[i] * y.slope : d[i] * y.value;
@@ -266,11 +275,12 @@ llmc_status cast_to_fp8(const llmc_context *context, std::initializer_list<Cast>
         if (cast.source != CastSource::PLAIN) source = cast.source;
     }
     decltype(&cast_kernel<CastSource::PLAIN>) kernels[] = {
-        cast_kernel<CastSource::PLAIN>, cast_kernel<CastSource::GELU>,
-        cast_kernel<CastSource::SWIGLU>, cast_kernel<CastSource::GELU_GRADIENT>,
-        cast_kernel<CastSource::SWIGLU_GRADIENT>};
+        cast_kernel<CastSource::PLAIN>,         cast_kernel<CastSource::GELU>,
+        cast_kernel<CastSource::SWIGLU>,        cast_kernel<CastSource::GEGLU>,
+        cast_kernel<CastSource::GELU_GRADIENT>, cast_kernel<CastSource::SWIGLU_GRADIENT>,
+        cast_kernel<CastSource::GEGLU_GRADIENT>};
     Grid grid = {dim3(unsigned(llmc_min(LLMC_CAST_BLOCKS, 2 * processors_of(context))), count),
-                 THREADS, sizeof(Shared) * (source == CastSource::SWIGLU_GRADIENT ? 2 : 1)};
+                 THREADS, sizeof(Shared) * (source >= CastSource::SWIGLU_GRADIENT ? 2 : 1)};
     for (bool second_try : {false, true}) {
         LLMC_TRY(launch(context, error, "casting to FP8", kernels[int(source)], grid, casts, amaxes,
                         second_try));
@@ -288,9 +298,10 @@ struct Operands {
         : padded_rows(llmc_round_up(op->rows, 16)) {
         llmc_carver carver = {static_cast<char *>(context->workspace), 0};
         space = llmc_fp8_space_in(&carver, op);
-        const CastSource ACTIVATED[] = {CastSource::PLAIN, CastSource::GELU, CastSource::SWIGLU};
+        const CastSource ACTIVATED[] = {CastSource::PLAIN, CastSource::GELU, CastSource::SWIGLU,
+                                        CastSource::GEGLU};
         const CastSource BACKWARD[] = {CastSource::PLAIN, CastSource::GELU_GRADIENT,
-                                       CastSource::SWIGLU_GRADIENT};
+                                       CastSource::SWIGLU_GRADIENT, CastSource::GEGLU_GRADIENT};
         in = {.source = ACTIVATED[op->before],
               .is_gradient = false,
               .rows = op->rows,

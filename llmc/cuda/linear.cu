@@ -1,6 +1,6 @@
-// Linear layers: one cuBLASLt matmul forward and two backward, with GELU or SwiGLU (Shazeer, 2020)
-// in an elementwise pass. Hopper's kernels fuse that pass into the matmul's epilogue, and an
-// adapter's term into the matmul itself.
+// Linear layers: one cuBLASLt matmul forward and two backward, with GELU, SwiGLU or GeGLU
+// (Shazeer, 2020) in an elementwise pass. Hopper's kernels fuse that pass into the matmul's
+// epilogue, and an adapter's term into the matmul itself.
 #include "llmc/cuda/activation.cuh"
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/lora.cuh"
@@ -38,8 +38,8 @@ __global__ void gelu_kernel(ActivationPass op) {
     if (op.gradient) store(gradient, d);
 }
 
-template <typename T, int N>
-__global__ void swiglu_kernel(ActivationPass op) {
+template <llmc_activation ACTIVATION, typename T, int N>
+__global__ void glu_kernel(ActivationPass op) {
     int64_t at = thread_index() * N;
     if (at >= op.rows * op.width) return;
     int64_t gate_at = at + at / op.width * op.width;
@@ -50,7 +50,7 @@ __global__ void swiglu_kernel(ActivationPass op) {
     Vector<T, N> activated;
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        Activated y = silu<T>(gate[i]);
+        Activated y = nonlinearity<ACTIVATION, T>(gate[i]);
         activated.set(i, y.value * value[i]);
         gate.set(i, d[i] * value[i] * y.slope);
         value.set(i, d[i] * y.value);
@@ -70,18 +70,18 @@ llmc_status activate(const llmc_context *context, llmc_dtype dtype, llmc_activat
         return with_vector_width(
             op.width,
             [&](auto n) {
-                bool gated = activation == LLMC_ACTIVATION_SWIGLU;
-                return launch(context, error, "activation",
-                              gated ? swiglu_kernel<T, n()> : gelu_kernel<T, n()>,
+                auto kernel = activation == LLMC_ACTIVATION_GELU ? gelu_kernel<T, n()>
+                              : activation == LLMC_ACTIVATION_SWIGLU
+                                  ? glu_kernel<LLMC_ACTIVATION_SWIGLU, T, n()>
+                                  : glu_kernel<LLMC_ACTIVATION_GEGLU, T, n()>;
+                return launch(context, error, "activation", kernel,
                               thread_each(op.rows * op.width / n()), op);
             },
             op.preactivation, op.activated, op.gradient);
     });
 }
 
-int64_t halves_of(llmc_activation activation) {
-    return activation == LLMC_ACTIVATION_SWIGLU ? 2 : 1;
-}
+int64_t halves_of(llmc_activation activation) { return llmc_is_gated(activation) ? 2 : 1; }
 
 // din (rows, inputs) = dout (rows, outputs) @ weight (outputs, inputs), times the activation's
 // slope; and dbias.

@@ -1,6 +1,6 @@
 // The residual addition, fused with LayerNorm (Ba et al., 2016) or RMSNorm (Zhang and Sennrich,
-// 2019): sum = x + branch; out = (sum - mean) / deviation * weight + bias, where RMSNorm's mean is
-// 0.
+// 2019): sum = x + branch; out = (sum - mean) / deviation * (weight_offset + weight) + bias, where
+// RMSNorm's mean is 0.
 //
 // A block holds a few whole rows in registers, so that each tensor crosses memory once. A thread
 // keeps the same columns throughout, and so sums its part of dweight and dbias in registers.
@@ -123,14 +123,16 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
             auto out = [&](int i) {
-                return (x[r][item][i] - mean[r]) * scale[r] * weight[i] + bias[i];
+                return (x[r][item][i] - mean[r]) * scale[r] * (op.weight_offset + weight[i]) +
+                       bias[i];
             };
             S::write(op.out, op, first_row + r, item, vector_of<T, N>(out));
         }
     }
 }
 
-// With g = dout * weight and n the normalized input: dx = (g - mean(g) - n * mean(g * n)) * scale.
+// With g = dout * (weight_offset + weight) and n the normalized input:
+// dx = (g - mean(g) - n * mean(g * n)) * scale.
 // partial: [blocks, 2, width], each block's share of dweight and dbias.
 //
 // Few blocks fit, so the loop is short of instruction slots and cannot hide memory's latency: it
@@ -189,7 +191,7 @@ __global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, flo
             int r = at / N / ITEMS, item = at / N % ITEMS, i = at % N;
             float n = (inputs[r][item][i] - mean[r]) * scale[r], d = upstream[r][item][i];
             normed[r][item][i] = n;
-            g[r][item][i] = d * weight[item][i];
+            g[r][item][i] = d * (op.weight_offset + weight[item][i]);
             dweight[item].at[i] += d * n;
             dbias[item].at[i] += d;
             sums[2 * r] += g[r][item][i];

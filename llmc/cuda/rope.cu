@@ -57,6 +57,7 @@ struct Heads {
     __device__ const float *rotations(int64_t index) const {
         return op.rotations + position_of(op.positions, int(index / count)) * op.head_size;
     }
+    __device__ float gain(int i) const { return op.weight_offset + float(weight[i]); }
     __device__ float scale_of(const T *head) const {
         float squares = 0;
         for (int i = threadIdx.x % WARP; i < op.head_size; i += WARP) {
@@ -78,10 +79,9 @@ __global__ void norm_forward_kernel(Heads<T> heads) {
     __syncwarp();
     for (int i = threadIdx.x % WARP; i < pairs; i += WARP) {
         kept[i] = head[i], kept[i + pairs] = head[i + pairs];
-        float2 rotated =
-            rotate_pair(float(head[i]) * scale * float(heads.weight[i]),
-                        float(head[i + pairs]) * scale * float(heads.weight[i + pairs]),
-                        rotations[2 * i], rotations[2 * i + 1]);
+        float2 rotated = rotate_pair(float(head[i]) * scale * heads.gain(i),
+                                     float(head[i + pairs]) * scale * heads.gain(i + pairs),
+                                     rotations[2 * i], rotations[2 * i + 1]);
         head[i] = T(rotated.x), head[i + pairs] = T(rotated.y);
     }
 }
@@ -110,11 +110,11 @@ __global__ void norm_backward_kernel(Heads<T> heads, float *partial) {
         for (int i = lane; i < size; i += WARP) {
             float term = dnormed[i] * float(x[i]) * scale;
             dweight[i] += term;
-            along += term * float(heads.weight[i]);
+            along += term * heads.gain(i);
         }
         float slope = warp_sum(along) / float(size) * scale;
         for (int i = lane; i < size; i += WARP) {
-            gradient[i] = T((dnormed[i] * float(heads.weight[i]) - float(x[i]) * slope) * scale);
+            gradient[i] = T((dnormed[i] * heads.gain(i) - float(x[i]) * slope) * scale);
         }
         __syncwarp();
     }

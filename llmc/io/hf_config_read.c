@@ -78,7 +78,7 @@ static void require_flag(reader *r, const char *key, bool wanted) {
 static void read_family(reader *r, llmc_config *config) {
     const llmc_json *type = field(r, r->root, "model_type", true);
     if (!type) return;
-    for (int family = 0; family < LLMC_FAMILIES; family++) {
+    for (int family = 0; family <= LLMC_FAMILY_QWEN3; family++) {
         config->family = (llmc_family)family;
         if (llmc_json_equals(type, llmc_family_name(config->family))) return;
     }

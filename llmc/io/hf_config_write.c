@@ -95,6 +95,10 @@ static void put_tokens(llmc_buffer *out, const char *key, const int32_t *ids, in
 
 // llmc_config can mix what no class of transformers does.
 static bool is_expressible(const llmc_config *c) {
+    if (c->family > LLMC_FAMILY_QWEN3 || c->window || c->rope_scaling || c->query_scalar ||
+        c->rope_pattern[0]) {
+        return false;
+    }
     if (c->qk_norm != (c->family == LLMC_FAMILY_QWEN3)) return false;
     if (c->family == LLMC_FAMILY_GPT2) {
         return c->kv_heads == c->heads && c->heads * c->head_size == c->width;

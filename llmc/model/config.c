@@ -38,20 +38,54 @@ static llmc_status complete_sizes(llmc_config *config, llmc_error *error) {
 
 static bool is_positive(double value) { return value > 0 && isfinite(value); }
 
+static llmc_status complete_rope_scaling(llmc_config *config, llmc_error *error) {
+    double *low = &config->rope_low_frequency_factor, *high = &config->rope_high_frequency_factor;
+    LLMC_REQUIRE((unsigned)config->rope_scaling <= LLMC_ROPE_YARN, error, "unknown RoPE scaling %d",
+                 (int)config->rope_scaling);
+    LLMC_REQUIRE(is_positive(config->rope_factor), error,
+                 "RoPE's scaling factor is %g; it must be above 0", config->rope_factor);
+    if (config->rope_scaling == LLMC_ROPE_LINEAR) return LLMC_OK;
+    if (config->rope_scaling == LLMC_ROPE_YARN) {
+        if (*low == 0) *low = 1;
+        if (*high == 0) *high = 32;
+        if (config->rope_attention_factor == 0) {
+            config->rope_attention_factor = 1 + 0.1 * log(fmax(config->rope_factor, 1));
+        }
+        LLMC_REQUIRE(is_positive(config->rope_attention_factor) && config->rope_theta > 1, error,
+                     "YaRN needs a positive attention factor, and a theta above 1");
+    }
+    LLMC_REQUIRE(config->rope_original_length > 0 && is_positive(*low) && is_positive(*high - *low),
+                 error,
+                 "RoPE scaling needs a positive original length and low-frequency factor "
+                 "(beta_slow), and a high-frequency factor (beta_fast) above that");
+    return LLMC_OK;
+}
+
 static llmc_status complete_rope(llmc_config *config, llmc_error *error) {
     if (config->rope_theta == 0) config->rope_theta = 10000;
     LLMC_REQUIRE(config->head_size % 2 == 0, error, "RoPE needs an even head size, not %lld",
                  (long long)config->head_size);
     LLMC_REQUIRE(is_positive(config->rope_theta), error, "RoPE's theta is %g; it must be above 0",
                  config->rope_theta);
-    if (config->rope_factor == 0) return LLMC_OK;
-    LLMC_REQUIRE(
-        is_positive(config->rope_factor) && config->rope_original_length > 0 &&
-            is_positive(config->rope_low_frequency_factor) &&
-            is_positive(config->rope_high_frequency_factor - config->rope_low_frequency_factor),
-        error,
-        "RoPE scaling needs a positive factor, original length and low-frequency factor, "
-        "and a high-frequency factor above the low one");
+    LLMC_REQUIRE(config->window_rope_theta == 0 || is_positive(config->window_rope_theta), error,
+                 "the window's RoPE theta is %g; it must be 0 or above", config->window_rope_theta);
+    return config->rope_factor == 0 ? LLMC_OK : complete_rope_scaling(config, error);
+}
+
+static llmc_status check_pattern(const char *name, const char *pattern, llmc_error *error) {
+    LLMC_REQUIRE(memchr(pattern, 0, LLMC_MAX_PATTERN + 1) && !pattern[strspn(pattern, "01")], error,
+                 "the model's %s must be a string of 0s and 1s", name);
+    return LLMC_OK;
+}
+
+static llmc_status check_attention(const llmc_config *config, llmc_error *error) {
+    if (config->window) LLMC_TRY(check_range("window", config->window, INT32_MAX, error));
+    LLMC_TRY(check_range("query scalar", llmc_query_scalar(config), INT32_MAX, error));
+    LLMC_TRY(check_pattern("window_pattern", config->window_pattern, error));
+    LLMC_TRY(check_pattern("rope_pattern", config->rope_pattern, error));
+    // One kernel does both.
+    LLMC_REQUIRE(!config->qk_norm || !strchr(config->rope_pattern, '0'), error,
+                 "a model with a q/k norm needs RoPE in every layer");
     return LLMC_OK;
 }
 
@@ -74,6 +108,7 @@ llmc_status llmc_config_complete(llmc_config *config, llmc_error *error) {
     own.qk_norm |= family->qk_norm;
     LLMC_REQUIRE(family->rope || !own.qk_norm, error, "the %s family has no q/k norm",
                  family->name);
+    LLMC_TRY(check_attention(&own, error));
     if (family->rope) LLMC_TRY(complete_rope(&own, error));
     LLMC_TRY(llmc_complete_adapter(&own, error));
     *config = own;

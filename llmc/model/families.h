@@ -2,11 +2,13 @@
 #ifndef LLMC_MODEL_FAMILIES_H
 #define LLMC_MODEL_FAMILIES_H
 
+#include <string.h>
+
 #include "llmc/backend.h"
 #include "llmc/llmc.h"
 
 enum {
-    LLMC_FAMILIES = LLMC_FAMILY_QWEN3 + 1,
+    LLMC_FAMILIES = LLMC_FAMILY_GEMMA3 + 1,
     LLMC_TENSOR_ROLES = LLMC_TENSOR_MLP_DOWN_LORA_B + 1,
 };
 
@@ -23,6 +25,9 @@ typedef struct llmc_family_traits {
     bool layer_norm;            // with a bias; otherwise RMSNorm, with none
     llmc_activation activation; // the MLP's
     bool rope;                  // otherwise a learned position embedding
+    bool sandwich_norms;        // each branch's output is normed too
+    float norm_offset;          // a norm scales by this plus its weight
+    bool scaled_embedding;      // by sqrt(width)
     bool mlp_bias;
     bool qkv_bias, attention_output_bias, qk_norm; // a config may turn on those that are off
     const char *hf_class, *hf_base_class;          // with the LM head, and without
@@ -33,6 +38,23 @@ extern const llmc_family_traits llmc_families[LLMC_FAMILIES];
 
 static inline const llmc_family_traits *llmc_family_of(const llmc_config *config) {
     return &llmc_families[config->family];
+}
+
+static inline bool llmc_pattern_has(const char *pattern, int64_t layer) {
+    return !pattern[0] || pattern[(size_t)layer % strlen(pattern)] == '1';
+}
+
+// 0 for a layer whose queries see all the keys before them.
+static inline int64_t llmc_window_of(const llmc_config *config, int64_t layer) {
+    return llmc_pattern_has(config->window_pattern, layer) ? config->window : 0;
+}
+
+static inline bool llmc_has_rope(const llmc_config *config, int64_t layer) {
+    return llmc_family_of(config)->rope && llmc_pattern_has(config->rope_pattern, layer);
+}
+
+static inline int64_t llmc_query_scalar(const llmc_config *config) {
+    return config->query_scalar ? config->query_scalar : config->head_size;
 }
 
 #endif

@@ -54,6 +54,12 @@ typedef struct llmc_norm_buffers {
     void *statistics; // (B, T, 2), fp32: the mean and 1 / deviation
 } llmc_norm_buffers;
 
+// A sandwich norm's, on a branch's output. What it makes is added at once, and so is not kept.
+typedef struct llmc_branch_buffers {
+    void *unnormed;   // (B, T, C); NULL in a family without these norms
+    void *statistics; // as above
+} llmc_branch_buffers;
+
 // One block's activations. Those that are recomputed are one buffer for all blocks.
 typedef struct llmc_block {
     llmc_norm_buffers attention_norm;
@@ -61,9 +67,11 @@ typedef struct llmc_block {
     void *unnormed_qk; // (B, T, NH + NKV, HS), with a q/k norm
     void *attention;   // (B, T, NH, HS)
     void *log_sum_exp; // (B, NH, T), fp32
+    llmc_branch_buffers attention_out;
     llmc_norm_buffers mlp_norm;
-    void *up;                              // (B, T, F), or 2F with a gate
-    void *activated;                       // (B, T, F)
+    void *up;        // (B, T, F), or 2F with a gate
+    void *activated; // (B, T, F)
+    llmc_branch_buffers mlp_out;
     void *lora_hidden[LLMC_LINEAR_LAYERS]; // (B, T, rank) for each of a layer's targets
 } llmc_block;
 
@@ -135,7 +143,7 @@ struct llmc_model {
     void *token_weights;                     // (B, T), fp32
     void *host_batches;                      // see llmc_rank_batch
     void *host_staging;                      // 8 bytes for each token
-    void *rope_table;                        // see llmc_rope
+    void *rope_tables;                       // see llmc_rotations_of
     llmc_block *blocks;
     llmc_norm_buffers final_norm;
     void *losses; // (B, T), fp32
@@ -144,8 +152,8 @@ struct llmc_model {
 
     // The backward pass needs the gradients of three activations at a time.
     void *dresidual;    // (B, T, C)
-    void *dhidden;      // of a norm's output, or of the attention's
-    void *dprojected;   // of qkv, or of up
+    void *dhidden;      // of a norm's output, of the attention's, or of mlp_out.unnormed
+    void *dprojected;   // of qkv, of up, or of attention_out.unnormed
     void *dlora_hidden; // and of an adapter's hidden
 
     void *kv_cache; // (layers, decode_length, 2 NKV, HS): a token's keys, then its values
@@ -169,8 +177,7 @@ static inline int64_t llmc_qkv_width(const llmc_config *config) {
     return llmc_q_width(config) + 2 * llmc_kv_width(config);
 }
 static inline int64_t llmc_up_width(const llmc_config *config) {
-    bool gated = llmc_family_of(config)->activation == LLMC_ACTIVATION_SWIGLU;
-    return (gated ? 2 : 1) * config->mlp_width;
+    return (llmc_is_gated(llmc_family_of(config)->activation) ? 2 : 1) * config->mlp_width;
 }
 
 // A block's parameters by role; for layer -1, those outside the blocks. No entry is NULL.
@@ -220,6 +227,12 @@ typedef struct llmc_role {
     llmc_tensor_role bias; // 0: none
 } llmc_role;
 llmc_role llmc_role_of(const llmc_config *config, llmc_tensor_role role);
+
+// ---- rope.c: the cosines and sines of every position, as llmc_rope takes them
+
+int64_t llmc_rope_tables_bytes(const llmc_model *model);
+llmc_status llmc_upload_rope_tables(llmc_model *model, llmc_error *error);
+const float *llmc_rotations_of(const llmc_model *model, int64_t layer);
 
 // ---- quantized.c
 
@@ -329,6 +342,5 @@ llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, ll
                            llmc_error *error);
 // Gives every buffer its address in the model's arenas.
 void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan);
-int64_t llmc_rope_positions(const llmc_model *model);
 
 #endif

@@ -19,6 +19,7 @@ static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_B
     const llmc_config *config = &model->config;
     int64_t bytes = (int64_t)llmc_dtype_bytes(model->dtype), residual = config->width * bytes;
     int64_t q = llmc_q_width(config) * bytes, k = llmc_kv_width(config) * bytes, f32 = 4;
+    bool sandwich = llmc_family_of(config)->sandwich_norms;
     const block_buffer all[BLOCK_BUFFERS] = {
         {offsetof(llmc_block, attention_norm.input), residual, NEVER_RECOMPUTED},
         {offsetof(llmc_block, attention_norm.out), residual, LLMC_RECOMPUTE_NORMS},
@@ -27,11 +28,15 @@ static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_B
         {offsetof(llmc_block, unnormed_qk), config->qk_norm ? q + k : 0, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, attention), q, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, log_sum_exp), config->heads * f32, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, attention_out.unnormed), sandwich * residual, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, attention_out.statistics), sandwich * 2 * f32, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, mlp_norm.input), residual, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, mlp_norm.out), residual, LLMC_RECOMPUTE_NORMS},
         {offsetof(llmc_block, mlp_norm.statistics), 2 * f32, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, up), llmc_up_width(config) * bytes, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, activated), config->mlp_width * bytes, LLMC_RECOMPUTE_ACTIVATION},
+        {offsetof(llmc_block, mlp_out.unnormed), sandwich * residual, LLMC_RECOMPUTE_BLOCKS},
+        {offsetof(llmc_block, mlp_out.statistics), sandwich * 2 * f32, LLMC_RECOMPUTE_BLOCKS},
     };
     memcpy(buffers, all, sizeof all);
     // A recomputed block leaves out its last layer, and these are small, so they are always kept.
@@ -49,11 +54,6 @@ static void **field_of(const llmc_model *model, int64_t layer, const block_buffe
 
 static bool is_shared(const llmc_model *model, const block_buffer *buffer) {
     return model->options.inference_only || model->options.recompute >= buffer->recomputed_from;
-}
-
-int64_t llmc_rope_positions(const llmc_model *model) {
-    if (!llmc_family_of(&model->config)->rope) return 0;
-    return llmc_max(model->options.length, model->options.decode_length);
 }
 
 static uint64_t add(llmc_model_plan *plan, void **pointer, int64_t bytes, unsigned phases) {
@@ -117,8 +117,7 @@ static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
     add(plan, &model->token_weights, rows * 4, FORWARD | HEAD);
     *kept += keep(plan, &model->losses, rows * 4);
     *kept += keep(plan, &model->totals, sizeof(llmc_totals));
-    *kept +=
-        keep(plan, &model->rope_table, llmc_rope_positions(model) * model->config.head_size * 4);
+    *kept += keep(plan, &model->rope_tables, llmc_rope_tables_bytes(model));
 }
 
 static void plan_vocab_parallel(llmc_model *model, llmc_model_plan *plan) {
@@ -159,6 +158,7 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
     if (!model->options.inference_only) {
         int64_t hidden = llmc_max(config->width, llmc_q_width(config));
         int64_t projected = llmc_max(llmc_qkv_width(config), llmc_up_width(config));
+        projected = llmc_max(projected, config->width);
         add(plan, &model->dresidual, config->width * column, HEAD | BACKWARD);
         add(plan, &model->dhidden, hidden * column, BACKWARD);
         add(plan, &model->dprojected, projected * column, BACKWARD);

@@ -129,39 +129,6 @@ static llmc_status allocate(llmc_model *model, const llmc_device_info *info,
     return zero_fill(model, model->totals, sizeof(llmc_totals), error);
 }
 
-// Radians for each position. Llama 3 slows the pairs that turn only a few times in the original
-// context, and blends between those and the fast ones.
-static double rope_frequency(const llmc_config *config, int64_t pair) {
-    double frequency = pow(config->rope_theta, -2.0 * (double)pair / (double)config->head_size);
-    if (config->rope_factor == 0) return frequency;
-    double turns = (double)config->rope_original_length * frequency / (2 * M_PI);
-    double low = config->rope_low_frequency_factor, high = config->rope_high_frequency_factor;
-    double fast = fmin(1, fmax(0, (turns - low) / (high - low)));
-    return frequency * (fast + (1 - fast) / config->rope_factor);
-}
-
-// The cosines and sines of RoPE (Su et al., 2021), for every position.
-static llmc_status upload_rope_table(llmc_model *model, llmc_error *error) {
-    int64_t positions = llmc_rope_positions(model), pairs = model->config.head_size / 2;
-    if (positions == 0) return LLMC_OK;
-    size_t bytes = (size_t)(positions * pairs) * 2 * sizeof(float);
-    float *table = malloc(bytes);
-    if (!table) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for RoPE's table");
-    for (int64_t pair = 0; pair < pairs; pair++) {
-        float frequency = (float)rope_frequency(&model->config, pair);
-        for (int64_t position = 0; position < positions; position++) {
-            // Rounded to fp32, as it was when the published checkpoints were trained.
-            float angle = (float)position * frequency;
-            table[(position * pairs + pair) * 2] = cosf(angle);
-            table[(position * pairs + pair) * 2 + 1] = sinf(angle);
-        }
-    }
-    llmc_status status =
-        model->backend->upload(&model->context, model->rope_table, table, bytes, error);
-    free(table);
-    return status;
-}
-
 static llmc_status build(llmc_model *model, llmc_device *device, const llmc_config *config,
                          const llmc_model_options *options, llmc_error *error) {
     model->backend = device->backend;
@@ -179,7 +146,7 @@ static llmc_status build(llmc_model *model, llmc_device *device, const llmc_conf
         LLMC_TRY(llmc_initialize(model, llmc_first_saved_tensor(&model->config),
                                  model->options.adapter_seed, error));
     }
-    return upload_rope_table(model, error);
+    return llmc_upload_rope_tables(model, error);
 }
 
 llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,

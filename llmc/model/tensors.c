@@ -17,6 +17,7 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
     // GPT-2's initialization. Two projections in each block add to the residual stream, and start
     // smaller so that its variance does not grow with depth.
     const float usual = 0.02f, residual = (float)(0.02 / sqrt(2.0 * (double)config->layers));
+    const float unit = 1 - family->norm_offset; // the weight with which a norm scales by 1
     const bool always = true, outside = false, block = true;
 
     // clang-format off
@@ -29,12 +30,12 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
         [LLMC_TENSOR_HEAD] =
             {"head", config->untied_head, outside, MATRIX(V, C), .deviation = usual},
         [LLMC_TENSOR_FINAL_NORM_WEIGHT] =
-            {"final_norm.weight", always, outside, VECTOR(C), .mean = 1,
+            {"final_norm.weight", always, outside, VECTOR(C), .mean = unit,
              .bias = LLMC_TENSOR_FINAL_NORM_BIAS},
         [LLMC_TENSOR_FINAL_NORM_BIAS] = {"final_norm.bias", family->layer_norm, outside, VECTOR(C)},
 
         [LLMC_TENSOR_ATTENTION_NORM_WEIGHT] =
-            {"attention_norm.weight", always, block, VECTOR(C), .mean = 1,
+            {"attention_norm.weight", always, block, VECTOR(C), .mean = unit,
              .bias = LLMC_TENSOR_ATTENTION_NORM_BIAS},
         [LLMC_TENSOR_ATTENTION_NORM_BIAS] =
             {"attention_norm.bias", family->layer_norm, block, VECTOR(C)},
@@ -43,9 +44,9 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
              .bias = LLMC_TENSOR_QKV_BIAS},
         [LLMC_TENSOR_QKV_BIAS] = {"qkv.bias", config->qkv_bias, block, VECTOR(QKV)},
         [LLMC_TENSOR_Q_NORM_WEIGHT] =
-            {"q_norm.weight", config->qk_norm, block, VECTOR(HS), .mean = 1},
+            {"q_norm.weight", config->qk_norm, block, VECTOR(HS), .mean = unit},
         [LLMC_TENSOR_K_NORM_WEIGHT] =
-            {"k_norm.weight", config->qk_norm, block, VECTOR(HS), .mean = 1},
+            {"k_norm.weight", config->qk_norm, block, VECTOR(HS), .mean = unit},
         [LLMC_TENSOR_ATTENTION_OUT_WEIGHT] =
             {"attention_out.weight", always, block, MATRIX(C, llmc_q_width(config)),
              .deviation = residual, .bias = LLMC_TENSOR_ATTENTION_OUT_BIAS},
@@ -53,7 +54,7 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
             {"attention_out.bias", config->attention_output_bias, block, VECTOR(C)},
 
         [LLMC_TENSOR_MLP_NORM_WEIGHT] =
-            {"mlp_norm.weight", always, block, VECTOR(C), .mean = 1,
+            {"mlp_norm.weight", always, block, VECTOR(C), .mean = unit,
              .bias = LLMC_TENSOR_MLP_NORM_BIAS},
         [LLMC_TENSOR_MLP_NORM_BIAS] = {"mlp_norm.bias", family->layer_norm, block, VECTOR(C)},
         [LLMC_TENSOR_MLP_UP_WEIGHT] =
@@ -64,6 +65,11 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
             {"mlp_down.weight", always, block, MATRIX(C, config->mlp_width), .deviation = residual,
              .bias = LLMC_TENSOR_MLP_DOWN_BIAS},
         [LLMC_TENSOR_MLP_DOWN_BIAS] = {"mlp_down.bias", family->mlp_bias, block, VECTOR(C)},
+
+        [LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT] =
+            {"attention_out_norm.weight", family->sandwich_norms, block, VECTOR(C), .mean = unit},
+        [LLMC_TENSOR_MLP_OUT_NORM_WEIGHT] =
+            {"mlp_out_norm.weight", family->sandwich_norms, block, VECTOR(C), .mean = unit},
     };
     // clang-format on
     return (unsigned)role < LLMC_TENSOR_ROLES ? roles[role] : (llmc_role){0};

@@ -3,7 +3,8 @@
 //     x = x + attention(norm(x))
 //     x = x + mlp(norm(x))
 //
-// and each addition is fused into the norm that follows it. Shapes are named in internal.h.
+// and each addition is fused into the norm that follows it. With sandwich norms, each branch is
+// normed again before it is added. Shapes are named in internal.h.
 #include "llmc/model/internal.h"
 
 // ---------------------------------------------------------------------------------------------
@@ -108,6 +109,7 @@ static llmc_norm norm_of(const llmc_model *model, const llmc_parameter *weight,
         .epsilon = (float)model->config.norm_epsilon,
         .x = buffers->input,
         .weight = weight->weight,
+        .weight_offset = llmc_family_of(&model->config)->norm_offset,
         .bias = weight->bias->weight,
         .out = buffers->out,
         .statistics = buffers->statistics,
@@ -145,6 +147,32 @@ static llmc_status norm_backward(llmc_model *model, const llmc_parameter *weight
     return model->backend->norm_backward(&model->context, &op, error);
 }
 
+// A branch ends in a linear layer, and then in its sandwich norm if it has one.
+static llmc_status end_branch(llmc_model *model, const llmc_parameter *weight, linear tensors,
+                              const llmc_parameter *norm_weight, const llmc_branch_buffers *kept,
+                              llmc_error *error) {
+    if (!kept->unnormed) return linear_forward(model, weight, tensors, error);
+    llmc_norm_buffers norm = {kept->unnormed, tensors.out, kept->statistics};
+    tensors.out = kept->unnormed;
+    LLMC_TRY(linear_forward(model, weight, tensors, error));
+    return norm_forward(model, norm_weight, &norm, error);
+}
+
+// The gradient between the two goes through `dunnormed`, (B, T, C).
+static llmc_status end_branch_backward(llmc_model *model, const llmc_parameter *weight,
+                                       linear tensors, const llmc_parameter *norm_weight,
+                                       const llmc_branch_buffers *kept, void *dunnormed,
+                                       llmc_error *error) {
+    if (kept->unnormed) {
+        llmc_norm_buffers buffers = {.input = kept->unnormed, .statistics = kept->statistics};
+        llmc_norm norm = norm_of(model, norm_weight, &buffers);
+        norm.dout = tensors.dout;
+        tensors.dout = norm.dx = dunnormed;
+        LLMC_TRY(model->backend->norm_backward(&model->context, &norm, error));
+    }
+    return linear_backward(model, weight, tensors, error);
+}
+
 // In place, on qkv or on its gradient.
 static llmc_rope rope_of(const llmc_model *model, int64_t layer, void *qkv) {
     const llmc_config *config = &model->config;
@@ -157,9 +185,10 @@ static llmc_rope rope_of(const llmc_model *model, int64_t layer, void *qkv) {
         .kv_heads = config->kv_heads,
         .head_size = config->head_size,
         .positions = llmc_positions_of(model),
-        .rotations = model->rope_table,
+        .rotations = llmc_rotations_of(model, layer),
         .q_weight = q_norm->weight,
         .k_weight = k_norm->weight,
+        .weight_offset = llmc_family_of(config)->norm_offset,
         .epsilon = (float)config->norm_epsilon,
         .qkv = qkv,
         .unnormed = model->blocks[layer].unnormed_qk,
@@ -180,8 +209,9 @@ static llmc_heads heads_in(const llmc_model *model, void *buffer, int64_t column
     };
 }
 
-static llmc_attention attention_of(const llmc_model *model, const llmc_block *block) {
+static llmc_attention attention_of(const llmc_model *model, int64_t layer) {
     const llmc_config *config = &model->config;
+    const llmc_block *block = &model->blocks[layer];
     int64_t Q = llmc_q_width(config), KV = llmc_kv_width(config), QKV = llmc_qkv_width(config);
     return (llmc_attention){
         .size = sizeof(llmc_attention),
@@ -192,7 +222,8 @@ static llmc_attention attention_of(const llmc_model *model, const llmc_block *bl
         .heads = config->heads,
         .kv_heads = config->kv_heads,
         .head_size = config->head_size,
-        .scale = (float)(1 / sqrt((double)config->head_size)),
+        .scale = (float)(1 / sqrt((double)llmc_query_scalar(config))),
+        .window = llmc_window_of(config, layer),
         .document_starts = llmc_positions_of(model).document_starts,
         .q = heads_in(model, block->qkv, 0, QKV),
         .k = heads_in(model, block->qkv, Q, QKV),
@@ -228,10 +259,12 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
                               .rows = model->pass.rows,
                               .width = model->config.width,
                               .head_size = model->config.head_size};
-    llmc_attention attention = attention_of(model, &model->blocks[0]);
-    attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
-    int64_t bytes = llmc_max((int64_t)sizing->layers(target, &shape),
-                             (int64_t)sizing->attention(target, &attention));
+    int64_t bytes = (int64_t)sizing->layers(target, &shape);
+    for (int64_t layer = 0; layer < model->config.layers; layer++) { // their windows may differ
+        llmc_attention attention = attention_of(model, layer);
+        attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
+        bytes = llmc_max(bytes, (int64_t)sizing->attention(target, &attention));
+    }
     if (model->options.precision != LLMC_PRECISION_FP8) return (size_t)bytes;
     for (int role = 0; role < LLMC_TENSOR_ROLES; role++) {
         const llmc_parameter *weight = llmc_parameters_of(model, 0)[role];
@@ -245,8 +278,8 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
 // ---------------------------------------------------------------------------------------------
 // Forward
 
-// From the output of the block's first norm to its MLP's, which goes to `mlp_out`. That is NULL
-// when the block is recomputed, since the backward pass does not need it.
+// From the output of the block's first norm to its MLP's, which goes to `mlp_out`. If that is
+// NULL, the MLP's last layer is left out.
 static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out,
                                  llmc_error *error) {
     const llmc_family_traits *family = llmc_family_of(&model->config);
@@ -259,11 +292,13 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out
 
     // RoPE turns q and k in place, after their norm if they have one
     llmc_rope rope = rope_of(model, layer, block->qkv);
-    if (family->rope) LLMC_TRY(model->backend->rope_forward(&model->context, &rope, error));
+    if (llmc_has_rope(&model->config, layer)) {
+        LLMC_TRY(model->backend->rope_forward(&model->context, &rope, error));
+    }
 
     // (B, T, NH + 2 NKV, HS) -> (B, T, NH, HS). The causal masked softmax is inside this kernel,
     // and the (B, NH, T, T) scores are never stored.
-    llmc_attention attention = attention_of(model, block);
+    llmc_attention attention = attention_of(model, layer);
     if (model->pass.decoding) LLMC_TRY(use_kv_cache(model, layer, &attention, error));
     LLMC_TRY(model->backend->attention_forward(&model->context, &attention, error));
 
@@ -271,13 +306,14 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out
     // output buffer.
     void *branch = block->mlp_norm.out;
     linear projection = {.in = block->attention, .out = branch};
-    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection, error));
+    LLMC_TRY(end_branch(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection,
+                        w[LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT], &block->attention_out, error));
 
     // (B, T, C) + (B, T, C) -> (B, T, C)
     LLMC_TRY(add_and_norm(model, w[LLMC_TENSOR_MLP_NORM_WEIGHT], block->attention_norm.input,
                           branch, &block->mlp_norm, error));
 
-    // (B, T, C) -> (B, T, F), or 2F with a gate; then GELU or SwiGLU -> (B, T, F)
+    // (B, T, C) -> (B, T, F), or 2F with a gate; then the activation -> (B, T, F)
     linear up = {.in = block->mlp_norm.out,
                  .out = block->up,
                  .after = family->activation,
@@ -290,7 +326,8 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out
                    .out = mlp_out,
                    .before = family->activation,
                    .preactivation = block->up};
-    return linear_forward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down, error);
+    return end_branch(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down,
+                      w[LLMC_TENSOR_MLP_OUT_NORM_WEIGHT], &block->mlp_out, error);
 }
 
 static const llmc_parameter *attention_norm_weight(const llmc_model *model, int64_t layer) {
@@ -340,7 +377,9 @@ static llmc_status mlp_backward(llmc_model *model, int64_t layer, llmc_error *er
                    .preactivation = block->up,
                    .dout = model->dresidual,
                    .din = dup};
-    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down, error));
+    LLMC_TRY(end_branch_backward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down,
+                                 w[LLMC_TENSOR_MLP_OUT_NORM_WEIGHT], &block->mlp_out,
+                                 model->dhidden, error));
 
     // (B, T, F), or 2F -> (B, T, C)
     if (model->options.recompute == LLMC_RECOMPUTE_NORMS) {
@@ -366,10 +405,12 @@ static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_err
 
     // (B, T, C) -> (B, T, NH, HS)
     linear projection = {.in = block->attention, .dout = model->dresidual, .din = dattention};
-    LLMC_TRY(linear_backward(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection, error));
+    LLMC_TRY(end_branch_backward(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection,
+                                 w[LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT], &block->attention_out,
+                                 model->dprojected, error));
 
     // (B, T, NH, HS) -> (B, T, NH + 2 NKV, HS). The softmax is made again from log_sum_exp.
-    llmc_attention attention = attention_of(model, block);
+    llmc_attention attention = attention_of(model, layer);
     attention.dout = heads_in(model, dattention, 0, Q);
     attention.dq = heads_in(model, dqkv, 0, QKV);
     attention.dk = heads_in(model, dqkv, Q, QKV);
@@ -378,7 +419,7 @@ static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_err
 
     // RoPE turns dq and dk back, in place
     llmc_rope rope = rope_of(model, layer, dqkv);
-    if (llmc_family_of(config)->rope) {
+    if (llmc_has_rope(config, layer)) {
         LLMC_TRY(model->backend->rope_backward(&model->context, &rope, error));
     }
 
@@ -407,7 +448,9 @@ llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
         if (model->options.recompute == LLMC_RECOMPUTE_BLOCKS) { // only its input was kept
             const llmc_norm_buffers *norm = &model->blocks[layer].attention_norm;
             LLMC_TRY(norm_forward(model, attention_norm_weight(model, layer), norm, error));
-            LLMC_TRY(block_forward(model, layer, NULL, error));
+            // Only a sandwich norm's gradient needs the MLP's output.
+            void *mlp_out = model->blocks[layer].mlp_out.unnormed ? model->dhidden : NULL;
+            LLMC_TRY(block_forward(model, layer, mlp_out, error));
         }
         LLMC_TRY(mlp_backward(model, layer, error));
         LLMC_TRY(attention_backward(model, layer, error));

@@ -16,13 +16,17 @@ static curve silu(double x) {
     return (curve){x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
 }
 
+static curve gate_of(llmc_activation activation, double x) {
+    return activation == LLMC_ACTIVATION_GEGLU ? gelu(x) : silu(x);
+}
+
 const char *op_activation_name(llmc_activation activation) {
-    static const char *const NAMES[] = {"plain", "gelu", "swiglu"};
+    static const char *const NAMES[] = {"plain", "gelu", "swiglu", "geglu"};
     return NAMES[activation];
 }
 
 int64_t op_preactivation_width(llmc_activation activation, int64_t width) {
-    return activation == LLMC_ACTIVATION_SWIGLU ? 2 * width : width;
+    return llmc_is_gated(activation) ? 2 * width : width;
 }
 
 double *op_activate(op_suite *suite, llmc_activation activation, const op_tensor *preactivation) {
@@ -35,7 +39,7 @@ double *op_activate(op_suite *suite, llmc_activation activation, const op_tensor
         for (int64_t i = 0; i < hidden; i++) {
             activated[row * hidden + i] = activation == LLMC_ACTIVATION_GELU
                                               ? gelu(x[i]).value
-                                              : silu(x[i]).value * x[hidden + i];
+                                              : gate_of(activation, x[i]).value * x[hidden + i];
         }
     }
     return activated;
@@ -54,7 +58,7 @@ double *op_activate_backward(op_suite *suite, llmc_activation activation,
             if (activation == LLMC_ACTIVATION_GELU) {
                 dx[i] = dy[i] * gelu(x[i]).slope;
             } else {
-                curve gate = silu(x[i]);
+                curve gate = gate_of(activation, x[i]);
                 dx[i] = dy[i] * gate.slope * x[hidden + i];
                 dx[hidden + i] = dy[i] * gate.value;
             }

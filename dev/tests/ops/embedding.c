@@ -9,6 +9,7 @@ typedef struct embedding_spec {
     int64_t first, document_length;
     double repeated;                      // the share of tokens that are one of three
     bool frozen_tokens, frozen_positions; // no gradient for that table
+    float scale;                          // 0: 1
 } embedding_spec;
 
 static int32_t *make_tokens(op_suite *suite, const embedding_spec *spec, int64_t rows) {
@@ -23,14 +24,14 @@ static int32_t *make_tokens(op_suite *suite, const embedding_spec *spec, int64_t
     return tokens;
 }
 
-static void expect_scattered(op_suite *suite, const op_tensor *dtable, const op_tensor *dout,
-                             const int64_t *indices) {
+static void expect_scattered(op_suite *suite, const op_tensor *dtable, double scale,
+                             const op_tensor *dout, const int64_t *indices) {
     if (!dtable) return;
     int64_t width = dout->columns;
     double *wanted = op_initial(suite, dtable), *floors = op_doubles(suite, dtable->rows);
     for (int64_t row = 0; row < dout->rows; row++) {
-        op_add_scaled(wanted + indices[row] * width, 1, dout->values + row * width, width);
-        floors[indices[row]] += (double)width;
+        op_add_scaled(wanted + indices[row] * width, scale, dout->values + row * width, width);
+        floors[indices[row]] += scale * scale * (double)width;
     }
     op_take_roots(floors, dtable->rows);
     op_expect(
@@ -43,8 +44,12 @@ static void check_embedding(op_suite *suite, const void *untyped) {
     llmc_dtype dtype = suite->now.dtype;
     int64_t rows = spec->sequences * spec->length, width = spec->width;
     int64_t places = spec->first + spec->length;
-    llmc_embedding embedding = {dtype, rows, width, spec->vocabulary,
-                                .positions = {spec->length, spec->first, NULL}};
+    llmc_embedding embedding = {dtype,
+                                rows,
+                                width,
+                                spec->vocabulary,
+                                .positions = {spec->length, spec->first, NULL},
+                                .token_scale = spec->scale ? spec->scale : 1};
     const int64_t *positions =
         op_positions(suite, &embedding.positions, rows, spec->document_length);
     const int32_t *tokens = make_tokens(suite, spec, rows);
@@ -65,8 +70,8 @@ static void check_embedding(op_suite *suite, const void *untyped) {
         wide_tokens[row] = tokens[row];
         for (int64_t i = 0; i < width; i++) {
             double place = position_table ? position_table->values[positions[row] * width + i] : 0;
-            wanted[row * width + i] =
-                op_round(dtype, table->values[tokens[row] * width + i] + place);
+            double token = embedding.token_scale * table->values[tokens[row] * width + i];
+            wanted[row * width + i] = op_round(dtype, token + place);
         }
     }
     op_expect(suite, out, wanted, (op_limits){0});
@@ -82,8 +87,8 @@ static void check_embedding(op_suite *suite, const void *untyped) {
     embedding.dtoken_table = op_data(dtable);
     embedding.dposition_table = op_data(dpositions);
     OP_RUN_SLOT(suite, embedding_backward, &embedding, dtable, dpositions);
-    expect_scattered(suite, dtable, dout, wide_tokens);
-    expect_scattered(suite, dpositions, dout, positions);
+    expect_scattered(suite, dtable, embedding.token_scale, dout, wide_tokens);
+    expect_scattered(suite, dpositions, 1, dout, positions);
 }
 
 void op_embedding_cases(op_suite *suite) {
@@ -92,6 +97,7 @@ void op_embedding_cases(op_suite *suite) {
         {OP_SMALL, 3, 17, 13, 257, .positions = true, .repeated = 0.3},
         {OP_SMALL, 2, 40, 64, 100, .positions = true, .document_length = 9},
         {OP_SMALL, 3, 200, 72, 50, .repeated = 0.9},
+        {OP_SMALL, 3, 200, 72, 50, .repeated = 0.9, .scale = 34},
         {OP_SMALL, 3, 17, 24, 50, .positions = true, .frozen_tokens = true},
         {OP_SMALL, 3, 17, 24, 50, .positions = true, .frozen_positions = true},
         {OP_USUAL, 1, 1, 768, 300, .positions = true, .first = 37},
@@ -116,6 +122,7 @@ void op_embedding_cases(op_suite *suite) {
         op_number(&text, "first", (double)spec->first);
         op_number(&text, "documents", (double)spec->document_length);
         op_number(&text, "repeated", spec->repeated);
+        op_number(&text, "scale", spec->scale);
         op_flag(&text, "frozen_tokens", spec->frozen_tokens);
         op_flag(&text, "frozen_positions", spec->frozen_positions);
         op_layer_case(suite, spec->tier, check_embedding, spec, &text);

@@ -242,6 +242,8 @@ void op_fp8_linear_cases(op_suite *suite) {
         {.after = LLMC_ACTIVATION_GELU, .bias = true, .accumulate = true},
         {.after = LLMC_ACTIVATION_SWIGLU, .bias = true},
         {0},
+        {.before = LLMC_ACTIVATION_GEGLU},
+        {.after = LLMC_ACTIVATION_GEGLU, .accumulate = true},
         {.after = LLMC_ACTIVATION_SWIGLU},
         {.magnitude = 1e-8, .bias = true},
         {.magnitude = 1e4, .bias = true},

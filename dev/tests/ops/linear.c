@@ -217,12 +217,14 @@ void op_linear_cases(op_suite *suite) {
             spec.width = SHAPES[i].width;
             spec.hidden = SHAPES[i].hidden;
             add_case(suite, j < 4 ? SHAPES[i].tier : OP_USUAL, &spec);
+            linear_spec geglu = spec;
+            geglu.activation = LLMC_ACTIVATION_GEGLU;
+            if (j == 1) add_case(suite, SHAPES[i].tier, &geglu);
             spec.frozen = true;
             if (SHAPES[i].tier == OP_SMALL && j < 3) add_case(suite, OP_SMALL, &spec);
         }
     }
-    for (int activation = LLMC_ACTIVATION_GELU; activation <= LLMC_ACTIVATION_SWIGLU;
-         activation++) {
+    for (int activation = LLMC_ACTIVATION_GELU; activation <= LLMC_ACTIVATION_GEGLU; activation++) {
         linear_spec spec = {6, 64, 128, (llmc_activation)activation, .bias = true, .extreme = true};
         add_case(suite, OP_USUAL, &spec);
     }

@@ -185,6 +185,14 @@ void op_lora_cases(op_suite *suite) {
         {OP_GPU, 520, 712, 776, 16, {{0, 520}, {520, 128}, {648, 128}}, .accumulate = true},
         {OP_GPU, 300, 704, 1096, 72, {{0, 776}, {936, 160}}, .bias = true},
         {OP_GPU, 3400, 704, 1288, 8, {{0, 1288}}, .after = GELU, .before = GELU, .bias = true},
+        {OP_GPU,
+         260,
+         648,
+         656,
+         16,
+         {{0, 328}, {328, 328}},
+         .after = LLMC_ACTIVATION_GEGLU,
+         .before = LLMC_ACTIVATION_GEGLU},
         {OP_GPU, 300, 704, 704, 4, {{0, 704}}, .before = SWIGLU},
     };
     for (const lora_spec *spec = SPECS; spec < SPECS + LLMC_COUNT(SPECS); spec++) {

@@ -11,12 +11,13 @@ typedef struct norm_spec {
     bool layer_norm, bias, branch, in_place, dresidual, accumulate;
     dx_place dx;
     bool frozen; // no dweight
+    float offset;
 } norm_spec;
 
 typedef struct norm_case {
     const norm_spec *spec;
     llmc_norm norm;
-    op_tensor *weight;
+    double *gains;      // offset + weight
     double *normalized; // the values that were, [rows, width]
     op_moments *moments;
     double tolerance;
@@ -28,8 +29,8 @@ static void expect_forward(op_suite *suite, norm_case *c, const op_tensor *bias,
     double *wanted = op_doubles(suite, rows * width), *pairs = op_doubles(suite, 2 * rows);
     c->moments = op_allocate(suite, rows, sizeof *c->moments);
     for (int64_t row = 0; row < rows; row++) {
-        c->moments[row] = op_normalize(wanted + row * width, c->normalized + row * width,
-                                       c->weight->values, width, c->spec->layer_norm, EPSILON);
+        c->moments[row] = op_normalize(wanted + row * width, c->normalized + row * width, c->gains,
+                                       width, c->spec->layer_norm, EPSILON);
         if (bias) op_add_scaled(wanted + row * width, 1, bias->values, width);
         pairs[2 * row] = c->moments[row].mean;
         pairs[2 * row + 1] = c->moments[row].inverse_deviation;
@@ -57,7 +58,9 @@ static void check_forward(op_suite *suite, norm_case *c) {
     out->name = "out";
     op_tensor *bias = spec->bias ? op_input(suite, "bias", dtype, 1, width, 0.5) : NULL;
     op_tensor *statistics = op_output(suite, "statistics", LLMC_F32, rows, 2);
-    c->weight = op_randomize(suite, op_output(suite, "weight", dtype, 1, width), 1, 0.3);
+    op_tensor *weight = op_output(suite, "weight", dtype, 1, width);
+    c->gains = op_initial(suite, op_randomize(suite, weight, 1 - spec->offset, 0.3));
+    for (int64_t i = 0; i < width; i++) c->gains[i] += spec->offset;
     c->norm = (llmc_norm){dtype,
                           spec->layer_norm,
                           rows,
@@ -66,7 +69,8 @@ static void check_forward(op_suite *suite, norm_case *c) {
                           .x = x->data,
                           .branch = op_data(branch),
                           .sum = op_data(sum),
-                          .weight = c->weight->data,
+                          .weight = weight->data,
+                          .weight_offset = spec->offset,
                           .bias = op_data(bias),
                           .out = out->data,
                           .statistics = statistics->data};
@@ -102,10 +106,9 @@ static void check_backward(op_suite *suite, norm_case *c) {
     double *wanted_dweight = dweight ? op_initial(suite, dweight) : op_doubles(suite, width);
     double *floors = op_doubles(suite, rows);
     for (int64_t row = 0; row < rows; row++) {
-        floors[row] =
-            op_normalize_backward(wanted_dx + row * width, wanted_dweight,
-                                  dout->values + row * width, c->normalized + row * width,
-                                  c->weight->values, width, spec->layer_norm, c->moments[row]);
+        floors[row] = op_normalize_backward(wanted_dx + row * width, wanted_dweight,
+                                            dout->values + row * width, c->normalized + row * width,
+                                            c->gains, width, spec->layer_norm, c->moments[row]);
     }
     op_expect(suite, dx, wanted_dx,
               (op_limits){.tolerance = c->tolerance + op_rounding(dtype), .row_floors = floors});
@@ -137,6 +140,7 @@ static void add_case(op_suite *suite, op_tier tier, const norm_spec *spec) {
     op_flag(&text, "dx=dresidual", spec->dx == DX_OVER_DRESIDUAL);
     op_flag(&text, "dx=dout", spec->dx == DX_OVER_DOUT);
     op_flag(&text, "accumulate", spec->accumulate);
+    op_number(&text, "offset", spec->offset);
     op_flag(&text, "frozen", spec->frozen);
     op_layer_case(suite, tier, check_norm, spec, &text);
 }
@@ -162,9 +166,9 @@ void op_norm_cases(op_suite *suite) {
          .dresidual = true,
          .dx = DX_OVER_DRESIDUAL,
          .accumulate = true},
-        {.mean = 0.5, .deviation = 2, .dx = DX_OVER_DOUT},
+        {.mean = 0.5, .deviation = 2, .dx = DX_OVER_DOUT, .offset = 1},
         {.deviation = 0.003, .branch = true, .dresidual = true, .accumulate = true},
-        {.mean = 0.001, .deviation = 0.003, .layer_norm = true, .bias = true},
+        {.mean = 0.001, .deviation = 0.003, .layer_norm = true, .bias = true, .offset = 1},
         // A variance found as a difference of squares is lost here.
         {.mean = 60, .deviation = 1, .layer_norm = true, .dresidual = true, .dx = DX_OVER_DOUT},
         {.deviation = 1,

@@ -27,7 +27,7 @@ double *op_project(op_suite *suite, const op_tensor *x, const op_tensor *weight,
 // These four are in activation.c.
 const char *op_activation_name(llmc_activation activation);
 int64_t op_preactivation_width(llmc_activation activation, int64_t width);
-// Both take GELU or SwiGLU.
+// Both take any activation but none.
 double *op_activate(op_suite *suite, llmc_activation activation, const op_tensor *preactivation);
 double *op_activate_backward(op_suite *suite, llmc_activation activation,
                              const op_tensor *preactivation, const double *dactivated);

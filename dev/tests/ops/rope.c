@@ -10,6 +10,7 @@ typedef struct rope_spec {
     int64_t first, document_length;
     bool norm, accumulate;
     bool frozen[2]; // no gradient for the weight of q, of k
+    float offset;
 } rope_spec;
 
 typedef struct rope_case {
@@ -18,6 +19,7 @@ typedef struct rope_case {
     int64_t turned; // heads in a row: q's and k's
     const int64_t *positions;
     op_tensor *rotations, *weights[2];
+    double *gains[2]; // offset + weight
     const double *unnormed;
     op_moments *moments;
 } rope_case;
@@ -58,9 +60,9 @@ static void check_forward(op_suite *suite, rope_case *c) {
     c->moments = op_allocate(suite, heads->rows, sizeof *c->moments);
     for (int64_t i = 0; i < heads->rows; i++) {
         if (unnormed) {
-            const op_tensor *weight = c->weights[i % c->turned >= c->spec->heads];
-            c->moments[i] = op_normalize(wanted + i * size, heads->values + i * size,
-                                         weight->values, size, false, EPSILON);
+            const double *gains = c->gains[i % c->turned >= c->spec->heads];
+            c->moments[i] = op_normalize(wanted + i * size, heads->values + i * size, gains, size,
+                                         false, EPSILON);
         }
         rotate(c, wanted + i * size, i, 1);
     }
@@ -89,9 +91,9 @@ static void check_backward(op_suite *suite, rope_case *c) {
         rotate(c, unturned + i * size, i, -1);
         if (!spec->norm) continue;
         int k = i % c->turned >= spec->heads;
-        floors[i] = op_normalize_backward(wanted + i * size, sums[k], unturned + i * size,
-                                          c->unnormed + i * size, c->weights[k]->values, size,
-                                          false, c->moments[i]);
+        floors[i] =
+            op_normalize_backward(wanted + i * size, sums[k], unturned + i * size,
+                                  c->unnormed + i * size, c->gains[k], size, false, c->moments[i]);
     }
     op_expect(suite, heads, wanted,
               (op_limits){.tolerance = 1e-6 + op_rounding(heads->dtype), .row_floors = floors});
@@ -113,6 +115,7 @@ static void check_rope(op_suite *suite, const void *untyped) {
                          spec->kv_heads,
                          size,
                          .positions = {spec->length, spec->first, NULL},
+                         .weight_offset = spec->offset,
                          .epsilon = EPSILON,
                          .accumulate = spec->accumulate};
     c.positions = op_positions(suite, &c.rope.positions, rows, spec->document_length);
@@ -126,7 +129,9 @@ static void check_rope(op_suite *suite, const void *untyped) {
     c.rope.rotations = c.rotations->data;
     for (int k = 0; spec->norm && k < 2; k++) {
         op_tensor *weight = op_output(suite, k ? "k_weight" : "q_weight", dtype, 1, size);
-        c.weights[k] = op_randomize(suite, weight, 1, 0.3);
+        c.weights[k] = op_randomize(suite, weight, 1 - spec->offset, 0.3);
+        c.gains[k] = op_initial(suite, weight);
+        for (int64_t i = 0; i < size; i++) c.gains[k][i] += spec->offset;
     }
     c.rope.q_weight = op_data(c.weights[0]);
     c.rope.k_weight = op_data(c.weights[1]);
@@ -157,6 +162,7 @@ void op_rope_cases(op_suite *suite) {
         if (variant >= FROZEN_Q && spec.tier != OP_SMALL) continue;
         spec.norm = variant != PLAIN;
         spec.accumulate = variant == ACCUMULATE;
+        spec.offset = variant == ACCUMULATE || variant == FROZEN_K ? 1 : 0;
         spec.frozen[0] = variant == FROZEN_Q;
         spec.frozen[1] = variant == FROZEN_K;
         op_text text = {{0}};
@@ -166,6 +172,7 @@ void op_rope_cases(op_suite *suite) {
         op_number(&text, "first", (double)spec.first);
         op_number(&text, "documents", (double)spec.document_length);
         op_flag(&text, "qk_norm", spec.norm);
+        op_number(&text, "offset", spec.offset);
         op_flag(&text, "accumulate", spec.accumulate);
         op_flag(&text, "frozen_q", spec.frozen[0]);
         op_flag(&text, "frozen_k", spec.frozen[1]);

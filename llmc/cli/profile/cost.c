@@ -7,7 +7,7 @@
 #include "llmc/nf4.h"
 
 static const char *const DIRECTIONS[] = {"forward", "backward"};
-static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu"};
+static const char *const ACTIVATIONS[] = {"", " + gelu", " + swiglu", " + geglu"};
 
 static double bytes_of(llmc_dtype dtype, int64_t rows, int64_t width) {
     return (double)llmc_dtype_bytes(dtype) * (double)rows * (double)width;
@@ -74,11 +74,11 @@ llmc_cost llmc_cost_of_norm(const llmc_norm *op, llmc_direction direction) {
 }
 
 static int64_t preactivation_width(llmc_activation activation, int64_t width) {
-    return activation == LLMC_ACTIVATION_SWIGLU ? 2 * width : width;
+    return llmc_is_gated(activation) ? 2 * width : width;
 }
 
 static int64_t activated_width(llmc_activation activation, int64_t width) {
-    return activation == LLMC_ACTIVATION_SWIGLU ? width / 2 : width;
+    return llmc_is_gated(activation) ? width / 2 : width;
 }
 
 // One product in either direction, and one more for a weight's gradient.

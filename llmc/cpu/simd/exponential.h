@@ -72,53 +72,59 @@ SIMD_KERNEL void softcap(float *values, int64_t count, float cap, float *slopes)
     }
 }
 
-typedef struct logistic {
+// A function's value and its derivative.
+typedef struct curve {
     vector value, slope;
-} logistic;
+} curve;
 
-SIMD_INLINE logistic sigmoid(vector x) {
+SIMD_INLINE curve sigmoid(vector x) {
     vector e = join_exp(split_exp(-magnitude(x)));
     vector upper = 1 / (1 + e), lower = e * upper;
-    return (logistic){choose(x < 0, lower, upper), lower * upper};
+    return (curve){choose(x < 0, lower, upper), lower * upper};
+}
+
+SIMD_INLINE curve silu_at(vector x) {
+    curve gate = sigmoid(x);
+    return (curve){x * gate.value, gate.value + x * gate.slope};
 }
 
 // (1 + tanh(y)) / 2 = sigmoid(2 y), so gelu(x) = x * sigmoid(LINEAR * x + CUBIC * x^3).
 #define GELU_LINEAR ((float)(M_2_SQRTPI * M_SQRT2))
 #define GELU_CUBIC ((float)(M_2_SQRTPI * M_SQRT2 * 0.044715))
 
-SIMD_INLINE logistic gelu_gate(vector x) { return sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)); }
+SIMD_INLINE curve gelu_at(vector x) {
+    curve gate = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
+    vector bend = gate.slope * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
+    return (curve){x * gate.value, gate.value + choose(gate.slope == 0, splat(0), bend)};
+}
 
 SIMD_KERNEL void gelu(const float *in, float *out, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
-        vector x = load_some(in + i, count - i, 0);
-        store_some(out + i, count - i, x * gelu_gate(x).value);
+        store_some(out + i, count - i, gelu_at(load_some(in + i, count - i, 0)).value);
     }
 }
 
 SIMD_KERNEL void gelu_backward(const float *in, float *gradient, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
-        vector x = load_some(in + i, count - i, 0);
-        logistic gate = gelu_gate(x);
-        vector bend = gate.slope * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
-        vector slope = gate.value + choose(gate.slope == 0, splat(0), bend);
+        vector slope = gelu_at(load_some(in + i, count - i, 0)).slope;
         store_some(gradient + i, count - i, slope * load_some(gradient + i, count - i, 0));
     }
 }
 
-SIMD_KERNEL void swiglu(const float *in, float *out, int64_t count) {
+SIMD_KERNEL void glu(const float *in, float *out, int64_t count, bool with_gelu) {
     for (int64_t i = 0; i < count; i += LANES) {
         vector x = load_some(in + i, count - i, 0), value = load_some(in + count + i, count - i, 0);
-        store_some(out + i, count - i, x * sigmoid(x).value * value);
+        store_some(out + i, count - i, (with_gelu ? gelu_at(x) : silu_at(x)).value * value);
     }
 }
 
-SIMD_KERNEL void swiglu_backward(const float *in, float *gradient, int64_t count) {
+SIMD_KERNEL void glu_backward(const float *in, float *gradient, int64_t count, bool with_gelu) {
     for (int64_t i = 0; i < count; i += LANES) {
         vector upstream = load_some(gradient + i, count - i, 0);
         vector x = load_some(in + i, count - i, 0), value = load_some(in + count + i, count - i, 0);
-        logistic gate = sigmoid(x);
-        store_some(gradient + i, count - i, upstream * value * (gate.value + x * gate.slope));
-        store_some(gradient + count + i, count - i, upstream * (x * gate.value));
+        curve gate = with_gelu ? gelu_at(x) : silu_at(x);
+        store_some(gradient + i, count - i, upstream * value * gate.slope);
+        store_some(gradient + count + i, count - i, upstream * gate.value);
     }
 }
 

@@ -27,8 +27,8 @@ static const llmc_cpu_kernels table = {
     .softcap = softcap,
     .gelu = gelu,
     .gelu_backward = gelu_backward,
-    .swiglu = swiglu,
-    .swiglu_backward = swiglu_backward,
+    .glu = glu,
+    .glu_backward = glu_backward,
 };
 
 #endif

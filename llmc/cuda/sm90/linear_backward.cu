@@ -8,15 +8,16 @@ namespace {
 
 // A warp goes through its rows in strips of 8 rows by 64 columns. A strip's preactivations come by
 // TMA into a slot of the store_buffer, where their gradients replace them and leave by TMA.
-template <bool GATED>
+template <llmc_activation ACTIVATION>
 struct ActivationGradient : Epilogue {
+    static constexpr bool GATED = ACTIVATION != LLMC_ACTIVATION_GELU;
     static constexpr int PIECES = ACTIVATION_PIECES, STRIPS = 8, ROWS = 8, HALVES = GATED ? 2 : 1;
     static constexpr int HALF_BYTES = ROWS * BOX_ROW_BYTES,
                          SLOTS = StoreBuffer::BYTES / (HALVES * HALF_BYTES);
     struct Held : Rounded {
         Fragment x[HALVES]; // half a strip, on its way from the slot and back
     };
-    CUtensorMap preactivation[HALVES], din[HALVES]; // with SwiGLU, the gates' and the values'
+    CUtensorMap preactivation[HALVES], din[HALVES]; // if GATED, the gates' and the values'
     uint2 *recomputed;                              // optional
     int rows, width;
 
@@ -53,8 +54,8 @@ struct ActivationGradient : Epilogue {
     __device__ static void carry(uint32_t &d, uint32_t &first, uint32_t &second) {
         float2 upstream = unpack_pair<bf16>(d), x = unpack_pair<bf16>(first);
         float2 value = GATED ? unpack_pair<bf16>(second) : float2{1, 1};
-        Activated low = GATED ? silu<bf16>(x.x) : gelu<bf16>(x.x),
-                  high = GATED ? silu<bf16>(x.y) : gelu<bf16>(x.y);
+        Activated low = nonlinearity<ACTIVATION, bf16>(x.x),
+                  high = nonlinearity<ACTIVATION, bf16>(x.y);
         first =
             pack_pair<bf16>(upstream.x * value.x * low.slope, upstream.y * value.y * high.slope);
         if (GATED) second = pack_pair<bf16>(upstream.x * low.value, upstream.y * high.value);
@@ -145,10 +146,10 @@ llmc_status plain(const llmc_context *context, const llmc_linear_backward *op, l
     return run(context, op, out, error);
 }
 
-template <bool GATED>
+template <llmc_activation ACTIVATION>
 llmc_status with_activation(const llmc_context *context, const llmc_linear_backward *op,
                             llmc_error *error) {
-    ActivationGradient<GATED> out;
+    ActivationGradient<ACTIVATION> out;
     for (int half = 0; half < out.HALVES; half++) {
         auto map = [&](CUtensorMap *made, const void *data) {
             return make_tensor_map(context, made, LLMC_BF16,
@@ -176,9 +177,12 @@ bool input_gradient_serves(const llmc_context *context, const llmc_linear_backwa
 
 llmc_status input_gradient(const llmc_context *context, const llmc_linear_backward *op,
                            llmc_error *error) {
-    if (op->activation == LLMC_ACTIVATION_GELU) return with_activation<false>(context, op, error);
-    if (op->activation == LLMC_ACTIVATION_SWIGLU) return with_activation<true>(context, op, error);
-    return plain(context, op, error);
+    switch (op->activation) {
+    case LLMC_ACTIVATION_GELU: return with_activation<LLMC_ACTIVATION_GELU>(context, op, error);
+    case LLMC_ACTIVATION_SWIGLU: return with_activation<LLMC_ACTIVATION_SWIGLU>(context, op, error);
+    case LLMC_ACTIVATION_GEGLU: return with_activation<LLMC_ACTIVATION_GEGLU>(context, op, error);
+    default: return plain(context, op, error);
+    }
 }
 
 } // namespace llmc::sm90

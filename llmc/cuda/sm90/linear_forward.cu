@@ -25,7 +25,8 @@ struct Gelu : StoreRounded {
 };
 
 // Likewise. A tile holds 128 gates, then their 128 values.
-struct SwiGlu : Epilogue {
+template <llmc_activation ACTIVATION>
+struct Glu : Epilogue {
     static constexpr int PIECES = ACTIVATION_PIECES;
     using Held = Rounded;
     CUtensorMap gates, values, activated;
@@ -43,8 +44,9 @@ struct SwiGlu : Epilogue {
             if (i() % 16 == 8) store_buffer.store(values, column, tile.row, held.box(2 + box));
             float2 gate = unpack_pair<bf16>(held.pair(i())),
                    value = unpack_pair<bf16>(held.pair(32 + i()));
-            held.pair(i()) = pack_pair<bf16>(silu<bf16>(gate.x).value * value.x,
-                                             silu<bf16>(gate.y).value * value.y);
+            held.pair(i()) =
+                pack_pair<bf16>(nonlinearity<ACTIVATION, bf16>(gate.x).value * value.x,
+                                nonlinearity<ACTIVATION, bf16>(gate.y).value * value.y);
             if (i() % 16 == 15) store_buffer.store(activated, column, tile.row, held.box(box));
         });
     }
@@ -56,7 +58,7 @@ llmc_status run(const llmc_context *context, const llmc_linear_forward *op, cons
     Gemm<Major::K, Major::K, COLUMNS, Out> product = {{}, out};
     LLMC_TRY(product.set_inputs(context, {op->in, op->inputs}, {op->weight, op->inputs},
                                 {int(op->rows)}, op->outputs, {int(op->inputs)}, error));
-    if (op->activation == LLMC_ACTIVATION_SWIGLU) product.in.second_half = int(op->outputs / 2);
+    if (llmc_is_gated(op->activation)) product.in.second_half = int(op->outputs / 2);
     if (int64_t R = llmc_lora_width(&op->lora)) {
         const void *b = op->lora.part[0].b;
         if (op->lora.part[0].outputs < op->outputs) {
@@ -83,9 +85,10 @@ llmc_status with_gelu(const llmc_context *context, const llmc_linear_forward *op
     return run(context, op, out, error);
 }
 
-llmc_status with_swiglu(const llmc_context *context, const llmc_linear_forward *op,
-                        llmc_error *error) {
-    SwiGlu out;
+template <llmc_activation ACTIVATION>
+llmc_status with_glu(const llmc_context *context, const llmc_linear_forward *op,
+                     llmc_error *error) {
+    Glu<ACTIVATION> out;
     int64_t width = op->outputs / 2;
     auto map = [&](CUtensorMap *made, void *data, int64_t stride) {
         return make_store_map(context, made, LLMC_BF16, data, op->rows, width, stride, error);
@@ -99,7 +102,7 @@ llmc_status with_swiglu(const llmc_context *context, const llmc_linear_forward *
 } // namespace
 
 bool linear_serves(const llmc_context *context, const llmc_linear_forward *op) {
-    bool gated = op->activation == LLMC_ACTIVATION_SWIGLU;
+    bool gated = llmc_is_gated(op->activation);
     size_t spread_bytes = size_t(op->outputs * llmc_lora_width(&op->lora)) * sizeof(bf16);
     if (!suits_tma(op->lora) || spread_bytes > context->workspace_bytes) return false;
     return suits_tma(op->dtype, op->inputs | op->outputs >> gated, op->in, op->weight, op->bias,
@@ -111,9 +114,12 @@ bool linear_serves(const llmc_context *context, const llmc_linear_forward *op) {
 
 llmc_status linear_forward(const llmc_context *context, const llmc_linear_forward *op,
                            llmc_error *error) {
-    if (op->activation == LLMC_ACTIVATION_GELU) return with_gelu(context, op, error);
-    if (op->activation == LLMC_ACTIVATION_SWIGLU) return with_swiglu(context, op, error);
-    return plain(context, op, error);
+    switch (op->activation) {
+    case LLMC_ACTIVATION_GELU: return with_gelu(context, op, error);
+    case LLMC_ACTIVATION_SWIGLU: return with_glu<LLMC_ACTIVATION_SWIGLU>(context, op, error);
+    case LLMC_ACTIVATION_GEGLU: return with_glu<LLMC_ACTIVATION_GEGLU>(context, op, error);
+    default: return plain(context, op, error);
+    }
 }
 
 } // namespace llmc::sm90
