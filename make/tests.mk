@@ -55,7 +55,7 @@ $(BUILD)/hopper.so: $(HOST_OBJECTS) $(PORTABLE_OBJECTS) $(HOPPER_OBJECTS)
 test-reference: test_gpt2 bin/llmc
 	$(PYTHON) -m pytest -q -rs --durations=3 dev/reference
 
-# Against the tokenizers library and transformers' chat templates; downloads two real tokenizers.
+# Against the tokenizers library and transformers' chat templates; downloads three real tokenizers.
 test-tokenizer: bin/llmc $(BUILD)/tests/test_tokenizer
 	BUILD=$(BUILD) $(PYTHON) -m pytest -q -rs dev/text/test_tokenizer*.py dev/text/test_tables.py \
 	    dev/text/test_templates.py

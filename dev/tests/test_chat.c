@@ -98,6 +98,10 @@ static bool tokens_without_a_template_give_their_format(void) {
     CHECK(gives("llama3", NULL, CHAT(EXCHANGE),
                 "*<|begin_of_text|>" HEADER("user") "Hi*<|eot_id|>" HEADER(
                     "assistant") "[Yes*<|eot_id|>]"));
+    CHECK(gives("gemma", NULL, CHAT(ASKS "," SAYS("assistant", "<s>No</s> yes")),
+                "*<bos>*<start_of_turn>user*\nHi*<end_of_turn>*\n"
+                "*<start_of_turn>model*\n[*<s>No*</s> yes*<end_of_turn>]*\n"));
+    CHECK(gives("tekken", NULL, CHAT(EXCHANGE), "*<s>*[INST] Hi*[/INST][Yes *</s>]"));
     CHECK(strstr(read_rows("gpt2", NULL, CHAT(EXCHANGE)), "tokenizer.json has no chat template"));
     return refuses(NULL, "{`tools`: [{}], `messages`: [" EXCHANGE "]}",
                    "tools need a chat template");

@@ -5,9 +5,11 @@
 #include "llmc/io/json.h"
 #include "llmc/text/tokenizer.h"
 
+#define BYTE_LEVEL "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"}, "
+
 static llmc_error error;
-static const char *const FAMILIES[] = {"gpt2", "smollm2", "llama3",
-                                       "qwen", "llama2",  "llama2-metaspace"};
+static const char *const FAMILIES[] = {"gpt2",   "smollm2",          "llama3", "qwen",
+                                       "llama2", "llama2-metaspace", "tekken", "gemma"};
 
 static char *read_fixture(const char *name, const char *extension) {
     char path[256], *bytes;
@@ -140,6 +142,28 @@ static bool special_tokens_follow_the_files(void) {
     return has_ids("chat", 483, -1, 482, 480);
 }
 
+// Gemma has <s> and </s> too, but as HTML.
+static bool gemma_ends_at_its_own_tokens(void) {
+    enum { EOS = 1, BOS = 2, END_OF_TURN = 5, STRIKETHROUGH_END = 7 };
+    CHECK(has_ids(TEXT_FIXTURES "gemma.json", 480, BOS, EOS, BOS));
+    llmc_tokenizer *gemma;
+    CHECK_OK(llmc_tokenizer_load(TEXT_FIXTURES "gemma.json", &gemma, &error));
+    CHECK(llmc_tokenizer_is_end(gemma, END_OF_TURN));
+    CHECK(!llmc_tokenizer_is_end(gemma, STRIKETHROUGH_END));
+    llmc_tokenizer_destroy(gemma);
+    return true;
+}
+
+// As SmolLM3's does, it has no BOS, and its EOS ends a turn.
+static bool a_turn_does_not_part_documents(void) {
+    CHECK(put_text("turns.json",
+                   BYTE_LEVEL "\"model\": {\"vocab\": {\"a\": 0}, \"merges\": []}, "
+                              "\"added_tokens\": [{\"content\": \"<|end_of_text|>\"}]}"));
+    CHECK(put_text("turns/tokenizer_config.json", "{\"eos_token\": \"<|im_end|>\"}"));
+    CHECK(symlink("../turns.json", "turns/tokenizer.json") == 0);
+    return has_ids("turns", 3, -1, 2, 1);
+}
+
 // Token n is one letter.
 static bool put_legacy(int32_t version, int32_t count, int32_t end, size_t missing_bytes) {
     static int32_t file[256 + 50257];
@@ -168,8 +192,6 @@ static bool llm_c_files_decode(void) {
     CHECK_FAILS(llmc_tokenizer_load("old", &tokenizer, &error), LLMC_ERROR_DATA, "has version 3");
     return true;
 }
-
-#define BYTE_LEVEL "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"}, "
 
 static bool bad_files_are_named(void) {
     static const char *const CASES[][2] = {
@@ -205,8 +227,8 @@ static bool bad_files_are_named(void) {
 static int tests(void) {
     return RUN(ids_equal_the_library) + RUN(stray_bytes_survive) +
            RUN(a_word_of_a_megabyte_round_trips) + RUN(decoding_gives_whole_characters) +
-           RUN(special_tokens_follow_the_files) + RUN(llm_c_files_decode) +
-           RUN(bad_files_are_named);
+           RUN(special_tokens_follow_the_files) + RUN(gemma_ends_at_its_own_tokens) +
+           RUN(a_turn_does_not_part_documents) + RUN(llm_c_files_decode) + RUN(bad_files_are_named);
 }
 
 int main(int argc, char **argv) {

@@ -14,6 +14,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 CODE_POINTS = [c for c in range(0x110000) if not 0xD800 <= c < 0xE000]
 EVERY_CHARACTER = "".join(map(chr, CODE_POINTS))
 OTHER, LETTER, NUMBER, SPACE, NEWER_NUMBER = range(5)  # as in unicode.h
+UPPER, LOWER = 1, 2  # the bits of an llmc_case
 STABLE, UNSTABLE_STARTER = 0, 255
 HANGUL_VOWELS_AND_FINALS = [*range(0x1161, 0x1176), *range(0x11A8, 0x11C3)]
 NFC, NFD = normalizers.NFC(), normalizers.NFD()
@@ -79,6 +80,9 @@ def main() -> None:
     print(f"// Made by dev/text/make_unicode_tables.py with tokenizers {tokenizers.__version__}.")
     print('#include "llmc/text/unicode_tables.h"\n\n// clang-format off', end="")
     print_table("uint32_t", "class_range", ranges(lambda c: classes.get(c, OTHER)))
+    upper, lower = (matching(case + r"\p{Lm}\p{Lo}\p{M}") for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    cases = ranges(lambda c: UPPER * (c in upper) | LOWER * (c in lower))
+    print_table("uint32_t", "case_range", cases)
     print_table("uint32_t", "mark_range", ranges(lambda c: marks.get(c, STABLE)))
     print_table("uint64_t", "decomposition", (c << 42 | a << 21 | b for c, (a, b) in pairs.items()))
     by_parts = sorted(pairs[c][0] << 42 | pairs[c][1] << 21 | c for c in composed)

@@ -8,7 +8,9 @@ import os
 import random
 import subprocess
 import unicodedata
+from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import kinds
 import pytest
@@ -17,7 +19,8 @@ from tokenizers import Tokenizer
 
 LLMC = os.environ.get("LLMC", kinds.ROOT / "bin/llmc")
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-EVERY_KIND = [GPT2, SMOLLM2, *kinds.FAMILIES, *kinds.VARIANTS]
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+EVERY_KIND = [GPT2, SMOLLM2, SMOLLM3, *kinds.FAMILIES, *kinds.VARIANTS]
 SOURCES = [path.read_text(encoding="utf-8") for path in sorted(kinds.ROOT.glob("llmc/*/*.h"))]
 CHARACTERS = [chr(c) for c in range(0x110000) if not 0xD800 <= c < 0xE000]
 STARTS_DOCUMENT, IS_PROMPT = 1 << 31, 1 << 30
@@ -34,6 +37,8 @@ def folder_of(tmp_path_factory):
         if "/" in kind:
             try:
                 hf_hub_download(kind, "tokenizer_config.json")
+                if kind == SMOLLM3:
+                    hf_hub_download(kind, "chat_template.jinja")
                 return Path(hf_hub_download(kind, "tokenizer.json")).parent
             except OSError as error:
                 pytest.skip(f"{kind} cannot be downloaded: {error}")
@@ -88,28 +93,33 @@ def test_one_document_cut_between_threads(folder_of, tmp_path, kind):
     assert_same_ids(folder_of(kind), path, [text])
 
 
-@pytest.mark.parametrize("kind", [GPT2, SMOLLM2, "llama3", "llama2", "gpt2-shuffled"])
+@pytest.mark.parametrize(
+    "kind", [GPT2, SMOLLM2, "llama3", "llama2", "tekken", "gemma", "gpt2-shuffled"]
+)
 def test_long_words(folder_of, tmp_path, kind):
     rng = random.Random(4)
     words = [
-        "".join(rng.choices(letters, k=70000)) for letters in ("ab", "etaoinshr", "-=", "河水")
+        "".join(rng.choices(letters, k=70000))
+        for letters in ("ab", "etaoinshr", "-=", "河水", "A河")
     ]
     runs = [character * 70001 for character in "a \n-0é"]
     assert_same_rows(folder_of(kind), tmp_path, words + runs)
 
 
-@pytest.mark.parametrize("kind", ["smollm2", "qwen"])
+@pytest.mark.parametrize("kind", ["smollm2", "qwen", "tekken"])
 def test_every_character(tmp_path, kind):
     """With merges between a probe and every byte, the ids show which class a character is in."""
     description = json.loads(kinds.build(kind, [], 256).to_str())
     vocab = description["model"]["vocab"]
     merges = [[probe, byte] for probe in "a1!" for byte in vocab]
+    merges += [[byte, "A"] for byte in vocab if byte not in "a1!"]
     vocab.update({"".join(merge): 256 + rank for rank, merge in enumerate(merges)})
     description["model"]["merges"], description["added_tokens"] = merges, []
+    description["post_processor"] = None
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
     used = [c for c in CHARACTERS if ord(c) < 0x34000 or 0xE0000 <= ord(c) < 0xE0200]
     blocks = [used[at : at + 256] for at in range(0, len(used), 256)]
-    assert_same_rows(tmp_path, tmp_path, ["".join(f"a{c}!{c}" for c in b) for b in blocks])
+    assert_same_rows(tmp_path, tmp_path, ["".join(f"a{c}!{c}A" for c in b) for b in blocks])
 
 
 def test_nfc(folder_of, tmp_path):
@@ -125,6 +135,17 @@ def test_nfc(folder_of, tmp_path):
     assert_same_rows(folder_of("qwen"), tmp_path, texts)
 
 
+@pytest.mark.parametrize("kind", ["gemma", "mistral", "llama2", "tekken"])
+def test_decoding(folder_of, tmp_path, kind):
+    folder = folder_of(kind)
+    text = " start" + kinds.tangled_text(random.Random(6), 5000).replace("<s>", "")  # one document
+    tokenize(folder, "--out", tmp_path / "a", write_rows(tmp_path / "a.jsonl", [{"text": text}]))
+    library = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    bos, *ids = library.encode(text).ids
+    expected = library.id_to_token(bos) + library.decode(ids, skip_special_tokens=False)
+    assert tokenize(folder, "--decode", tmp_path / "a_000000.bin").decode() == expected
+
+
 CHATS = [
     [("user", "Where is the mill?"), ("assistant", "By the river.")],
     [
@@ -135,24 +156,34 @@ CHATS = [
         ("assistant", "Τέσσερα 🙂\n"),
     ],
 ]
-LLAMA3_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
-    "{{ m.content | trim }}<|eot_id|>{% endfor %}"
-    "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt }}"
-)
+# For each kind: what the loss counts of a reply; then, unless the kind has its own, the template of
+# trl's that it gets, with its BOS and EOS.
+FORMATS: dict[str, tuple[Any, ...]] = {
+    SMOLLM2: (lambda reply: reply + "<|im_end|>",),
+    SMOLLM3: (lambda reply: reply + "<|im_end|>",),
+    "llama3": (lambda reply: reply.strip() + "<|eot_id|>", "llama3", *kinds.LLAMA3_TOKENS[:2]),
+    "gemma": (lambda reply: reply.strip() + "<end_of_turn>", "gemma3", "<bos>", "<eos>"),
+    "llama2": (lambda reply: f" {reply}</s>", "mistral", "<s>", "</s>"),
+    "mistral": (lambda reply: f" {reply}</s>", "mistral", "<s>", "</s>"),
+    "tekken": (lambda reply: reply + "</s>", "mistral_medium_3_5", "<s>", "</s>"),
+}
 
 
-@pytest.mark.parametrize("kind", [SMOLLM2, "llama3"])
+@pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("chat", CHATS)
 def test_messages_match_transformers(folder_of, tmp_path, kind, chat):
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = folder_of(kind)
-    if kind == "llama3":
+    counted_of, *settings = FORMATS[kind]
+    if settings:
+        name, bos, eos = settings
+        template = resources.files(pytest.importorskip("trl")) / f"chat_templates/{name}.jinja"
         made = PreTrainedTokenizerFast(
             tokenizer_file=str(folder / "tokenizer.json"),
-            bos_token="<|begin_of_text|>",
-            chat_template=LLAMA3_TEMPLATE,
+            bos_token=bos,
+            eos_token=eos,
+            chat_template=template.read_text(encoding="utf-8"),
         )
         made.save_pretrained(folder := tmp_path / "saved")
     library = AutoTokenizer.from_pretrained(folder)
@@ -166,9 +197,11 @@ def test_messages_match_transformers(folder_of, tmp_path, kind, chat):
     expected = encoder.encode(text, add_special_tokens=False).ids
     assert [word % IS_PROMPT for word in words] == expected
     assert [at for at, word in enumerate(words) if word & STARTS_DOCUMENT] == [0]
-    replies = [content for role, content in chat if role == "assistant"]
-    ended = [r.strip() + "<|eot_id|>" if kind == "llama3" else r + "<|im_end|>" for r in replies]
-    assert library.decode([word for word in words if not word & IS_PROMPT]) == "".join(ended)
+    counted = [words[0] % IS_PROMPT, *(word for word in words if not word & IS_PROMPT)]
+    replies = "".join(counted_of(content) for role, content in chat if role == "assistant")
+    # The first token goes in front, since a decoder may strip the text's first space.
+    decode = functools.partial(encoder.decode, skip_special_tokens=False)
+    assert decode(counted) == decode(counted[:1]) + replies
 
 
 def test_transformers_loads_the_byte_tokenizer(tmp_path):
@@ -184,7 +217,7 @@ def test_transformers_loads_the_byte_tokenizer(tmp_path):
     assert (len(library), library.eos_token_id) == (257, 256)
 
 
-@pytest.mark.parametrize("kind", ["llama3", "llama2", "qwen"])
+@pytest.mark.parametrize("kind", ["llama3", "llama2", "qwen", "tekken", "gemma"])
 def test_transformers_loads_a_lone_tokenizer_from_an_export(tmp_path, kind):
     from transformers import AutoTokenizer
 

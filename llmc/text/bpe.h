@@ -24,8 +24,8 @@ typedef struct llmc_bpe {
     llmc_word_table words; // the tokens that text can give, by their bytes
     llmc_merge *merges;    // a hash table
     size_t merge_mask;
-    // Merging starts from characters, and from bytes only where one has no token (Llama 2).
-    // Its U+2581 is held as the space that it stands for.
+    // Merging starts from characters, and from bytes only where one has no token, as
+    // SentencePiece's does. Its U+2581 is held as the space that it stands for.
     bool by_characters;
     int32_t byte_ids[256];           // -1 drops the byte, as the tokenizers library does
     uint8_t junctions[256][256 / 8]; // whether some merge joins these two bytes

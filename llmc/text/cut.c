@@ -11,6 +11,8 @@ static bool word_must_end(const llmc_tokenizer *tokenizer, llmc_character before
         return !llmc_bpe_joins(&tokenizer->bpe, before.code == MARK ? ' ' : at[-1],
                                after.code == MARK ? ' ' : at[0]);
     }
+    // A combining mark goes on with Tekken's word.
+    if (tokenizer->pattern == LLMC_SPLIT_TEKKEN && llmc_case_of(after)) return false;
     bool ends_run = (before.kind == LLMC_CLASS_LETTER || before.kind == LLMC_CLASS_NUMBER) &&
                     after.kind != before.kind;
     return (ends_run || after.code == ' ') &&

@@ -31,7 +31,7 @@ size_t llmc_tokenizer_decode(const llmc_tokenizer *tokenizer, llmc_decoder *deco
     if (id >= 0 && id < tokenizer->info.vocabulary) {
         llmc_token token = tokenizer->bpe.tokens[id];
         const char *bytes = tokenizer->bpe.spellings.bytes + token.offset;
-        // Llama 2's encoding put this space in front of the text.
+        // Encoding put this space in front of the text.
         size_t skipped = !decoder->started && tokenizer->bpe.by_characters && tokenizer->prefix &&
                          token.length > 0 && *bytes == ' ';
         memcpy(decoder->text + length, bytes + skipped, token.length - skipped);

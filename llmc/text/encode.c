@@ -34,7 +34,8 @@ void llmc_append_normalized(const llmc_tokenizer *tokenizer, llmc_buffer *out, c
     }
 }
 
-// Llama 2 merges across the whole text, but never between two bytes that no merge joins.
+// SentencePiece merges across the whole text, but never between two bytes that no merge joins.
+// Ending words there keeps them about as short as a split pattern's.
 static const char *unjoined_end(const llmc_tokenizer *tokenizer, const char *at, const char *end) {
     for (at++; at < end; at++) {
         if (*at == ' ' && tokenizer->splits_at_spaces) break;

@@ -9,14 +9,14 @@
 #include "llmc/text/split.h"
 #include "llmc/text/tokenizer.h"
 
-enum { LLMC_MAX_TOKENS = 1 << 21, LLMC_MAX_END_TOKENS = 8 };
+enum { LLMC_MAX_TOKENS = 1 << 21, LLMC_MAX_END_TOKENS = 10 };
 
-#define LLMC_SPACE_MARK "\xe2\x96\x81" // U+2581, which Llama 2 writes for a space
+#define LLMC_SPACE_MARK "\xe2\x96\x81" // U+2581, which SentencePiece writes for a space
 
 typedef enum llmc_normalizer {
     LLMC_NORMALIZE_NONE = 0,
     LLMC_NORMALIZE_NFC,
-    LLMC_NORMALIZE_SPACES, // to U+2581; older Llama 2 files do this here, newer ones after
+    LLMC_NORMALIZE_SPACES, // to U+2581; a Metaspace pre-tokenizer does this later
 } llmc_normalizer;
 
 // Which of the pieces between added tokens get a space in front.
@@ -85,8 +85,8 @@ llmc_status llmc_collect_added_tokens(const llmc_tokenizer *tokenizer,
 // The id of the token that the files name with `key`, such as "eos_token", or -1.
 int32_t llmc_named_token_id(const llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                             const char *key);
-// The id of the added token with this text, or -1.
-int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text);
+// The added token with this text. Its id is -1 if there is none.
+llmc_added_token llmc_added_by_text(const llmc_tokenizer *tokenizer, const char *text);
 
 // ---- Encoding
 

@@ -41,13 +41,17 @@ static llmc_status refuse(const llmc_tokenizer *tokenizer, const char *stage, co
     }
     return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_UNSUPPORTED, error,
                               "its %s (%s) is not supported as set here; llmc reads the "
-                              "tokenizers of GPT-2, SmolLM2, Llama 2, Llama 3 and Qwen",
+                              "tokenizers of GPT-2, SmolLM, Llama, Qwen, Mistral and Gemma",
                               stage, found->count ? list.message : "none");
 }
 
+static bool acts_on_spaces(const llmc_json *step, const char *type) {
+    return has_type(step, type) &&
+           llmc_json_equals(llmc_json_get(llmc_json_get(step, "pattern"), "String"), " ");
+}
+
 static bool replaces_spaces(const llmc_json *step) {
-    return has_type(step, "Replace") &&
-           llmc_json_equals(llmc_json_get(llmc_json_get(step, "pattern"), "String"), " ") &&
+    return acts_on_spaces(step, "Replace") &&
            llmc_json_equals(llmc_json_get(step, "content"), LLMC_SPACE_MARK);
 }
 
@@ -116,7 +120,9 @@ static bool read_pre_tokenizer(llmc_tokenizer *tokenizer, const steps *found) {
     }
     if (tokenizer->normalizer != LLMC_NORMALIZE_SPACES) return read_byte_level(tokenizer, found);
     tokenizer->bpe.by_characters = true;
-    return found->count == 0;
+    // Gemma splits at spaces, of which its normalizer has left none.
+    return found->count == 0 || (found->count == 1 && acts_on_spaces(found->step[0], "Split") &&
+                                 !llmc_json_bool(llmc_json_get(found->step[0], "invert"), false));
 }
 
 // The special token that a post-processor's template puts before the text, or -1.
@@ -135,8 +141,8 @@ static llmc_status check_split_patterns(const llmc_tokenizer *tokenizer, const s
         const char *expression = llmc_json_string(llmc_json_get(pattern, "Regex"), NULL);
         if (!expression || llmc_split_pattern_of(expression)) continue;
         return LLMC_BAD_TOKENIZER(tokenizer, LLMC_ERROR_UNSUPPORTED, error,
-                                  "llmc knows the split patterns of GPT-2, Llama 3 and Qwen2, and "
-                                  "this one is none of them: %.400s",
+                                  "llmc knows the split patterns of GPT-2, Llama 3, Qwen2 and "
+                                  "Tekken, and this one is none of them: %.400s",
                                   expression);
     }
     return LLMC_OK;

@@ -4,17 +4,24 @@
 
 #include "llmc/text/unicode.h"
 
-#define BEFORE_DIGITS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"
-#define AFTER_DIGITS "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?" // before a word's letters
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define PUNCTUATION " ?[^\\s\\p{L}\\p{N}]+"
+#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 llmc_split_pattern llmc_split_pattern_of(const char *expression) {
     static const char *const EXPRESSIONS[] = {
         [LLMC_SPLIT_GPT2] = "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+"
                             "|\\s+(?!\\S)|\\s+",
-        [LLMC_SPLIT_LLAMA3] = BEFORE_DIGITS "{1,3}" AFTER_DIGITS,
-        [LLMC_SPLIT_QWEN] = BEFORE_DIGITS AFTER_DIGITS,
+        [LLMC_SPLIT_LLAMA3] =
+            CONTRACTION "|" LEAD "\\p{L}+|\\p{N}{1,3}|" PUNCTUATION "[\\r\\n]*|" SPACES,
+        [LLMC_SPLIT_QWEN] = CONTRACTION "|" LEAD "\\p{L}+|\\p{N}|" PUNCTUATION "[\\r\\n]*|" SPACES,
+        [LLMC_SPLIT_TEKKEN] = LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}|" PUNCTUATION
+                                         "[\\r\\n/]*|" SPACES,
     };
-    for (llmc_split_pattern pattern = LLMC_SPLIT_GPT2; pattern <= LLMC_SPLIT_QWEN; pattern++) {
+    for (llmc_split_pattern pattern = LLMC_SPLIT_GPT2; pattern <= LLMC_SPLIT_TEKKEN; pattern++) {
         if (strcmp(expression, EXPRESSIONS[pattern]) == 0) return pattern;
     }
     return LLMC_SPLIT_NONE;
@@ -44,7 +51,7 @@ static uint32_t folded(uint32_t code, bool any_case) {
 }
 
 // The end of 's, 't, 'm, 'd, 're, 've or 'll, or NULL.
-static const char *contraction_end(const char *at, const char *end, bool any_case) {
+static inline const char *contraction_end(const char *at, const char *end, bool any_case) {
     if (*at++ != '\'') return NULL;
     llmc_character first = peek(at, end), second = peek(at + first.bytes, end);
     uint32_t a = folded(first.code, any_case), b = folded(second.code, any_case);
@@ -65,30 +72,61 @@ static const char *space_end(const char *first, const char *end, bool stop_after
 }
 
 static const char *gpt2_word_end(const char *at, const char *end) {
+    const char *contraction = contraction_end(at, end, false);
+    if (contraction) return contraction;
     const char *body = at + (*at == ' ');
     uint8_t kind = peek(body, end).kind;
     return kind == LLMC_CLASS_SPACE ? space_end(at, end, false)
                                     : skip_class(body, end, kind, SIZE_MAX);
 }
 
+// Punctuation with the line breaks after it, or else white space.
+static const char *non_word_end(const char *at, const char *end, bool takes_slashes) {
+    const char *body = at + (*at == ' ');
+    const char *next = skip_class(body, end, LLMC_CLASS_OTHER, SIZE_MAX);
+    if (next == body) return space_end(at, end, true);
+    while (next < end && (is_line_break((uint8_t)*next) || (takes_slashes && *next == '/'))) next++;
+    return next;
+}
+
 static const char *llama3_word_end(const char *at, const char *end, size_t most_digits) {
+    const char *contraction = contraction_end(at, end, true);
+    if (contraction) return contraction;
     llmc_character first = peek(at, end);
     if (first.kind == LLMC_CLASS_NUMBER) return skip_class(at, end, first.kind, most_digits);
     if (!is_line_break(first.code)) {
         const char *letters_end = skip_class(at + first.bytes, end, LLMC_CLASS_LETTER, SIZE_MAX);
         if (first.kind == LLMC_CLASS_LETTER || letters_end > at + first.bytes) return letters_end;
     }
-    const char *body = at + (*at == ' ');
-    const char *marks_end = skip_class(body, end, LLMC_CLASS_OTHER, SIZE_MAX);
-    if (marks_end == body) return space_end(at, end, true);
-    while (marks_end < end && is_line_break((uint8_t)*marks_end)) marks_end++;
-    return marks_end;
+    return non_word_end(at, end, false);
+}
+
+// Matches UPPER* LOWER+, or else UPPER+. Returns `at` if neither matches.
+static const char *cased_letters_end(const char *at, const char *end) {
+    const char *lower_end = NULL; // where backtracking would end the first of the two
+    llmc_case allowed = LLMC_CASE_BOTH;
+    for (;;) {
+        llmc_character next = peek(at, end);
+        llmc_case letter_case = llmc_case_of(next);
+        if (!(letter_case & allowed)) return lower_end ? lower_end : at;
+        at += next.bytes;
+        if (letter_case & LLMC_CASE_LOWER) lower_end = at;
+        if (letter_case == LLMC_CASE_LOWER) allowed = LLMC_CASE_LOWER;
+    }
+}
+
+static const char *tekken_word_end(const char *at, const char *end) {
+    llmc_character first = peek(at, end);
+    if (first.kind == LLMC_CLASS_NUMBER) return at + first.bytes;
+    bool leads = !llmc_case_of(first) && !is_line_break(first.code);
+    const char *letters = leads ? at + first.bytes : at;
+    const char *letters_end = cased_letters_end(letters, end);
+    return letters_end > letters ? letters_end : non_word_end(at, end, true);
 }
 
 const char *llmc_word_end(llmc_split_pattern pattern, const char *at, const char *end) {
-    const char *contraction = contraction_end(at, end, pattern != LLMC_SPLIT_GPT2);
-    if (contraction) return contraction;
     if (pattern == LLMC_SPLIT_GPT2) return gpt2_word_end(at, end);
+    if (pattern == LLMC_SPLIT_TEKKEN) return tekken_word_end(at, end);
     return llama3_word_end(at, end, pattern == LLMC_SPLIT_QWEN ? 1 : 3);
 }
 

@@ -6,7 +6,8 @@ typedef enum llmc_split_pattern {
     LLMC_SPLIT_NONE = 0,
     LLMC_SPLIT_GPT2,
     LLMC_SPLIT_LLAMA3,
-    LLMC_SPLIT_QWEN, // Llama 3's, with one digit to a word instead of three
+    LLMC_SPLIT_QWEN,   // Llama 3's, with one digit to a word instead of three
+    LLMC_SPLIT_TEKKEN, // Mistral's since Nemo, in which a capital starts a new word
 } llmc_split_pattern;
 
 // LLMC_SPLIT_NONE for an expression that has no scanner.

@@ -52,18 +52,24 @@ static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
 }
 
 static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
-    static const char *const ENDS[] = {END_OF_TEXT,  "<|end_of_text|>", "</s>",
-                                       "<|im_end|>", "<|eot_id|>",      "<|eom_id|>"};
+    // Of a document, and then of a turn.
+    static const char *const ENDS[] = {END_OF_TEXT,  "<|end_of_text|>", "<eos>",
+                                       "</s>",       "<|im_end|>",      "<|eot_id|>",
+                                       "<|eom_id|>", "<end_of_turn>"};
     _Static_assert(LLMC_COUNT(ENDS) + 2 <= LLMC_MAX_END_TOKENS, "a chat template adds up to two");
     for (size_t i = 0; i < LLMC_COUNT(ENDS); i++) {
-        int32_t id = llmc_added_id(tokenizer, ENDS[i]);
-        if (id >= 0) tokenizer->end_ids[tokenizer->end_count++] = id;
+        llmc_added_token token = llmc_added_by_text(tokenizer, ENDS[i]);
+        bool is_html = !token.is_special && strcmp(ENDS[i], "</s>") == 0; // as in Gemma's
+        if (token.id >= 0 && !is_html) tokenizer->end_ids[tokenizer->end_count++] = token.id;
     }
     llmc_tokenizer_info *info = &tokenizer->info;
     info->eos = eos < 0 && tokenizer->end_count > 0 ? tokenizer->end_ids[0] : eos;
-    // A chat model's EOS ends a turn, but its documents were still parted by <|endoftext|>.
-    info->delimiter = info->bos >= 0 ? info->bos : llmc_added_id(tokenizer, END_OF_TEXT);
-    if (info->delimiter < 0) info->delimiter = info->eos;
+    // A chat model's EOS ends a turn, but its documents were still parted by an end of text.
+    const int32_t delimiters[] = {info->bos, llmc_added_by_text(tokenizer, END_OF_TEXT).id,
+                                  llmc_added_by_text(tokenizer, "<|end_of_text|>").id, info->eos};
+    for (size_t i = 0; i < LLMC_COUNT(delimiters) && info->delimiter < 0; i++) {
+        info->delimiter = delimiters[i];
+    }
 }
 
 static void write_token(const llmc_tokenizer *tokenizer, llmc_buffer *out, const char *key,

@@ -143,7 +143,7 @@ llmc_status llmc_collect_added_tokens(const llmc_tokenizer *tokenizer,
 int32_t llmc_named_token_id(const llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                             const char *key) {
     const llmc_json *content = content_of(named(json, key));
-    return content ? llmc_added_id(tokenizer, content->string) : -1;
+    return content ? llmc_added_by_text(tokenizer, content->string).id : -1;
 }
 
 // ---- Settings

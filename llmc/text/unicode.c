@@ -23,6 +23,10 @@ llmc_character llmc_wide_character(const char *at, const char *end) {
     return (llmc_character){code, (uint8_t)bytes, (uint8_t)kind};
 }
 
+llmc_case llmc_wide_case(uint32_t code) {
+    return (llmc_case)llmc_range_value(llmc_case_ranges, llmc_case_range_count, code);
+}
+
 const char *llmc_skip_space(const char *text, const char *end) {
     while (text < end) {
         llmc_character next = llmc_character_at(text, end);

@@ -34,6 +34,22 @@ static inline llmc_character llmc_character_at(const char *at, const char *end) 
     return (llmc_character){code, 1, kind};
 }
 
+// Letters with no case, and combining marks, count as both cases.
+typedef enum llmc_case {
+    LLMC_CASE_NONE = 0,
+    LLMC_CASE_UPPER = 1,
+    LLMC_CASE_LOWER = 2,
+    LLMC_CASE_BOTH = 3,
+} llmc_case;
+
+llmc_case llmc_wide_case(uint32_t code);
+
+static inline llmc_case llmc_case_of(llmc_character character) {
+    if (character.code >= 0x80) return llmc_wide_case(character.code);
+    if (character.kind != LLMC_CLASS_LETTER) return LLMC_CASE_NONE;
+    return character.code >= 'a' ? LLMC_CASE_LOWER : LLMC_CASE_UPPER;
+}
+
 static inline bool llmc_is_continuation(char byte) { return ((uint8_t)byte & 0xc0) == 0x80; }
 
 // Where the white space that starts the text ends, and where that which ends it starts.

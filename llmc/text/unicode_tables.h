@@ -6,8 +6,9 @@
 
 // first code point << 8 | a value that holds until the next entry.
 extern const uint32_t llmc_class_ranges[]; // an llmc_character_class
+extern const uint32_t llmc_case_ranges[];  // an llmc_case
 extern const uint32_t llmc_mark_ranges[];  // the combining class, or LLMC_UNSTABLE_STARTER
-extern const size_t llmc_class_range_count, llmc_mark_range_count;
+extern const size_t llmc_class_range_count, llmc_case_range_count, llmc_mark_range_count;
 
 // Of combining class 0, but NFC replaces it or may join it to the character before.
 enum { LLMC_UNSTABLE_STARTER = 255 };

@@ -27,11 +27,11 @@ uint32_t llmc_byte_character(uint8_t byte) {
     return byte == 173 ? ALPHABET_END - 1 : byte;
 }
 
-int32_t llmc_added_id(const llmc_tokenizer *tokenizer, const char *text) {
+llmc_added_token llmc_added_by_text(const llmc_tokenizer *tokenizer, const char *text) {
     llmc_added_token token = {.id = -1};
     size_t length = strlen(text);
     bool found = llmc_added_match(&tokenizer->all_added, text, text + length, &token) == length;
-    return found ? token.id : -1;
+    return found ? token : (llmc_added_token){.id = -1};
 }
 
 static llmc_status note_id(loader *l, const llmc_json *entry, llmc_error *error) {

@@ -139,12 +139,22 @@ static const struct format {
      "{{ '<|start_header_id|>' + m.role + '<|end_header_id|>\\n\\n' + m.content | trim }}<|eot_id|>"
      "{% endfor %}"
      "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt }}"},
+    {"<start_of_turn>", "<end_of_turn>",
+     "{{ bos_token }}{% for m in messages %}"
+     "{{ '<start_of_turn>' + ('model' if m.role == 'assistant' else m.role) + '\\n' }}"
+     "{{ m.content | trim + '<end_of_turn>\\n' }}"
+     "{% endfor %}"
+     "{{ '<start_of_turn>model\\n' if add_generation_prompt }}"},
+    {"[INST]", "[/INST]",
+     "{{ bos_token }}{% for m in messages %}"
+     "{{ m.content + eos_token if m.role == 'assistant' else '[INST]' + m.content + '[/INST]' }}"
+     "{% endfor %}"},
 };
 
 static const char *built_in_template(const llmc_tokenizer *tokenizer) {
     for (size_t i = 0; i < LLMC_COUNT(FORMATS); i++) {
-        if (llmc_added_id(tokenizer, FORMATS[i].start_token) >= 0 &&
-            llmc_added_id(tokenizer, FORMATS[i].end_token) >= 0) {
+        if (llmc_added_by_text(tokenizer, FORMATS[i].start_token).id >= 0 &&
+            llmc_added_by_text(tokenizer, FORMATS[i].end_token).id >= 0) {
             return FORMATS[i].template;
         }
     }
