@@ -409,6 +409,7 @@ typedef struct llmc_generation {
     // As in transformers, and before the temperature: the logit of each token that is in the prompt
     // or was emitted is divided by this, or multiplied if it is negative. 0: none.
     double repetition_penalty;
+    double min_p; // after top_p: keep the tokens at least this share as likely as the likeliest
 } llmc_generation;
 
 // Continues a prompt. Logits that are not finite give LLMC_ERROR_NUMERIC.

@@ -33,6 +33,8 @@ a_tuned_model_answers_and_stops() {
     echo '{"do_sample": true, "temperature": 9.0}' >advised/generation_config.json
     [[ $(chat -e advised --prompt a --max-tokens 4) != 'a!' ]]
     equal "$(chat -e advised --prompt a --temperature 0)" 'a!'
+    echo '{"do_sample": true, "temperature": 9.0, "min_p": 0.99}' >advised/generation_config.json
+    equal "$(chat -e advised --prompt a --max-tokens 4)" 'a!'
     refused 2 'the context holds 64' chat --prompt "$(seq 100)"
     refused 2 'the message is empty' chat </dev/null
     printf 'Sch\xf6n' | refused 1 'not UTF-8' chat

@@ -25,6 +25,7 @@ draws_follow_the_seed_and_the_filters() {
     greedy=$(generate "${flags[@]}" --temperature 0)
     equal "$(generate "${flags[@]}" --top-k 1)" "$greedy"
     equal "$(generate "${flags[@]}" --top-p 0)" "$greedy"
+    equal "$(generate "${flags[@]}" --min-p 1)" "$greedy"
     equal "$(generate "${flags[@]}" --seed 1)" "$(generate "${flags[@]}" --seed 1)"
     [[ $(generate "${flags[@]}" --seed 1) != "$(generate "${flags[@]}" --seed 2)" ]]
 }

@@ -84,15 +84,17 @@ static bool draws_are(llmc_sampling sampling, const double *weights) {
 }
 
 static bool sampling_has_the_right_distribution(void) {
-    CHECK(draws_are((llmc_sampling){1, 0, 1}, (double[]){10, 40, 5, 30, 15}));
-    CHECK(draws_are((llmc_sampling){1, 99, 1}, (double[]){10, 40, 5, 30, 15}));
-    CHECK(draws_are((llmc_sampling){0.5, 0, 1}, (double[]){100, 1600, 25, 900, 225}));
-    CHECK(draws_are((llmc_sampling){0, 0, 1}, (double[]){0, 1, 0, 0, 0}));
-    CHECK(draws_are((llmc_sampling){1e-300, 0, 1}, (double[]){0, 1, 0, 0, 0}));
-    CHECK(draws_are((llmc_sampling){1, 3, 1}, (double[]){0, 40, 0, 30, 15}));
-    CHECK(draws_are((llmc_sampling){1, 0, 0.8}, (double[]){0, 40, 0, 30, 15}));
-    CHECK(draws_are((llmc_sampling){1, 3, 0.8}, (double[]){0, 40, 0, 30, 0}));
-    CHECK(draws_are((llmc_sampling){1, 0, 0.999}, (double[]){10, 40, 5, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 0, 1, 0}, (double[]){10, 40, 5, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 99, 1, 0}, (double[]){10, 40, 5, 30, 15}));
+    CHECK(draws_are((llmc_sampling){0.5, 0, 1, 0}, (double[]){100, 1600, 25, 900, 225}));
+    CHECK(draws_are((llmc_sampling){0, 0, 1, 0}, (double[]){0, 1, 0, 0, 0}));
+    CHECK(draws_are((llmc_sampling){1e-300, 0, 1, 0}, (double[]){0, 1, 0, 0, 0}));
+    CHECK(draws_are((llmc_sampling){1, 3, 1, 0}, (double[]){0, 40, 0, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 0, 0.8, 0}, (double[]){0, 40, 0, 30, 15}));
+    CHECK(draws_are((llmc_sampling){1, 3, 0.8, 0}, (double[]){0, 40, 0, 30, 0}));
+    CHECK(draws_are((llmc_sampling){1, 0, 1, 0.3}, (double[]){0, 40, 0, 30, 15}));
+    CHECK(draws_are((llmc_sampling){0.5, 0, 1, 0.3}, (double[]){0, 1600, 0, 900, 0}));
+    CHECK(draws_are((llmc_sampling){1, 0, 0.999, 0}, (double[]){10, 40, 5, 30, 15}));
     return true;
 }
 
@@ -112,7 +114,7 @@ static bool the_nucleus_is_the_smallest_set_that_holds_top_p(void) {
         while (inside < 0.7 * total) inside += exp((double)logits[size++ * STRIDE % COUNT]);
         bool was_drawn[COUNT] = {0};
         for (int i = 0; i < 2 * COUNT; i++) {
-            int32_t id = llmc_sample(&(llmc_sampling){1, 0, 0.7}, logits, COUNT,
+            int32_t id = llmc_sample(&(llmc_sampling){1, 0, 0.7, 0}, logits, COUNT,
                                      (i + 0.5) / (2 * COUNT), scratch);
             CHECK(logits[id] >= logits[(size - 1) * STRIDE % COUNT]);
             drawn += !was_drawn[id];
@@ -125,8 +127,8 @@ static bool the_nucleus_is_the_smallest_set_that_holds_top_p(void) {
 
 static bool sampling_refuses_logits_that_are_not_finite(void) {
     llmc_candidate scratch[2];
-    CHECK(llmc_sample(&(llmc_sampling){1, 0, 1}, (float[]){0, NAN}, 2, 0.5, scratch) == -1);
-    CHECK(llmc_sample(&(llmc_sampling){0, 0, 1}, (float[]){INFINITY, 0}, 2, 0.5, scratch) == -1);
+    CHECK(llmc_sample(&(llmc_sampling){1, 0, 1, 0}, (float[]){0, NAN}, 2, 0.5, scratch) == -1);
+    CHECK(llmc_sample(&(llmc_sampling){0, 0, 1, 0}, (float[]){INFINITY, 0}, 2, 0.5, scratch) == -1);
     return true;
 }
 

@@ -27,7 +27,7 @@ static llmc_status continue_prompt(llmc_model *model, const llmc_generation *gen
     const int64_t vocabulary = llmc_model_config(model)->vocabulary;
     const float penalty = (float)generation->repetition_penalty;
     llmc_sampling sampling = {generation->temperature, generation->top_k,
-                              generation->top_p > 0 ? generation->top_p : 1};
+                              generation->top_p > 0 ? generation->top_p : 1, generation->min_p};
     uint64_t key = llmc_random(generation->seed, LLMC_KEY_SAMPLING);
     int64_t cached = generation->cached_tokens;
     LLMC_TRY(llmc_model_decode(model, generation->prompt + cached,
@@ -62,6 +62,8 @@ static llmc_status check(const llmc_generation *asked, int64_t room, llmc_error 
                  asked->repetition_penalty);
     LLMC_REQUIRE(asked->top_p >= 0 && asked->top_p <= 1, error,
                  "generation->top_p is %g; it must be in [0, 1]", asked->top_p);
+    LLMC_REQUIRE(asked->min_p >= 0 && asked->min_p <= 1, error,
+                 "generation->min_p is %g; it must be in [0, 1]", asked->min_p);
     LLMC_REQUIRE(asked->top_k >= 0 && asked->most_tokens >= 0, error,
                  "generation->top_k or most_tokens is negative");
     LLMC_REQUIRE(asked->most_tokens == 0 || asked->most_tokens - 1 <= room - asked->prompt_length,

@@ -2,7 +2,6 @@
 //
 // Each turn renders the whole conversation again, since a template may rewrite earlier turns. The
 // KV cache keeps the tokens that still match, so only the rest goes through the model.
-#include <float.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include "llmc/cli/commands.h"
 #include "llmc/cli/inputs.h"
 #include "llmc/cli/output.h"
+#include "llmc/cli/sampling.h"
 #include "llmc/text/chat/chat.h"
 
 // A longer prompt goes through the model in pieces.
@@ -19,9 +19,8 @@ enum { LONGEST_PASS = 1024, DEFAULT_CONTEXT = 8192 };
 typedef struct settings {
     llmc_use_flags use;
     const char *system, *prompt;
-    int64_t most_tokens, context, seed;
-    int64_t top_k; // these four are negative until they are given or read from the model
-    double temperature, top_p, repetition_penalty;
+    int64_t most_tokens, context;
+    llmc_sampling_flags sampling;
     bool verbose;
 } settings;
 
@@ -38,29 +37,16 @@ static const llmc_option CONVERSATION_OPTIONS[] = {
     {0},
 };
 
-static const llmc_option SAMPLING_OPTIONS[] = {
-    {NULL, "--temperature", LLMC_NUMBER(settings, temperature, 0, DBL_MAX), NULL,
-     "divides the logits; 0: always take the likeliest token"},
-    {NULL, "--top-k", LLMC_INTEGER(settings, top_k, 0, INT32_MAX), NULL,
-     "draw from the N likeliest tokens; 0: all"},
-    {NULL, "--top-p", LLMC_NUMBER(settings, top_p, 0, 1), NULL,
-     "draw from the fewest tokens whose probability reaches X"},
-    {NULL, "--repetition-penalty", LLMC_NUMBER(settings, repetition_penalty, 0.01, 100), NULL,
-     "divides the logits of tokens that the conversation has had; 1: off"},
-    {NULL, "--seed", LLMC_INTEGER(settings, seed, 0, LLMC_LARGEST_COUNT - 1), "42", "of the draws"},
-    {0},
-};
-
 static const llmc_syntax SYNTAX = {
     .usage = "llmc chat --model MODEL [--system TEXT] [--prompt TEXT] [FLAGS]",
     .summary =
         "Holds a conversation. Ctrl-C stops a reply, and Ctrl-D ends the conversation. A line\n"
         "that ends with \\ goes on in the next.",
-    .groups = {
-        {"Model", llmc_use_options, offsetof(settings, use)},
-        {"Conversation", CONVERSATION_OPTIONS, 0},
-        {"Sampling (default: the model's generation_config.json, or greedy)", SAMPLING_OPTIONS, 0},
-        {"Computing", llmc_compute_options, offsetof(settings, use.compute)}}};
+    .groups = {{"Model", llmc_use_options, offsetof(settings, use)},
+               {"Conversation", CONVERSATION_OPTIONS, 0},
+               {"Sampling (default: the model's generation_config.json, or greedy)",
+                llmc_sampling_options, offsetof(settings, sampling)},
+               {"Computing", llmc_compute_options, offsetof(settings, use.compute)}}};
 
 typedef struct conversation {
     settings s;
@@ -75,60 +61,6 @@ typedef struct conversation {
     llmc_decoder decoder;
     llmc_token_printer printer;
 } conversation;
-
-// ---- Sampling as the model's makers advise, and as transformers would
-
-// transformers' other settings that change a reply, each with the number that turns it off.
-static void note_unapplied(const llmc_json *config, const char *path) {
-    static const struct {
-        const char *key;
-        double off;
-    } KEYS[] = {{"num_beams", 1},
-                {"no_repeat_ngram_size", 0},
-                {"min_length", 0},
-                {"min_new_tokens", 0},
-                {"min_p", 0},
-                {"typical_p", 1},
-                {"epsilon_cutoff", 0},
-                {"eta_cutoff", 0},
-                {"bad_words_ids", 0},
-                {"suppress_tokens", 0},
-                {"begin_suppress_tokens", 0},
-                {"sequence_bias", 0},
-                {"stop_strings", 0}};
-    for (size_t i = 0; i < LLMC_COUNT(KEYS); i++) {
-        const llmc_json *value = llmc_json_get(config, KEYS[i].key);
-        if (llmc_json_first(value) || llmc_json_number(value, KEYS[i].off) != KEYS[i].off) {
-            llmc_note("%s sets %s, which llmc does not apply", path, KEYS[i].key);
-        }
-    }
-}
-
-static llmc_status choose_sampling(settings *s, const char *folder, llmc_error *error) {
-    enum { USUAL_TOP_K = 50 }; // transformers' default
-    char path[LLMC_PATH_BYTES] = "";
-    llmc_json_document document = {0};
-    if (*folder) LLMC_TRY(llmc_path_join(path, folder, "generation_config.json", error));
-    llmc_status status = LLMC_OK;
-    if (llmc_is_file(path)) status = llmc_json_load(&document, path, LLMC_MIB, error);
-    const llmc_json *config = status == LLMC_OK ? document.root : NULL;
-    note_unapplied(config, path);
-    if (s->repetition_penalty < 0) { // it applies to a greedy reply too
-        s->repetition_penalty = llmc_json_number(llmc_json_get(config, "repetition_penalty"), 1);
-    }
-    bool samples = llmc_json_bool(llmc_json_get(config, "do_sample"), false);
-    if (!samples) config = NULL;
-    if (s->temperature < 0) {
-        bool draws = samples || s->top_k >= 0 || s->top_p >= 0;
-        s->temperature = llmc_json_number(llmc_json_get(config, "temperature"), draws ? 1 : 0);
-    }
-    int64_t top_k = llmc_json_integer(llmc_json_get(config, "top_k"), samples ? USUAL_TOP_K : 0);
-    if (s->top_k < 0) s->top_k = llmc_max(top_k, 0);
-    if (s->top_p < 0) s->top_p = llmc_json_number(llmc_json_get(config, "top_p"), 1);
-    if (s->top_p == 0) s->top_k = 1; // the library's 0 keeps all
-    llmc_json_free(&document);
-    return status;
-}
 
 // ---- The prompt
 
@@ -220,20 +152,14 @@ static int64_t count_reusable(const llmc_ids *cached, const llmc_ids *prompt) {
 static llmc_status reply(conversation *c, llmc_error *error) {
     const settings *s = &c->s;
     const int64_t length = c->prompt.count;
-    llmc_generation generation = {
-        .size = sizeof generation,
-        .prompt = c->prompt.ids,
-        .prompt_length = length,
-        .cached_tokens = count_reusable(&c->cached, &c->prompt),
-        .most_tokens = llmc_min(s->most_tokens, s->context - length + 1),
-        .temperature = s->temperature,
-        .top_k = s->top_k,
-        .top_p = s->top_p,
-        .repetition_penalty = s->repetition_penalty,
-        .seed = llmc_random((uint64_t)s->seed, (uint64_t)c->replies++),
-        .emit = emit,
-        .user = c,
-    };
+    llmc_generation generation = llmc_generation_of(&s->sampling);
+    generation.prompt = c->prompt.ids;
+    generation.prompt_length = length;
+    generation.cached_tokens = count_reusable(&c->cached, &c->prompt);
+    generation.most_tokens = llmc_min(s->most_tokens, s->context - length + 1);
+    generation.seed = llmc_random(generation.seed, (uint64_t)c->replies++);
+    generation.emit = emit;
+    generation.user = c;
     c->cached.count = 0;
     if (!llmc_ids_append(&c->cached, c->prompt.ids, length)) return LLMC_NO_MEMORY(error);
     c->text.size = 0;
@@ -316,7 +242,7 @@ static llmc_status chat(conversation *c, llmc_error *error) {
     if (template->built_in) {
         llmc_note("%s has no chat template, so it may never have learned to chat", s->use.model);
     }
-    LLMC_TRY(choose_sampling(s, source->generation_folder, error));
+    LLMC_TRY(llmc_follow_generation_config(&s->sampling, source->generation_folder, error));
 
     bool is_interactive = !s->prompt && isatty(STDIN_FILENO);
     if (!s->context) s->context = is_interactive ? DEFAULT_CONTEXT : INT64_MAX;
@@ -334,7 +260,7 @@ static llmc_status chat(conversation *c, llmc_error *error) {
 }
 
 int llmc_chat_command(int argc, char **argv) {
-    conversation c = {.s = {.top_k = -1, .temperature = -1, .top_p = -1, .repetition_penalty = -1}};
+    conversation c = {.s.sampling = LLMC_NO_SAMPLING_FLAGS};
     llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &c.s);
     if (arguments.finished) return arguments.exit_status;
     llmc_error error;

@@ -1,5 +1,4 @@
 // llmc generate: continues a prompt, and prints each token as it comes.
-#include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +10,7 @@
 #include "llmc/cli/commands.h"
 #include "llmc/cli/inputs.h"
 #include "llmc/cli/output.h"
+#include "llmc/cli/sampling.h"
 
 // A longer prompt goes through the model in pieces.
 enum { LONGEST_PASS = 1024 };
@@ -18,8 +18,8 @@ enum { LONGEST_PASS = 1024 };
 typedef struct settings {
     llmc_use_flags use;
     const char *prompt;
-    int64_t most_tokens, top_k, seed;
-    double temperature, top_p;
+    int64_t most_tokens;
+    llmc_sampling_flags sampling;
     bool ids;
 } settings;
 
@@ -28,13 +28,6 @@ static const llmc_option OPTIONS[] = {
      "the text to continue, or pipe it in; with neither, a document starts"},
     {NULL, "--max-tokens", LLMC_INTEGER(settings, most_tokens, 0, INT32_MAX), "128",
      "the most tokens to add"},
-    {NULL, "--temperature", LLMC_NUMBER(settings, temperature, 0, DBL_MAX), "1",
-     "divides the logits; 0: always take the likeliest token"},
-    {NULL, "--top-k", LLMC_INTEGER(settings, top_k, 0, INT32_MAX), "0",
-     "draw from the N likeliest tokens; 0: all"},
-    {NULL, "--top-p", LLMC_NUMBER(settings, top_p, 0, 1), "1",
-     "draw from the fewest tokens whose probability reaches X"},
-    {NULL, "--seed", LLMC_INTEGER(settings, seed, 0, LLMC_LARGEST_COUNT - 1), "42", "of the draws"},
     {NULL, "--ids", LLMC_SWITCH(settings, ids), NULL, "print the new tokens' ids instead of text"},
     {0},
 };
@@ -43,7 +36,9 @@ static const llmc_syntax SYNTAX = {
     .usage = "llmc generate --model MODEL [--prompt TEXT] [FLAGS]",
     .summary = "Continues a prompt, up to the end token. A terminal shows the prompt too.",
     .groups = {{"Model", llmc_use_options, offsetof(settings, use)},
-               {"Sampling", OPTIONS, 0},
+               {"Text", OPTIONS, 0},
+               {"Sampling (default: from all tokens, at a temperature of 1)", llmc_sampling_options,
+                offsetof(settings, sampling)},
                {"Computing", llmc_compute_options, offsetof(settings, use.compute)}}};
 
 typedef struct writing {
@@ -119,24 +114,19 @@ static llmc_status generate(const settings *s, writing *job, llmc_error *error) 
     LLMC_TRY(llmc_load_trained(inputs, &options, error));
 
     start_printing(job, s->ids);
-    // --top-p 0 keeps the likeliest token alone, whereas the library's 0 keeps all.
-    llmc_generation generation = {.size = sizeof generation,
-                                  .prompt = job->prompt.ids,
-                                  .prompt_length = length,
-                                  .most_tokens = most,
-                                  .temperature = s->temperature,
-                                  .top_k = s->top_p == 0 ? 1 : s->top_k,
-                                  .top_p = s->top_p,
-                                  .seed = (uint64_t)s->seed,
-                                  .emit = emit,
-                                  .user = job};
+    llmc_generation generation = llmc_generation_of(&s->sampling);
+    generation.prompt = job->prompt.ids;
+    generation.prompt_length = length;
+    generation.most_tokens = most;
+    generation.emit = emit;
+    generation.user = job;
     llmc_status status = llmc_generate(inputs->model, &generation, error);
     llmc_finish_tokens(&job->printer);
     return status;
 }
 
 int llmc_generate_command(int argc, char **argv) {
-    settings s = {0};
+    settings s = {.sampling = LLMC_NO_SAMPLING_FLAGS};
     llmc_arguments arguments = llmc_parse_arguments(&SYNTAX, argc, argv, &s);
     if (arguments.finished) return arguments.exit_status;
     writing job = {0};

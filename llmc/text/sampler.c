@@ -102,6 +102,9 @@ int32_t llmc_sample(const llmc_sampling *sampling, const float *logits, int64_t 
         kept = take_likeliest(end - kept, kept, sampling->top_k, INFINITY);
     }
     if (sampling->top_p < 1) kept = take_nucleus(end - kept, kept, sampling->top_p);
+    for (llmc_candidate *candidate = end - kept; candidate < end; candidate++) {
+        if (candidate->weight < sampling->min_p) candidate->weight = 0; // the likeliest weighs 1
+    }
     double rest = uniform * total_weight(end - kept, kept);
     for (const llmc_candidate *candidate = end - kept; candidate < end; candidate++) {
         rest -= candidate->weight;

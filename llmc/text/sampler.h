@@ -9,6 +9,7 @@ typedef struct llmc_sampling {
     double temperature; // 0: always the first likeliest token
     int64_t top_k;      // keep this many of the likeliest; 0: all
     double top_p;       // nucleus sampling: keep the smallest set that sums to this; 1: all
+    double min_p;       // keep those at least this share as likely as the likeliest; 0: all
 } llmc_sampling;
 
 typedef struct llmc_candidate {
