@@ -100,7 +100,7 @@ static llmc_status find_checkpoints(char *folder, llmc_error *error) {
 
 static llmc_status check_models(parity_suite *suite, parity_check *check, const parity_flags *flags,
                                 llmc_error *error) {
-    static const char *const names[] = {"gpt2", "llama", "qwen3"};
+    static const char *const names[] = {"gpt2", "llama", "qwen3", "gemma3"};
     static const char *const muon_names[] = {"gpt2-shallow", "llama", "qwen3"};
     static const char usual[] = "reference.safetensors";
     if (flags->reference) return check(suite, flags->model, flags->reference, error);

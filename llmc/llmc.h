@@ -27,6 +27,7 @@ typedef enum llmc_family {
     // Qwen3 with GeGLU, a norm after each branch too, norms that scale by 1 + weight, and the
     // embedding times sqrt(width).
     LLMC_FAMILY_GEMMA3 = 6,
+    LLMC_FAMILY_MINISTRAL = 7, // Mistral with the window in some layers only
 } llmc_family;
 
 // Which of RoPE's frequencies are divided by llmc_config.rope_factor.

@@ -179,8 +179,9 @@ static bool runs_fp8(const trace_run *run) {
            info.compute_capability >= 89;
 }
 
-static llmc_status check_fp8_family(parity_suite *suite, llmc_family family, llmc_error *error) {
-    subject s = {.name = family == LLMC_FAMILY_GPT2 ? "a random GPT-2" : "a random Qwen3"};
+static llmc_status check_fp8_family(parity_suite *suite, const char *name, llmc_family family,
+                                    llmc_error *error) {
+    subject s = {.name = name};
     s.source.config = (llmc_config){.family = family,
                                     .vocabulary = 509,
                                     .max_length = 200,
@@ -203,6 +204,7 @@ llmc_status parity_check_fp8(parity_suite *suite, llmc_error *error) {
         printf("skip fp8: it needs bf16 among the precisions, and compute capability 8.9\n");
         return LLMC_OK;
     }
-    LLMC_TRY(check_fp8_family(suite, LLMC_FAMILY_GPT2, error));
-    return check_fp8_family(suite, LLMC_FAMILY_QWEN3, error);
+    LLMC_TRY(check_fp8_family(suite, "a random GPT-2", LLMC_FAMILY_GPT2, error));
+    LLMC_TRY(check_fp8_family(suite, "a random Qwen3", LLMC_FAMILY_QWEN3, error));
+    return check_fp8_family(suite, "a random Gemma 3", LLMC_FAMILY_GEMMA3, error);
 }

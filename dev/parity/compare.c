@@ -127,7 +127,7 @@ static void print_row(const trace_comparison *c, int64_t first) {
         }
     }
     if (!worst[0].measured) return;
-    printf("  %-40s", row.text);
+    printf("  %-42s", row.text);
     for (int run = 0; run < c->count; run++) {
         verdict v = worst[run];
         if (v.measured) printf("  %7.1e %c %7.1e", v.error, departs(v) ? '>' : '/', v.limit);
@@ -148,7 +148,7 @@ static void print_losses(const char *label, const trace *t) {
 }
 
 static void print_table(const trace_comparison *c) {
-    printf("\n%s\n  %-40s", c->title, c->verbose ? "error / limit" : "worst error / limit");
+    printf("\n%s\n  %-42s", c->title, c->verbose ? "error / limit" : "worst error / limit");
     for (int run = 0; run < c->count; run++) printf("  %17s", c->runs[run].label);
     printf("\n");
     for (int64_t i = 0; i < c->traces->count; i++) print_row(c, i);

@@ -1,6 +1,7 @@
 // Runs a model and traces it.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "dev/parity/trace.h"
 #include "llmc/base/error.h"
@@ -28,7 +29,7 @@ static llmc_status randomize(const recorder *r, llmc_error *error) {
         LLMC_TRY(
             llmc_model_read(r->model, LLMC_STATE_WEIGHT, tensor, 0, info.columns, values, error));
         for (int64_t i = 0; i < info.columns; i++) {
-            values[i] += (values[i] != 0 ? 0.1f : 0.02f) * llmc_random_normal(tensor, i);
+            values[i] += (strstr(info.name, "bias") ? 0.02f : 0.1f) * llmc_random_normal(tensor, i);
         }
         LLMC_TRY(
             llmc_model_write(r->model, LLMC_STATE_WEIGHT, tensor, 0, info.columns, values, error));

@@ -25,7 +25,8 @@ SEQUENCES, LENGTH = 2, 256
 SLICE, SLICE_LAYERS, SLICE_VOCABULARY, SLICE_BATCHES = "gpt2-slice", 2, 2048, 16
 
 SHAPES = json.loads((ROOT / "dev" / "model_shapes.json").read_text())
-RANDOM_MODELS = {"llama3.2-1b": "llama3.2-1b", "qwen2.5-0.5b": "qwen2.5-0.5b", "gpt2-124m": "d12"}
+RANDOM_MODELS = {name: name for name in ("gemma3-1b", "llama3.2-1b", "qwen2.5-0.5b")}
+RANDOM_MODELS["gpt2-124m"] = "d12"
 
 
 def make_slice(folder: Path) -> None:
@@ -60,7 +61,8 @@ def write_random(name: str, folder: Path, arguments: argparse.Namespace) -> None
     with torch.device(arguments.device):
         model = samples.random_model(family, config, lively=False)
     samples.save_in_bf16(model, folder)
-    batch = samples.random_batch(model.config.vocab_size, SEQUENCES, LENGTH)
+    length = LENGTH + config.get("sliding_window", 0)
+    batch = samples.random_batch(model.config.vocab_size, SEQUENCES, length)
     write_reference(folder / "reference.safetensors", model, batch, Settings(steps=0), True)
 
 

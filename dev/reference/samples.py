@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -45,22 +46,33 @@ def shape(
 
 @torch.no_grad()
 def random_model(family: str, config: dict[str, Any], lively: bool = True) -> Model:
-    """Its biases are not 0, its norm weights are not 1, and every weight is exact in bf16.
+    """Its biases are not 0, its norms do not scale by 1, and every weight is exact in bf16.
 
     The usual deviation of 0.02 leaves a narrow model's attention flat and its activations
     linear. A lively model's matrices keep their inputs' scale instead.
     """
     torch.manual_seed(0)
-    settings = AutoConfig.for_model(family, **({"bos_token_id": 1, "eos_token_id": 2} | config))
+    # transformers gives a pad token's embedding no gradient.
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    settings = AutoConfig.for_model(family, **copy.deepcopy(tokens | config))
     model = AutoModelForCausalLM.from_config(settings)
+    unit = 0 if family.startswith("gemma") else 1  # Gemma's norms add 1 to their weights
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            mean, deviation = (0, 0.1 if lively else 0.02) if "bias" in name else (1, 0.1)
+            mean, deviation = (0, 0.1 if lively else 0.02) if "bias" in name else (unit, 0.1)
             parameter.normal_(mean, deviation)
         elif lively:
-            parameter.normal_(0, settings.hidden_size**-0.5)
+            parameter.normal_(0, settings.get_text_config().hidden_size ** -0.5)
         parameter.copy_(parameter.bfloat16())
     return model
+
+
+def with_vision_tower(text_config: dict[str, Any]) -> Model:
+    """A Gemma 3 as the larger checkpoints hold it."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    parts = {"text_config": text_config, "vision_config": vision, "mm_tokens_per_image": 4}
+    return random_model("gemma3", parts)
 
 
 def load(folder: Path | str) -> Model:

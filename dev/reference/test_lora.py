@@ -14,7 +14,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from programs import run
-from samples import load, random_model, shape
+from samples import load, random_model, shape, with_vision_tower
 
 GPT2 = {"vocab_size": 257, "n_positions": 48, "n_layer": 2, "n_embd": 36, "n_head": 3}
 MODELS = {
@@ -22,6 +22,11 @@ MODELS = {
     "llama": shape(257, 2, 48, (6, 2), 70),
     "qwen2": shape(257, 2, 56, (14, 2), 400, tie_word_embeddings=True),
     "qwen3": shape(257, 2, 40, (4, 2), 90, head_dim=16),
+    "mistral": shape(257, 2, 48, (6, 2), 70, sliding_window=9),
+    "smollm3": shape(257, 2, 48, (6, 2), 70, no_rope_layer_interval=2),
+    "gemma3_text": shape(
+        257, 2, 40, (4, 2), 90, head_dim=16, sliding_window=9, sliding_window_pattern=2
+    ),
 }
 LENGTH = 40
 TOKENS = torch.randint(256, (1, LENGTH + 1), generator=torch.Generator().manual_seed(1))
@@ -36,7 +41,10 @@ def shard(tmp_path, monkeypatch):
 
 
 def save_base(family):
-    random_model(family, MODELS[family]).save_pretrained("base")
+    if family == "gemma3":
+        with_vision_tower(MODELS["gemma3_text"]).save_pretrained("base")
+    else:
+        random_model(family, MODELS[family]).save_pretrained("base")
 
 
 def save_adapter(family, **settings):
@@ -111,6 +119,10 @@ def load_in_peft(folder):
         ("llama", 1, {}),
         ("qwen2", 2, {"r": 3, "use_rslora": True, "target_modules": r".*\.(k|up|down)_proj"}),
         ("qwen3", 0, {"r": 50, "target_modules": "all-linear", "exclude_modules": ["k_proj"]}),
+        ("mistral", 0, {"target_modules": "all-linear"}),
+        ("smollm3", 1, {"target_modules": "all-linear"}),
+        ("gemma3_text", 3, {"target_modules": "all-linear"}),
+        ("gemma3", 0, {"target_modules": r".*language_model.*\.(q|down)_proj"}),
     ],
 )
 def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
@@ -125,7 +137,12 @@ def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [("gpt2", "attn.c_proj,c_fc"), ("qwen2", "all-linear"), ("llama", "v_proj,up_proj")],
+    [
+        ("gpt2", "attn.c_proj,c_fc"),
+        ("qwen2", "all-linear"),
+        ("llama", "v_proj,up_proj"),
+        ("gemma3", "all-linear"),
+    ],
 )
 def test_a_new_adapter_loads_in_peft_and_merges(family, targets):
     save_base(family)
@@ -137,7 +154,10 @@ def test_a_new_adapter_loads_in_peft_and_merges(family, targets):
     for model in (ours, AutoModelForCausalLM.from_pretrained("run/latest")):
         assert evaluate("run") == pytest.approx(loss_of(model).item(), abs=2e-5)
     run("bin/llmc", "convert", "run", "merged")
-    torch.testing.assert_close(load("merged").state_dict(), ours.merge_and_unload().state_dict())
+    merged = ours.merge_and_unload()
+    if family == "gemma3":
+        merged.model = merged.model.language_model
+    torch.testing.assert_close(load("merged").state_dict(), merged.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,23 @@ from transformers import AutoModelForCausalLM
 
 from legacy_files import write_debug_state, write_header, write_model, write_values
 from programs import ROOT, run
-from samples import llama3_rope, load, random_batch, random_model, shape
+from samples import llama3_rope, load, random_batch, random_model, shape, with_vision_tower
 from traces import Settings, write_reference
 
 GPT2 = {"vocab_size": 257, "n_positions": 48, "n_layer": 3, "n_embd": 36, "n_head": 3}
 TIED = {"tie_word_embeddings": True}
+SLIDES = {"use_sliding_window": True, "sliding_window": 9}
+MIXED = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+OWN_YARN = {"beta_fast": 16.0, "beta_slow": 2.0, "attention_factor": 1.3}
+GEMMA = shape(257, 3, 40, (4, 2), 90, head_dim=16, query_pre_attn_scalar=10, sliding_window=9)
+GEMMA |= {"sliding_window_pattern": 2, "rope_local_base_freq": 500.0} | LINEAR
+
+
+def yarn(**more):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    return {"max_position_embeddings": 2048, "rope_scaling": scaling | more}
+
 
 # Where heads = KV heads squared, a wrong grouping of heads can go unseen: hence 14 / 2 and 32 / 4.
 MODELS = {
@@ -30,6 +42,27 @@ MODELS = {
     "smollm2": ("llama", shape(300, 3, 72, (9, 3), 96, rope_theta=100000, **TIED)),
     "qwen2-14-over-2": ("qwen2", shape(257, 2, 112, (14, 2), 90, rope_theta=1e6, **TIED)),
     "qwen3": ("qwen3", shape(257, 2, 40, (4, 2), 90, head_dim=128)),
+    "qwen2-yarn": ("qwen2", shape(257, 2, 96, (3, 1), 90, max_window_layers=1, **SLIDES, **yarn())),
+    "qwen3-window": ("qwen3", shape(257, 3, 40, (4, 2), 90, head_dim=16, **SLIDES, **MIXED)),
+    "llama-linear": ("llama", shape(211, 2, 48, (6, 2), 70, **LINEAR)),
+    "mistral": ("mistral", shape(211, 2, 48, (6, 2), 70, head_dim=16, sliding_window=9)),
+    "mistral-no-window": ("mistral", shape(211, 2, 48, (6, 2), 70, sliding_window=None)),
+    "ministral": (
+        "ministral",
+        shape(211, 3, 48, (6, 2), 70, head_dim=8, sliding_window=9, **MIXED),
+    ),
+    "smollm3": ("smollm3", shape(300, 5, 48, (3, 1), 64, **SLIDES, **yarn(**OWN_YARN))),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3-capped": (
+        "gemma3_text",
+        GEMMA
+        | {
+            "final_logit_softcapping": 3.0,
+            "sliding_window_pattern": 1,
+            "attention_bias": True,
+            "tie_word_embeddings": False,
+        },
+    ),
 }
 MODELS["llama3.2"][1]["max_position_embeddings"] = 131072
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -75,7 +108,9 @@ def test_five_steps_match(name, tmp_path):
     check_parity(saved(name, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen2-14-over-2", "qwen3"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama2", "qwen2-14-over-2", "qwen3", "mistral", "smollm3", "gemma3"]
+)
 def test_four_steps_of_muon_match(name, tmp_path):
     # With fewer tokens than channels, PyTorch's bf16 noise would fill the gradient's null space.
     check_parity(saved(name, tmp_path), length=48 if name == "gpt2" else 256, steps=4, muon=True)
@@ -116,8 +151,9 @@ def test_export_loads_in_transformers(name, tmp_path, caplog):
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
 
 
-def test_a_trained_checkpoint_scores_alike_in_transformers(tmp_path, caplog):
-    source, text, out = saved("qwen3", tmp_path / "source"), tmp_path / "text.txt", tmp_path / "run"
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "gemma3"])
+def test_a_trained_checkpoint_scores_alike_in_transformers(name, tmp_path, caplog):
+    source, text, out = saved(name, tmp_path / "source"), tmp_path / "text.txt", tmp_path / "run"
     text.write_bytes((ROOT / "LICENSE").read_bytes() * 4)
     flags = ["-b", 2, "-t", 32, "-x", 3, "-s", 0, "-l", 1e-2]
     run("bin/llmc", "train", "-e", source / "config.json", "-i", text, "-o", out, *flags)
@@ -135,6 +171,32 @@ def test_config_of_transformers_4(tmp_path):
     del config["head_dim"]
     (folder / "config.json").write_text(json.dumps(config))
     run("test_gpt2", folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "derived"),
+    [
+        ("gemma3", ["layer_types", "_sliding_window_pattern"]),
+        ("smollm3", ["layer_types", "no_rope_layers"]),
+        ("qwen2-yarn", ["layer_types"]),
+    ],
+)
+def test_a_config_may_give_rules_in_place_of_lists(name, derived, tmp_path):
+    check_parity(saved(name, tmp_path), steps=0)
+    config = json.loads((tmp_path / "config.json").read_text()) | MODELS[name][1]
+    for key in [*derived, "rope_parameters"]:
+        del config[key]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("test_gpt2", tmp_path)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_gemma_comes_out_from_beside_its_vision_tower(original_names, tmp_path, caplog):
+    whole, source, export = with_vision_tower(GEMMA), tmp_path / "source", tmp_path / "export"
+    whole.save_pretrained(source, save_original_format=original_names)
+    run("bin/llmc", "convert", source, export)
+    tokens = random_batch(200, 1, 40)[0]
+    assert torch.equal(load_without_warning(export, caplog)(tokens).logits, whole(tokens).logits)
 
 
 @pytest.mark.parametrize("keep_embedding", [True, False])

@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 IGNORED = -100
 SIGN_PERIOD = 65521
@@ -41,6 +42,11 @@ LLAMA_MODULES = {
     "mlp_down": ["mlp.down_proj"],
 }
 QWEN3_MODULES = LLAMA_MODULES | {"q_norm": ["self_attn.q_norm"], "k_norm": ["self_attn.k_norm"]}
+GEMMA_MODULES = QWEN3_MODULES | {
+    "attention_out_norm": ["post_attention_layernorm"],
+    "mlp_norm": ["pre_feedforward_layernorm"],
+    "mlp_out_norm": ["post_feedforward_layernorm"],
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ def is_gpt2(model: Model) -> bool:
 def blocks(model: Model) -> Iterator[tuple[str, dict[str, list[Any]]]]:
     """Each block's name, and its modules under our names."""
     base = model.base_model
-    tables = {"gpt2": GPT2_MODULES, "qwen3": QWEN3_MODULES}
+    tables = {"gpt2": GPT2_MODULES, "qwen3": QWEN3_MODULES, "gemma3_text": GEMMA_MODULES}
     table = tables.get(model.config.model_type, LLAMA_MODULES)
     for layer, block in enumerate(base.h if is_gpt2(model) else base.layers):
         modules = {ours: [block.get_submodule(p) for p in paths] for ours, paths in table.items()}
@@ -139,6 +145,7 @@ def watch_activations(model: Model, keep: Callable[[str, Tensor], None]) -> Exit
         return sdpa_attention_forward(module, q, k, v, *rest, **more)
 
     AttentionInterface.register("watched", attention)
+    AttentionMaskInterface.register("watched", sdpa_mask)  # or else there would be no windows
     hooks.callback(setattr, model.config, "_attn_implementation", "sdpa")
     model.config._attn_implementation = "watched"
     for block, parts in blocks(model):

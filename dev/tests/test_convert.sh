@@ -16,7 +16,7 @@ index() {
 
 exports_still_match_the_references() {
     local family
-    for family in gpt2 llama qwen3; do
+    for family in gpt2 llama qwen3 gemma3; do
         local original=$root/dev/reference/checkpoints/$family
         llmc convert --dtype fp32 "$original" "$family.wide"
         "$root/test_gpt2" "$family.wide" "$original/reference.safetensors"

@@ -74,7 +74,7 @@ static bool nothing_grows_with_rows_times_vocabulary_or_length_squared(void) {
 #define IS_WRONG(change, words) REFUSES(change, H100, LLMC_ERROR_ARGUMENT, words)
 
 static bool refuses_bad_configs(void) {
-    IS_WRONG(config.family = (llmc_family)9, "unknown model family 9");
+    IS_WRONG(config.family = (llmc_family)99, "unknown model family 99");
     IS_WRONG(config.vocabulary = 0, "vocabulary is 0");
     IS_WRONG(config.max_length = -1, "longest sequence is -1");
     IS_WRONG(config.layers = INT64_MAX, "number of layers");
@@ -87,6 +87,11 @@ static bool refuses_bad_configs(void) {
     IS_WRONG(config.norm_epsilon = NAN, "epsilon");
     IS_WRONG(config.rope_theta = -1, "theta is -1");
     IS_WRONG(config.rope_factor = 8, "RoPE scaling needs");
+    IS_WRONG(config.window = -1, "window is -1");
+    IS_WRONG(config.query_scalar = -1, "query scalar is -1");
+    IS_WRONG(config.window_pattern[0] = 'S', "window_pattern must be");
+    IS_WRONG(memset(config.rope_pattern, '1', sizeof config.rope_pattern), "rope_pattern must be");
+    IS_WRONG((config.qk_norm = true, config.rope_pattern[0] = '0'), "RoPE in every layer");
     IS_WRONG((config.family = LLMC_FAMILY_GPT2, config.qk_norm = true), "no q/k norm");
     return true;
 }
@@ -371,8 +376,9 @@ static bool holds_for_every_family(bool (*test)(llmc_model *)) {
     llmc_device *cpu;
     CHECK_OK(llmc_cpu_open(NULL, &cpu, &error));
     bool passed = true;
-    for (int family = LLMC_FAMILY_GPT2; passed && family <= LLMC_FAMILY_QWEN3; family++) {
+    for (int family = LLMC_FAMILY_GPT2; passed && family <= LLMC_FAMILY_GEMMA3; family++) {
         llmc_config config = TINY;
+        if (family >= LLMC_FAMILY_MISTRAL) config.window = 3;
         config.family = (llmc_family)family;
         llmc_model *model;
         passed = llmc_model_create(cpu, &config, NULL, &model, &error) == LLMC_OK &&

@@ -14,7 +14,7 @@ static bool named_shapes_have_the_published_sizes(void) {
     } cases[] = {{"d12", 124439808},          {"gpt2:d48", 1557611200},
                  {"gpt3:c768", 125226240},    {"llama3.2-1b", 1235814400},
                  {"llama3.1-8b", 8030261248}, {"Qwen2.5-0.5B", 494032768},
-                 {"smollm2-135m", 134515008}};
+                 {"smollm2-135m", 134515008}, {"gemma3-1b", 999885952}};
     CHECK(put_text("d12/main.log", "")); // a run folder of the same name
     for (size_t i = 0; i < LLMC_COUNT(cases); i++) {
         CHECK_OK(llmc_source_open(&source, cases[i].name, &error));
@@ -82,6 +82,35 @@ static bool defaults_are_those_of_transformers(void) {
     return true;
 }
 
+// The keys of Gemma 3 4B's file, which leaves the rest to the defaults.
+static bool a_text_model_is_read_beside_its_vision_tower(void) {
+    CHECK_OK(open_config("gemma3", "'eos_token_id': [1, 106], 'vision_config': {}, 'text_config': "
+                                   "{'hidden_size': 2560, 'intermediate_size': 10240, "
+                                   "'num_hidden_layers': 34, 'sliding_window': 1024, "
+                                   "'rope_scaling': {'factor': 8.0, 'rope_type': 'linear'}}"));
+    const llmc_config *c = &source.config;
+    CHECK(llmc_parameter_count(c) == 3880263168 && c->rope_scaling == LLMC_ROPE_LINEAR);
+    CHECK(c->window == 1024 && strcmp(c->window_pattern, "111110") == 0);
+    CHECK(c->rope_theta == 1e6 && c->window_rope_theta == 1e4);
+    CHECK(source.tokens.bos == 2 && source.tokens.eos[1] == 106);
+    CHECK(strstr(source.notice, "vision tower"));
+    return true;
+}
+
+static bool windows_are_where_transformers_puts_them(void) {
+    const llmc_config *c = &source.config;
+    CHECK_OK(open_config("llama", "'sliding_window': 8"));
+    CHECK(c->window == 0);
+    CHECK_OK(open_config("mistral", "'a': 1"));
+    CHECK(c->window == 4096 && !c->window_pattern[0]);
+    CHECK_OK(open_config("mistral", "'layer_types': ['full_attention', 'sliding_attention']"));
+    CHECK(c->family == LLMC_FAMILY_MINISTRAL && strcmp(c->window_pattern, "01") == 0);
+    CHECK_OK(open_config("qwen2", "'use_sliding_window': true"));
+    CHECK(c->window == 0); // the first 28 layers have none
+    CHECK_FAILS(open_config("smollm3", "'no_rope_layers': [1]"), LLMC_ERROR_DATA, "for each layer");
+    return true;
+}
+
 static bool both_spellings_of_rope_are_read(void) {
     const llmc_config *c = &source.config;
     CHECK_OK(open_config("llama", "'rope_theta': 5, 'rope_parameters': {'rope_theta': 6}"));
@@ -123,10 +152,14 @@ static bool an_added_end_token_reaches_the_generation_config(void) {
 
 static bool other_computations_are_refused_by_name(void) {
     static const char *const cases[][3] = {
-        {"mistral", "'a': 1", "config.json:1: model_type \"mistral\""},
+        {"gemma2", "'a': 1", "config.json:1: model_type \"gemma2\""},
         {"llama", "'architectures': ['LlamaForSequenceClassification']", "SequenceClassification"},
-        {"llama", "'rope_scaling': {'rope_type': 'yarn'}", "config.json:2: rope_type \"yarn\""},
-        {"llama", "'rope_scaling': {'type': 'linear'}", "\"linear\""},
+        {"llama", "'rope_scaling': {'rope_type': 'longrope'}",
+         "config.json:2: rope_type \"longrope\""},
+        {"llama", "'rope_scaling': {'type': 'dynamic'}", "\"dynamic\""},
+        {"llama", "'rope_scaling': {'type': 'yarn', 'factor': 2, 'truncate': false}", "truncate"},
+        {"llama", "'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale_all_dim': 1}",
+         "mscale_all_dim"},
         {"llama", "'rope_parameters': {'full_attention': {}}", "by layer type"},
         {"llama", "'rope_parameters': {'partial_rotary_factor': 0.5}", "partial_rotary_factor"},
         {"llama", "'quantization_config': {}", "quantization_config"},
@@ -134,8 +167,19 @@ static bool other_computations_are_refused_by_name(void) {
         {"llama", "'transformers_weights': 'ema.safetensors'", "ema.safetensors"},
         {"llama", "'mlp_bias': true", "mlp_bias"},
         {"llama", "'hidden_act': 'gelu'", "hidden_act"},
-        {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1", "use_sliding_window"},
-        {"qwen3", "'layer_types': ['full_attention', 'sliding_attention']", "sliding_attention"},
+        {"llama", "'layer_types': ['full_attention', 'sliding_attention']", "sliding_attention"},
+        {"qwen3", "'layer_types': ['full_attention', 'sliding_attention']", "use_sliding_window"},
+        {"qwen3", "'layer_types': ['full_attention', 'chunked_attention']", "chunked_attention"},
+        {"gemma3_text", "'attn_logit_softcapping': 50.0", "attn_logit_softcapping"},
+        {"gemma3_text", "'use_bidirectional_attention': true", "use_bidirectional_attention"},
+        {"gemma3_text", "'hidden_activation': 'gelu'", "hidden_activation"},
+        {"gemma3_text", "'rope_parameters': {'rope_theta': 5}", "must be by layer type"},
+        {"gemma3_text", "'rope_parameters': {'sliding_attention': {'rope_type': 'linear'}}",
+         "sliding_attention"},
+        {"gemma3_text", "'num_hidden_layers': 600, 'sliding_window_pattern': 300",
+         "shorter pattern"},
+        {"gemma3", "'text_config': {'model_type': 'llama'}", "text_config"},
+        {"gemma3", "'text_config': {'final_logit_softcapping': 30}", "final_logit_softcapping"},
         {"gpt2", "'activation_function': 'gelu'", "activation_function"},
         {"gpt2", "'scale_attn_weights': false", "scale_attn_weights"},
         {"gpt2", "'scale_attn_by_inverse_layer_idx': true", "inverse_layer_idx"},
@@ -172,7 +216,8 @@ static int tests(void) {
            RUN(defaults_are_those_of_transformers) + RUN(both_spellings_of_rope_are_read) +
            RUN(end_tokens_come_from_both_configs) + RUN(other_computations_are_refused_by_name) +
            RUN(an_added_end_token_reaches_the_generation_config) +
-           RUN(senseless_configs_are_refused);
+           RUN(a_text_model_is_read_beside_its_vision_tower) +
+           RUN(windows_are_where_transformers_puts_them) + RUN(senseless_configs_are_refused);
 }
 
 int main(void) { return run_in_scratch_folder(tests); }

@@ -117,8 +117,10 @@ static llmc_status open_state(llmc_checkpoint *checkpoint, const char *folder, l
 
 // Reads the state and the headers as a resume would, so that none of its limits is met only then.
 // An adapter's base is left out: the save must not fail if that has been moved.
-static llmc_status read_back(const char *folder, const llmc_config *config, llmc_error *error) {
+static llmc_status read_back(const char *folder, const llmc_export *model, llmc_error *error) {
+    const llmc_config *config = model->config;
     llmc_checkpoint written = {.source.config = llmc_without_adapter(*config)};
+    if (config->lora_rank) written.source.base = *model->base;
     llmc_status status = config->lora_rank ? llmc_peft_open(&written.source, folder, error)
                                            : llmc_source_open(&written.source, folder, error);
     if (status == LLMC_OK) status = open_state(&written, folder, error);
@@ -144,7 +146,7 @@ llmc_status llmc_checkpoint_write(const char *folder, const llmc_checkpoint_cont
     LLMC_TRY(write_optimizer(path, contents, error));
     LLMC_TRY(llmc_path_join(path, folder, TRAINER_FILE, error));
     LLMC_TRY(llmc_trainer_state_write(&contents->state, path, error));
-    LLMC_TRY(read_back(folder, contents->config, error));
+    LLMC_TRY(read_back(folder, &model, error));
     LLMC_TRY(llmc_checksums_write(folder, TRAINER_FILE, error));
     return llmc_sync_folder(folder, error);
 }

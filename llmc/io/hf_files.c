@@ -8,9 +8,15 @@
 
 enum { INDEX_MIB = 16, MAX_FILES = 512 };
 
+// Beside a vision tower, the text model is "language_model.model." or "model.language_model.".
 static const char *without_prefix(const char *name) {
-    if (strncmp(name, "model.", 6) == 0) return name + 6;
-    return strncmp(name, "transformer.", 12) == 0 ? name + 12 : name;
+    static const char *const PREFIXES[] = {"language_model.", "model.", "language_model.",
+                                           "transformer."};
+    for (size_t i = 0; i < LLMC_COUNT(PREFIXES); i++) {
+        size_t length = strlen(PREFIXES[i]);
+        if (strncmp(name, PREFIXES[i], length) == 0) name += length;
+    }
+    return name;
 }
 
 static int compare_entries(const void *left, const void *right) {

@@ -16,7 +16,13 @@ static void name_piece(llmc_hf_piece *piece, const llmc_hf_naming *naming,
     }
 }
 
-static llmc_hf_pieces adapter_pieces(const llmc_config *config, const llmc_tensor_info *info) {
+const char *llmc_peft_module_prefix(const llmc_config *config, const llmc_lora_base *base) {
+    return base->has_vision_tower ? "model.language_model."
+                                  : llmc_family_of(config)->hf_naming->prefix;
+}
+
+static llmc_hf_pieces adapter_pieces(const llmc_config *config, const llmc_lora_base *base,
+                                     const llmc_tensor_info *info) {
     const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
     int layer = llmc_linear_layer_of(info->role);
     bool is_a = info->role == llmc_linear_layers[layer].a;
@@ -29,17 +35,19 @@ static llmc_hf_pieces adapter_pieces(const llmc_config *config, const llmc_tenso
                                        .rank = 2,
                                        .shape = {rows, info->columns}};
         snprintf(pieces.at[i].name, sizeof pieces.at[i].name,
-                 LLMC_PEFT_PREFIX "%s%s.%d.%s.lora_%c.weight", naming->prefix, naming->blocks,
-                 (int)info->layer, modules.at[i].name, is_a ? 'A' : 'B');
+                 LLMC_PEFT_PREFIX "%s%s.%d.%s.lora_%c.weight",
+                 llmc_peft_module_prefix(config, base), naming->blocks, (int)info->layer,
+                 modules.at[i].name, is_a ? 'A' : 'B');
     }
     return pieces;
 }
 
-llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor) {
+llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, const llmc_lora_base *base,
+                                 int64_t tensor) {
     llmc_hf_pieces pieces = {0};
     llmc_tensor_info info = {0};
     if (llmc_tensor_describe(config, tensor, &info, NULL) != LLMC_OK) return pieces;
-    if (info.role >= LLMC_TENSOR_QKV_LORA_A) return adapter_pieces(config, &info);
+    if (info.role >= LLMC_TENSOR_QKV_LORA_A) return adapter_pieces(config, base, &info);
     const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
     const char *const *names = naming->tensors[info.role];
     while (pieces.count < 3 && names[pieces.count]) pieces.count++;

@@ -62,7 +62,7 @@ static llmc_status check_tied_head(const llmc_stored_tensor *head, int64_t first
 static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64_t count,
                                 float *values, llmc_error *error) {
     folder_weights *w = user;
-    llmc_hf_pieces pieces = llmc_hf_pieces_of(&w->config, tensor);
+    llmc_hf_pieces pieces = llmc_hf_pieces_of(&w->config, NULL, tensor);
     for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
         int64_t from = first - piece->first, share = llmc_min(count, piece->count - from);
         if (from < 0 || share <= 0) continue;
@@ -134,7 +134,7 @@ static llmc_status refuse_missing(const llmc_hf_files *files, const char *folder
 
 static llmc_status check_tensors(folder_weights *w, llmc_model_source *source, llmc_error *error) {
     for (int64_t tensor = 0; tensor < llmc_tensor_count(&w->config); tensor++) {
-        llmc_hf_pieces pieces = llmc_hf_pieces_of(&w->config, tensor);
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(&w->config, NULL, tensor);
         for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
             const llmc_stored_tensor *stored = find_piece(w, tensor, piece);
             if (!stored) return refuse_missing(&w->files, source->path, tensor, piece->name, error);
@@ -149,13 +149,19 @@ static llmc_status check_tensors(folder_weights *w, llmc_model_source *source, l
     return LLMC_OK;
 }
 
+static bool is_for_images(const char *name) {
+    return strstr(name, "vision_tower.") == name || strstr(name, "multi_modal_projector.") == name;
+}
+
 // Older files hold masks and frequencies that follow from the config.
-static llmc_status check_leftovers(const llmc_hf_files *files, llmc_error *error) {
+static llmc_status check_leftovers(const llmc_hf_files *files, bool has_vision_tower,
+                                   llmc_error *error) {
     for (size_t i = 0; i < files->entry_count; i++) {
         const llmc_hf_entry *entry = &files->entries[i];
         if (entry->used || llmc_ends_with(entry->name, ".attn.bias") ||
             llmc_ends_with(entry->name, ".attn.masked_bias") ||
-            llmc_ends_with(entry->name, "rotary_emb.inv_freq")) {
+            llmc_ends_with(entry->name, "rotary_emb.inv_freq") ||
+            (has_vision_tower && is_for_images(entry->name))) {
             continue;
         }
         return LLMC_FAIL(
@@ -176,5 +182,5 @@ llmc_status llmc_hf_open_weights(llmc_model_source *source, llmc_error *error) {
     LLMC_TRY(llmc_hf_files_open(&w->files, source->path, error));
     if (!w->config.untied_head) w->tied_head = llmc_hf_files_use(&w->files, "lm_head.weight");
     LLMC_TRY(check_tensors(w, source, error));
-    return check_leftovers(&w->files, error);
+    return check_leftovers(&w->files, source->base.has_vision_tower, error);
 }

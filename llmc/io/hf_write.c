@@ -27,14 +27,14 @@ static llmc_status write_weights(llmc_safetensors_writer *writer, const char *pa
     int64_t first = llmc_first_saved_tensor(model->config),
             tensors = llmc_tensor_count(model->config);
     for (int64_t tensor = first; tensor < tensors; tensor++) {
-        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, tensor);
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, model->base, tensor);
         for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
             llmc_safetensors_declare(writer, piece->name, piece->rank, piece->shape);
         }
     }
     LLMC_TRY(llmc_safetensors_begin(writer, path, error));
     for (int64_t tensor = first; tensor < tensors; tensor++) {
-        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, tensor);
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(model->config, model->base, tensor);
         for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
             LLMC_TRY(piece->transposed
                          ? write_transposed(writer, model->weights, tensor, piece, error)

@@ -5,6 +5,21 @@
 #include "llmc/io/model_source.h"
 #include "llmc/model/families.h"
 
+static inline const char *llmc_hf_activation_key(const llmc_family_traits *family) {
+    return family->hf_config.activation_key ? family->hf_config.activation_key : "hidden_act";
+}
+
+static inline const char *llmc_hf_softcap_key(const llmc_family_traits *family) {
+    return family->hf_config.softcap_key ? family->hf_config.softcap_key : "llmc_logit_softcap";
+}
+
+static inline bool llmc_hf_has_window_switch(const llmc_family_traits *family) {
+    return family->hf_config.window_rule >= LLMC_WINDOW_IN_LATER_LAYERS;
+}
+
+// The rope_type of each llmc_rope_scaling.
+extern const char *const llmc_hf_rope_types[LLMC_ROPE_YARN + 1];
+
 // Sets the source's config, tokens and notice.
 llmc_status llmc_hf_read_config(llmc_model_source *source, const char *path, llmc_error *error);
 // Sets the source's generation_tokens.
@@ -19,7 +34,7 @@ llmc_status llmc_hf_open_weights(llmc_model_source *source, llmc_error *error);
 
 // One tensor of transformers or of PEFT, which holds a run of the elements of one of ours.
 typedef struct llmc_hf_piece {
-    char name[96];
+    char name[112];
     int64_t first, count;
     int rank;
     int64_t shape[2]; // in the file
@@ -31,6 +46,10 @@ typedef struct llmc_hf_pieces {
     llmc_hf_piece at[3]; // q, k and v at the most
 } llmc_hf_pieces;
 
-llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, int64_t tensor);
+// `base` is needed for an adapter's tensors alone.
+llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, const llmc_lora_base *base,
+                                 int64_t tensor);
+// What comes before the blocks in the names of the modules that PEFT adapts.
+const char *llmc_peft_module_prefix(const llmc_config *config, const llmc_lora_base *base);
 
 #endif

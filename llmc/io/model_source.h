@@ -93,7 +93,7 @@ llmc_status llmc_source_check_base(const llmc_model_source *source, llmc_error *
 // Closes the weights' files; the other fields stay. Accepts a zeroed, failed or closed source.
 void llmc_source_close(llmc_model_source *source);
 
-// "gpt2", "llama", "qwen2" or "qwen3"
+// config.json's model_type, such as "gpt2" or "llama"
 const char *llmc_family_name(llmc_family family);
 
 // Loads the moments, and the master weights if there are any, from the state_STEP_RANK.bin files

@@ -34,6 +34,9 @@ llmc_status llmc_peft_write_config(const char *folder, const llmc_export *model,
     llmc_json_write_string(&out, model->base->name, strlen(model->base->name));
     llmc_buffer_printf(&out, ",\n  \"r\": %" PRId64 ",\n  \"lora_alpha\": ", config->lora_rank);
     llmc_json_write_number(&out, config->lora_alpha);
+    if (model->base->has_vision_tower) { // it has a q_proj too
+        llmc_buffer_printf(&out, ",\n  \"exclude_modules\": \".*vision_tower.*\"");
+    }
     llmc_buffer_printf(&out, ",\n  \"target_modules\": [");
     for (int layer = 0, written = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
         llmc_modules modules = llmc_adapted_modules(config, layer);
@@ -130,6 +133,7 @@ llmc_status llmc_peft_base_name(char *name, const char *folder, llmc_error *erro
 typedef struct adapter {
     llmc_config config;
     int64_t first_tensor;
+    llmc_lora_base base_files;
     llmc_tensor_reader base;
     void (*close_base)(void *user);
     llmc_safetensors file;
@@ -141,7 +145,7 @@ static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64
     if (tensor < own->first_tensor) {
         return own->base.read(own->base.user, tensor, first, count, values, error);
     }
-    llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, tensor);
+    llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, &own->base_files, tensor);
     for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
         int64_t from = llmc_max(first, piece->first);
         int64_t stop = llmc_min(first + count, piece->first + piece->count);
@@ -177,7 +181,8 @@ static uint32_t find_targets(const adapter *own, const llmc_json *listed) {
         llmc_modules modules = llmc_modules_of(&own->config, layer);
         for (int i = 0; i < modules.count; i++) {
             char module[64], tensor[128];
-            snprintf(module, sizeof module, "%s%s.0.%s", naming->prefix, naming->blocks,
+            snprintf(module, sizeof module, "%s%s.0.%s",
+                     llmc_peft_module_prefix(&own->config, &own->base_files), naming->blocks,
                      modules.at[i].name);
             snprintf(tensor, sizeof tensor, LLMC_PEFT_PREFIX "%s.lora_A.weight", module);
             if (llmc_safetensors_find(&own->file, tensor) && is_targeted(listed, module)) {
@@ -211,7 +216,7 @@ static llmc_status check_piece(const adapter *own, const llmc_hf_piece *piece, b
 
 static llmc_status check_tensors(const adapter *own, bool *used, llmc_error *error) {
     for (int64_t tensor = own->first_tensor; tensor < llmc_tensor_count(&own->config); tensor++) {
-        llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, tensor);
+        llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, &own->base_files, tensor);
         for (int i = 0; i < pieces.count; i++)
             LLMC_TRY(check_piece(own, &pieces.at[i], used, error));
     }
@@ -300,6 +305,7 @@ llmc_status llmc_peft_open(llmc_model_source *source, const char *folder, llmc_e
     if (!own) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
     own->config = source->config;
     own->first_tensor = llmc_tensor_count(&source->config);
+    own->base_files = source->base;
     own->base = source->weights;
     own->close_base = source->close_weights;
     source->weights = (llmc_tensor_reader){read_weights, own};

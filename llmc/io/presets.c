@@ -36,6 +36,11 @@ static const struct preset {
     llmc_config config;
     llmc_special_tokens tokens;
 } PRESETS[] = {
+    {"gemma3-1b",
+     {.family = LLMC_FAMILY_GEMMA3, .vocabulary = 262144, .max_length = 32768, .layers = 26,
+      .width = 1152, .heads = 4, .kv_heads = 1, .head_size = 256, .mlp_width = 6912,
+      .norm_epsilon = 1e-6, .rope_theta = 1e6, .window = 512, .window_pattern = "111110"},
+     {.bos = 2, .eos = {1}, .eos_count = 1}},
     {"llama3.2-1b",
      {.family = LLMC_FAMILY_LLAMA, .vocabulary = 128256, .max_length = 131072, .layers = 16,
       .width = 2048, .heads = 32, .kv_heads = 8, .mlp_width = 8192, .norm_epsilon = 1e-5,

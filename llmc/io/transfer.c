@@ -147,6 +147,15 @@ static llmc_status read_base(const llmc_model_source *source, llmc_model *model,
     for (size_t i = 0; i < LLMC_COUNT(settings); i++) {
         f.hash = llmc_random(f.hash, llmc_float_bits((float)settings[i]));
     }
+    // Checkpoints hold hashes from before these settings, so the usual values leave it as it is.
+    for (int64_t layer = 0; layer < base.layers; layer++) {
+        int64_t later[] = {llmc_window_of(&base, layer),
+                           !llmc_pattern_has(base.rope_pattern, layer),
+                           llmc_query_scalar(&base) - base.head_size, base.rope_scaling};
+        for (size_t i = 0; i < LLMC_COUNT(later); i++) {
+            if (later[i]) f.hash = llmc_random(f.hash + i, later[i] * base.layers + layer);
+        }
+    }
     LLMC_TRY(stream_tensors(&base, source->weights, hash_piece, &f, error));
     *hash = f.hash;
     if (!source->base.hash || source->base.hash == f.hash) return LLMC_OK;

@@ -2,7 +2,7 @@
 #include "llmc/model/internal.h"
 
 // Far above any real model, and low enough that no count of bytes can overflow.
-enum { MAX_LAYERS = 1 << 12, MAX_WIDTH = 1 << 19, MAX_HEADS = 1 << 10, MAX_CLASSES = 1 << 24 };
+enum { MAX_WIDTH = 1 << 19, MAX_HEADS = 1 << 10, MAX_CLASSES = 1 << 24 };
 enum { MAX_POSITIONS = 1 << 24 };
 #define MAX_ACTIVATIONS 0x1p52
 
@@ -16,7 +16,7 @@ static llmc_status check_range(const char *name, int64_t value, int64_t most, ll
 static llmc_status complete_sizes(llmc_config *config, llmc_error *error) {
     LLMC_TRY(check_range("vocabulary", config->vocabulary, MAX_CLASSES, error));
     LLMC_TRY(check_range("longest sequence", config->max_length, MAX_POSITIONS, error));
-    LLMC_TRY(check_range("number of layers", config->layers, MAX_LAYERS, error));
+    LLMC_TRY(check_range("number of layers", config->layers, LLMC_MAX_LAYERS, error));
     LLMC_TRY(check_range("width", config->width, MAX_WIDTH, error));
     LLMC_TRY(check_range("number of heads", config->heads, MAX_HEADS, error));
     if (!config->head_size) {
@@ -63,6 +63,9 @@ static llmc_status complete_rope_scaling(llmc_config *config, llmc_error *error)
 
 static llmc_status complete_rope(llmc_config *config, llmc_error *error) {
     if (config->rope_theta == 0) config->rope_theta = 10000;
+    if (config->window_rope_theta == 0) {
+        config->window_rope_theta = llmc_family_of(config)->window_rope_theta;
+    }
     LLMC_REQUIRE(config->head_size % 2 == 0, error, "RoPE needs an even head size, not %lld",
                  (long long)config->head_size);
     LLMC_REQUIRE(is_positive(config->rope_theta), error, "RoPE's theta is %g; it must be above 0",

@@ -53,6 +53,7 @@ int64_t llmc_saved_parameter_count(const llmc_config *config);
 typedef struct llmc_lora_base {
     char name[LLMC_PATH_BYTES]; // a hub name or an absolute path; empty if there is none
     uint64_t hash;              // of the weights and the shape; 0 if it is not known
+    bool has_vision_tower;      // which llmc leaves out, but which changes an adapter's names
 } llmc_lora_base;
 
 // Loading sets it, and any later change to the base's weights empties it.
