@@ -81,7 +81,7 @@ TARGETS = [
     Target("attention", "llmc-portable", "speed", 0.85, "flash2"),
     Target("softmax", "llmc", "speed", 1.4, "compile"),
     Target("step", "llmc", "speed", {"gpt2": 1.15, "gpt2-1.5b": 1.12, "gpt2-b4": 1}, "llm.c"),
-    Target("step", "llmc", "speed", {"qwen0.5b": 1.2, "llama1b": 1.15}, "compile"),
+    Target("step", "llmc", "speed", {"qwen0.5b": 1.2, "llama1b": 1.15, "gemma1b": 1.2}, "compile"),
     Target("step", "llmc-fp8", "speed", {"gpt2-1.5b": 1.2, "llama1b": 1.2}, "llmc"),
     Target("step", "llmc", "peak_mib", {"gpt2": 23000}),
     Target("step", "llmc-r1", "peak_mib", 18800),

@@ -38,11 +38,18 @@ SHAPES = {
     "gpt2-1.5b": Shape("d48", 16, 1024),
     "qwen0.5b": Shape("qwen2.5-0.5b", 32, 1024),
     "llama1b": Shape("llama3.2-1b", 8, 2048),
+    "gemma1b": Shape("gemma3-1b", 8, 2048),
+    "gemma1b-b4": Shape("gemma3-1b", 4, 2048),  # where transformers fits
     "tiny": Shape("d6", 1, 16),
 }
 ROOT = Path(__file__).resolve().parents[2]
 TOKENS_BELOW = 50000
 WARMUP_STEPS = 3
+ATTENTION_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+]
 
 
 def write_shard(path: Path, count: int) -> None:
@@ -88,28 +95,45 @@ def trainer(
     return {**timing([float(ms) for ms in times[warmups:]]), **memory}
 
 
-def pytorch(shape: Shape, settings: Settings, loss_name: str) -> Row:
+def pytorch(shape: Shape, settings: Settings, loss_name: str, flex: bool = True) -> Row:
     """fp32 weights and AdamW state."""
     loss_function = PEERS[loss_name]()
     model = random_models.build(shape.model, settings.device, one_layer=not settings.rounds)
+    if flex and "sliding_window" in random_models.SHAPES[shape.model]:
+        random_models.use_flex_attention(model, shape.length)
     return time_pytorch(model, shape, settings, loss_function, compiles=True)
+
+
+def transformers(shape: Shape, settings: Settings, liger: bool) -> Row:
+    """As its Trainer runs a model: eagerly, with its own loss, or with use_liger_kernel."""
+    model = random_models.build(shape.model, settings.device, one_layer=not settings.rounds)
+    if liger:  # this also changes the family's module, for the rest of the process
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model)
+    tokens = torch.randint(TOKENS_BELOW, shape[1:], device=settings.device)
+
+    def loss() -> Any:
+        with torch.autocast(settings.device, torch.bfloat16):
+            return model(tokens, labels=tokens).loss
+
+    return time_steps(model, loss, settings)
 
 
 def time_pytorch(
     model: Any, shape: Shape, settings: Settings, loss_function: LossFunction, compiles: bool
 ) -> Row:
-    """Under bf16 autocast, with cuDNN's attention."""
+    """Under bf16 autocast, with cuDNN's attention where that runs."""
     (name, batch, length), device = shape, settings.device
     torch._dynamo.config.recompile_limit = 256  # a block may compile once for each layer
     body = model.base_model
     for block in body.h if name in random_models.GPT2 else body.layers:
         if compiles:
             block.compile(dynamic=False)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     tokens = torch.randint(TOKENS_BELOW, (batch, length + 1), device=device)
 
     def loss() -> Tensor:
-        cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+        cudnn = sdpa_kernel(ATTENTION_KERNELS, set_priority=True)
         with (
             torch.autocast(device, torch.bfloat16),
             cudnn if tokens.is_cuda else contextlib.nullcontext(),
@@ -117,11 +141,16 @@ def time_pytorch(
             hidden = body(tokens[:, :-1]).last_hidden_state
         return random_models.head_loss(model, hidden, tokens[:, 1:], loss_function)
 
+    return time_steps(model, loss, settings)
+
+
+def time_steps(model: Any, loss: Callable[[], Tensor], settings: Settings) -> Row:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     step = partial(random_models.train_step, model, optimizer, loss)
     for _ in range(WARMUP_STEPS - 1):
         step()
-    memory = peak_memory(step, device)
-    times = [turn_ms(step, 1, device) for _ in range(settings.rounds)]
+    memory = peak_memory(step, settings.device)
+    times = [turn_ms(step, 1, settings.device) for _ in range(settings.rounds)]
     return {**timing(times), **memory}
 
 
@@ -129,11 +158,17 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
     flags = {"llmc": "-r 0"}
     if shape == "gpt2":
         flags |= {f"llmc-r{level}": f"-r {level}" for level in (1, 2, 3)}
-    if shape not in ("gpt2-b4", "tiny"):
+    if shape.startswith("gemma"):
+        flags["llmc-full-head"] = "-r 0 --head full"
+    if shape not in ("gpt2-b4", "gemma1b-b4", "tiny"):
         flags["llmc-fp8"] = "-r 0 --precision fp8"
     contenders = {name: partial(trainer, SHAPES[shape], settings, flags[name]) for name in flags}
     contenders["compile"] = partial(pytorch, SHAPES[shape], settings, "compile")
     contenders["compile-liger"] = partial(pytorch, SHAPES[shape], settings, "liger")
+    if shape.startswith("gemma"):
+        contenders["compile-sdpa"] = partial(pytorch, SHAPES[shape], settings, "compile", False)
+        contenders["transformers"] = partial(transformers, SHAPES[shape], settings, False)
+        contenders["transformers-liger"] = partial(transformers, SHAPES[shape], settings, True)
     return one_by_one(contenders, SHAPES[shape].batch * SHAPES[shape].length, settings)
 
 
