@@ -1,32 +1,42 @@
 #!/usr/bin/env bash
-# Memory and step time of the fused head against whole logits, for four vocabularies.
+# Memory and step time of the fused head against whole logits.
 #
-#   scripts/memory_savings.sh [TRAINING FLAGS]      the default is -e d12 -b 32 -t 1024
+#   scripts/memory_savings.sh -e MODEL [TRAINING FLAGS]    such as -e gemma3-1b -b 8 -t 2048
+#   scripts/memory_savings.sh [TRAINING FLAGS]             -e d12 -b 32, with four vocabularies
 #
 # With a GPU it trains a few steps on random tokens. Without one it prints the plan's figures.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 llmc=$root/bin/llmc
-flags=(-e d12 -b 32 -t 1024 -x 4 -v 0 -s 0 "$@")
+flags=(-e d12 -b 32)
+vocabularies=(32000 50257 128256 256000)
+for flag in "$@"; do
+    case $flag in
+    -e | --model | --model=*) flags=() vocabularies=(own) ;;
+    --vocab-size | --vocab-size=*) vocabularies=(own) ;;
+    esac
+done
+flags+=(-x 4 -v 0 -s 0 "$@")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 # shellcheck source=scripts/shards.sh
 source "$root/scripts/shards.sh"
 
-# No byte is above 0x7c, so no id is above 31868.
+# from_plan KEY FLAGS...
+from_plan() { "$llmc" plan --json "${flags[@]}" "${@:2}" 2>/dev/null | sed "s/.*\"$1\": \([0-9]*\).*/\1/"; }
+
+# An id is two bytes, so it is at most 257 times the largest byte; and it is below 32,000.
 make_tokens() {
-    local tokens=1000000
+    local tokens=$((4 * $(from_plan batch_size) * $(from_plan sequence_length) + 1))
+    local largest=$((($(from_plan vocab_size) - 1) / 257)) bytes='' byte
+    for byte in {0..255}; do printf -v bytes '%s\\%03o' "$bytes" $((byte % (largest < 124 ? largest + 1 : 125))); done
     shard_header 16 $tokens
-    head -c $((2 * tokens)) /dev/urandom | LC_ALL=C tr '\175-\377' '\000-\174\000-\005'
+    head -c $((2 * tokens)) /dev/urandom | LC_ALL=C tr '\000-\377' "$bytes"
 }
 
 # planned FLAGS...: prints MiB and a dash for the time
-planned() {
-    local bytes
-    bytes=$("$llmc" plan --json "${flags[@]}" "$@" 2>/dev/null | sed 's/.*"total_bytes": \([0-9]*\).*/\1/')
-    echo "$((bytes >> 20)) -"
-}
+planned() { echo "$(($(from_plan total_bytes "$@") >> 20)) -"; }
 
 # measured FLAGS...: prints MiB and milliseconds
 measured() {
@@ -59,8 +69,9 @@ fi
 
 row() { printf '%10s %10s %10s %10s %10s %10s\n' "$@"; }
 row vocabulary 'fused MiB' 'full MiB' 'saved MiB' 'fused ms' 'full ms'
-for vocabulary in 32000 50257 128256 256000; do
-    fused=$($figures --vocab-size $vocabulary --head fused)
-    full=$($figures --vocab-size $vocabulary --head full)
-    row $vocabulary "${fused% *}" "${full% *}" $((${full% *} - ${fused% *})) "${fused#* }" "${full#* }"
+for vocabulary in "${vocabularies[@]}"; do
+    [[ $vocabulary == own ]] || flags+=(--vocab-size "$vocabulary")
+    fused=$($figures --head fused)
+    full=$($figures --head full)
+    row "$(from_plan vocab_size)" "${fused% *}" "${full% *}" $((${full% *} - ${fused% *})) "${fused#* }" "${full#* }"
 done

@@ -199,6 +199,19 @@ def test_gemma_comes_out_from_beside_its_vision_tower(original_names, tmp_path, 
     assert torch.equal(load_without_warning(export, caplog)(tokens).logits, whole(tokens).logits)
 
 
+@pytest.mark.parametrize("name", ["mistral", "smollm3", "gemma3"])
+def test_generation_goes_past_the_window(name, tmp_path):
+    family, config = MODELS[name]
+    model = random_model(family, config | {"tie_word_embeddings": False, "eos_token_id": None})
+    model.save_pretrained(tmp_path)
+    theirs = model.generate(torch.tensor([[1]]), max_new_tokens=30, do_sample=False)[0, 1:]
+    flags = ["--prompt", "", "--temperature", 0, "--max-tokens", 30, "--device", "cpu"]
+    assert run("bin/llmc", "generate", "-e", tmp_path, *flags).split() == [
+        *map(str, theirs.tolist())
+    ]
+    assert len(theirs.unique()) > 9
+
+
 @pytest.mark.parametrize("keep_embedding", [True, False])
 def test_a_tied_head_may_be_stored(keep_embedding, tmp_path):
     check_parity(saved("smollm2", tmp_path), steps=0)

@@ -255,6 +255,10 @@ the_plan_needs_no_gpu_and_no_data() {
     CUDA_VISIBLE_DEVICES='' "$root/scripts/memory_savings.sh" >out
     says out 'not measurements'
     holds "$(awk '$1 == 256000 { print $4 }' out) > 14000"
+    CUDA_VISIBLE_DEVICES='' "$root/scripts/memory_savings.sh" -e gemma3-1b -b 8 -t 2048 >out
+    holds "$(awk '$1 == 262144 { print $4 }' out) > 6000"
+    CUDA_VISIBLE_DEVICES='' "$root/scripts/memory_savings.sh" -e "$root/dev/reference/checkpoints/gpt2" >out
+    equal "$(awk 'END { print $1 }' out)" 67
 }
 
 a_run_that_does_not_fit_says_what_would() {

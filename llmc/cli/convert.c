@@ -121,6 +121,7 @@ static llmc_status convert(const settings *s, llmc_model_source *source,
     if (!is_legacy) LLMC_TRY(llmc_companions_gather(companions, source, s->tokenizer, error));
 
     if (source->config.lora_rank) LLMC_TRY(llmc_peft_merge(source, error));
+    if (source->base.has_vision_tower) llmc_print_notice(LLMC_VISION_NOTICE);
     llmc_export model = {&source->config, source->weights, source->dtype, &source->tokens,
                          .companions = companions};
     if (s->dtype == TO_FP32 || (is_legacy && model.dtype == LLMC_F16)) model.dtype = LLMC_F32;

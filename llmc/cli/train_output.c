@@ -29,14 +29,25 @@ static void add_time(llmc_step_times *times, double seconds, int64_t tokens) {
     times->decayed_weight = RATE_DECAY * times->decayed_weight + 1;
 }
 
+// The mean number of keys that a query sees, summed over the layers.
+static double keys_seen(const llmc_config *config, double length) {
+    double keys = 0;
+    for (int64_t layer = 0; layer < config->layers; layer++) {
+        double window = (double)llmc_window_of(config, layer);
+        keys += window > 0 && window < length ? window * (1 - window / (2 * length)) : length / 2;
+    }
+    return keys;
+}
+
 // llm.c's count, less an embedding that is only looked up, and a frozen weight's gradient.
 static double flops_per_token(const llmc_budget *budget) {
     const llmc_config *config = &budget->config;
     int64_t looked_up = config->untied_head ? config->vocabulary * config->width : 0;
-    double attended = (double)(config->layers * config->heads * config->head_size);
+    double attended = (double)(config->heads * config->head_size) *
+                      keys_seen(config, (double)budget->options.length);
     int64_t used = llmc_parameter_count(config) - looked_up;
     int64_t trained = config->lora_rank ? llmc_saved_parameter_count(config) : used;
-    return (double)(4 * used + 2 * trained) + 6 * attended * (double)budget->options.length;
+    return (double)(4 * used + 2 * trained) + 12 * attended;
 }
 
 static void print_step(const llmc_train_job *job, const llmc_step_record *record, double tokens) {

@@ -468,11 +468,7 @@ static llmc_status read_config(llmc_model_source *source, reader *r) {
     if (llmc_config_complete(config, &cause) != LLMC_OK) {
         return LLMC_FAIL(r->error, LLMC_ERROR_DATA, "%s: %s", r->path, cause.message);
     }
-    if (*has_vision_tower) {
-        snprintf(
-            source->notice, sizeof source->notice,
-            "the model's vision tower is left out: llmc trains and saves the text model alone");
-    }
+    if (*has_vision_tower) snprintf(source->notice, sizeof source->notice, LLMC_VISION_NOTICE);
     note_dropout(source, r->root);
     source->tokens = read_tokens(config, outer, r->root);
     return LLMC_OK;

@@ -81,6 +81,8 @@ typedef struct llmc_model_source {
     char tokenizer_folder[LLMC_PATH_BYTES], generation_folder[LLMC_PATH_BYTES];
 } llmc_model_source;
 
+#define LLMC_VISION_NOTICE "the model's vision tower is left out: llmc takes the text model alone"
+
 // Whether the folder has a config.json or an adapter_config.json.
 bool llmc_is_model_folder(const char *folder);
 // Resolves a --model argument, and checks every tensor's name, shape and span. A model's path
