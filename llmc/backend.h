@@ -105,7 +105,7 @@ typedef struct llmc_linear_forward {
     const void *weight; // [outputs, inputs]
     const void *bias;   // optional
     void *out;          // [rows, outputs]
-    bool out_is_f32;    // for logits; excludes a bias, an activation and an adapter
+    bool out_is_f32;    // for logits; excludes a bias and an activation
     llmc_activation activation;
     void *activated; // [rows, outputs], or half as wide with a gate
     llmc_lora lora;

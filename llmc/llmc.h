@@ -37,7 +37,7 @@ typedef enum llmc_rope_scaling {
     LLMC_ROPE_YARN = 2,   // the slow ones; and q and k grow by rope_attention_factor
 } llmc_rope_scaling;
 
-// The matrices of a block that LoRA can adapt. GPT-2 has one for q, k and v together, and no gate.
+// The matrices that LoRA can adapt. GPT-2 has one for q, k and v together, and no gate.
 typedef enum llmc_lora_target {
     LLMC_LORA_Q = 1,
     LLMC_LORA_K = 2,
@@ -46,9 +46,14 @@ typedef enum llmc_lora_target {
     LLMC_LORA_GATE = 16,
     LLMC_LORA_UP = 32,
     LLMC_LORA_DOWN = 64,
+    LLMC_LORA_ALL_LINEAR = 127, // all of a block's
+    LLMC_LORA_EMBEDDING = 128,  // the tokens'
+    LLMC_LORA_HEAD = 256,
+    LLMC_LORA_TIED_HEAD = 512, // in place of the last: a tied head shares the embedding's adapter
 } llmc_lora_target;
 
 #define LLMC_MAX_LORA_RANK 4096
+#define LLMC_MAX_LORA_LAYERS 256
 #define LLMC_MAX_PATTERN 255
 
 typedef struct llmc_config {
@@ -71,9 +76,10 @@ typedef struct llmc_config {
 
     // LoRA: each target W acts as W + lora_alpha / lora_rank * B A, and only A and B are trained
     // and saved. To add a new adapter, set these in a copy of a bundle's config.
-    int64_t lora_rank;     // 0: no adapter
-    double lora_alpha;     // 0: 2 * lora_rank
-    uint32_t lora_targets; // llmc_lora_target's bits; 0: all
+    int64_t lora_rank;                          // 0: no adapter
+    double lora_alpha;                          // 0: 2 * lora_rank
+    uint32_t lora_targets;                      // llmc_lora_target's bits; 0: all of a block's
+    uint8_t lora_skipped[LLMC_MAX_LORA_LAYERS]; // by layer: the targets that it leaves out
 
     llmc_rope_scaling rope_scaling;
     double rope_attention_factor; // 0: 1 + ln(rope_factor) / 10
@@ -113,7 +119,8 @@ typedef enum llmc_tensor_role {
     LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT, // these two norm a branch before it is added
     LLMC_TENSOR_MLP_OUT_NORM_WEIGHT,
     // An adapter's. A is [rank, inputs] and B is [outputs, rank] for each target, one under
-    // another.
+    // another. The embedding's are shaped as the head's, and so are the transposes of PEFT's B and
+    // A.
     LLMC_TENSOR_QKV_LORA_A,
     LLMC_TENSOR_QKV_LORA_B,
     LLMC_TENSOR_ATTENTION_OUT_LORA_A,
@@ -122,6 +129,10 @@ typedef enum llmc_tensor_role {
     LLMC_TENSOR_MLP_UP_LORA_B,
     LLMC_TENSOR_MLP_DOWN_LORA_A,
     LLMC_TENSOR_MLP_DOWN_LORA_B,
+    LLMC_TENSOR_EMBEDDING_LORA_A,
+    LLMC_TENSOR_EMBEDDING_LORA_B,
+    LLMC_TENSOR_HEAD_LORA_A,
+    LLMC_TENSOR_HEAD_LORA_B,
 } llmc_tensor_role;
 
 typedef struct llmc_tensor_info {
@@ -187,8 +198,8 @@ typedef enum llmc_precision {
 typedef enum llmc_optimizer {
     LLMC_OPTIMIZER_ADAMW = 0,
     // torch.optim.Muon with adjust_lr_fn="match_rms_adamw" on the blocks' matrices, each as
-    // transformers holds it, and AdamW on the rest. Those matrices have no second moment: it reads
-    // as zeros, and writes to it are dropped.
+    // transformers or PEFT holds it, and AdamW on the rest. Those matrices have no second moment:
+    // it reads as zeros, and writes to it are dropped.
     LLMC_OPTIMIZER_MUON = 1,
 } llmc_optimizer;
 

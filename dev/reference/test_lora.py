@@ -4,6 +4,7 @@ import json
 import struct
 import warnings
 from functools import partial
+from pathlib import Path
 
 import bitsandbytes.functional as bnb
 import peft
@@ -53,8 +54,8 @@ def save_adapter(family, **settings):
     config = peft.LoraConfig(fan_in_fan_out=family == "gpt2", **settings)
     model = peft.get_peft_model(load("base"), config)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(0, 0.05)
+        if "lora_B" in name or "lora_embedding_A" in name:
+            parameter.data.normal_(0, 0.05 if "lora_B" in name else 0.01)
     model.save_pretrained("adapter")
     return model
 
@@ -90,15 +91,34 @@ def train(name, *flags):
         return [row["loss"] for row in map(json.loads, lines) if row["event"] == "train"]
 
 
-def train_in_peft(model):
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95), weight_decay=0.1)
+def sum_tied_gradients(model):
+    """PEFT's tied head has parameters of its own on the embedding's storage, so an optimizer would
+    step that twice."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for kept, shared in (
+        (embedding.lora_embedding_A["default"], head.lora_B["default"].weight),
+        (embedding.lora_embedding_B["default"], head.lora_A["default"].weight),
+    ):
+        kept.grad += shared.grad.T
+        shared.grad = None
+
+
+def train_in_peft(model, muon=False):
+    trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    in_muon = [trained.pop(name) for name in list(trained) if muon and ".layers." in name]
+    optimizers = [torch.optim.AdamW(trained.values(), 3e-3, betas=(0.9, 0.95), weight_decay=0.1)]
+    if muon:
+        optimizers.append(torch.optim.Muon(in_muon, 3e-3, 0.1, adjust_lr_fn="match_rms_adamw"))
     losses = []
     for _ in range(5):
-        optimizer.zero_grad()
+        model.zero_grad()
         losses.append((loss := loss_of(model)).item())
         loss.backward()
+        if model.peft_config["default"].ensure_weight_tying:
+            sum_tied_gradients(model)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
     assert losses[-1] < losses[0] - 0.05
     return losses
 
@@ -106,6 +126,9 @@ def train_in_peft(model):
 def load_in_peft(folder):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        # These two come of the targets alone, so PEFT's own files get them too.
+        warnings.filterwarnings("ignore", ".*`ensure_weight_tying` is not set")
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set to True but")
         config = peft.PeftConfig.from_pretrained(folder)
         return peft.PeftModel.from_pretrained(load(config.base_model_name_or_path), folder)
 
@@ -123,8 +146,18 @@ def load_in_peft(folder):
         ("smollm3", 1, {"target_modules": "all-linear"}),
         ("gemma3_text", 3, {"target_modules": "all-linear"}),
         ("gemma3", 0, {"target_modules": r".*language_model.*\.(q|down)_proj"}),
+        ("llama", 1, {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": 1}),
+        ("llama", 3, {"target_modules": r".*(0.self_attn.[kv]|1.self_attn.q|0.mlp.down)_proj"}),
+        ("qwen3", 0, {"target_modules": "all-linear", "exclude_modules": r".*\.1\..*[kp]_proj"}),
+        ("llama", 0, {"target_modules": ["model.layers.0.mlp.gate_proj", "lm_head"]}),
+        ("llama", 2, {"r": 5, "target_modules": ["embed_tokens", "v_proj"]}),
+        ("qwen2", 1, {"lora_alpha": 20, "target_modules": ["embed_tokens", "lm_head"]}),
+        ("qwen2", 0, {"target_modules": ["lm_head", "o_proj"], "ensure_weight_tying": True}),
+        ("gemma3_text", 1, {"target_modules": ["embed_tokens", "lm_head", "down_proj"]}),
+        ("gpt2", 3, {"target_modules": ["wte", "h.1.attn.c_attn", "lm_head"]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore")
 def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
     theirs = save_adapter(family, **settings)
     assert abs(loss_of(load("base")).item() - loss_of(theirs).item()) > 1e-3
@@ -133,6 +166,20 @@ def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
     assert loss_of(load_in_peft("run/latest")).item() == pytest.approx(
         loss_of(theirs).item(), abs=1e-4
     )
+    run("bin/llmc", "convert", "run", "merged")
+    assert loss_of(load("merged")).item() == pytest.approx(loss_of(theirs).item(), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_muon_on_each_a_and_b_matches_pytorchs():
+    """PyTorch orthogonalizes in bf16. The head's adapter has AdamW."""
+    theirs = save_adapter("llama", target_modules=r"lm_head|.*\.(k|v|gate|down)_proj")
+    losses = train("adapter", "--optimizer", "muon")
+    assert losses == pytest.approx(train_in_peft(theirs, muon=True), abs=3e-3)
+    start, ours = (load_file(f"{at}/adapter_model.safetensors") for at in ("adapter", "run/latest"))
+    for name, tensor in peft.get_peft_model_state_dict(theirs).items():
+        if "lora_" in name:
+            assert (ours[name] - tensor).norm() < 0.06 * (start[name] - tensor).norm()
 
 
 @pytest.mark.parametrize(
@@ -142,6 +189,8 @@ def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
         ("qwen2", "all-linear"),
         ("llama", "v_proj,up_proj"),
         ("gemma3", "all-linear"),
+        ("llama", "layers.1.*,0.mlp.up_proj,lm_head,embed_tokens"),
+        ("qwen2", "all-linear,lm_head,embed_tokens"),
     ],
 )
 def test_a_new_adapter_loads_in_peft_and_merges(family, targets):
@@ -154,10 +203,13 @@ def test_a_new_adapter_loads_in_peft_and_merges(family, targets):
     for model in (ours, AutoModelForCausalLM.from_pretrained("run/latest")):
         assert evaluate("run") == pytest.approx(loss_of(model).item(), abs=2e-5)
     run("bin/llmc", "convert", "run", "merged")
-    merged = ours.merge_and_unload()
-    if family == "gemma3":
-        merged.model = merged.model.language_model
-    torch.testing.assert_close(load("merged").state_dict(), merged.state_dict())
+    assert loss_of(load("merged")).item() == pytest.approx(loss_of(ours).item(), abs=2e-5)
+    assert load("merged").config.tie_word_embeddings == load("base").config.tie_word_embeddings
+    if not ours.peft_config["default"].ensure_weight_tying:  # where PEFT would add it twice
+        merged = ours.merge_and_unload()
+        if family == "gemma3":
+            merged.model = merged.model.language_model
+        torch.testing.assert_close(load("merged").state_dict(), merged.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -167,18 +219,36 @@ def test_a_new_adapter_loads_in_peft_and_merges(family, targets):
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"layers_to_transform": 0}, "layers_to_transform"),
         ({"bias": "all"}, '"bias"'),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
-        ({"target_modules": r".*\.1\.mlp\.up_proj"}, "layers.1.mlp.up_proj"),
-        ({"target_modules": r".*\.0\.mlp\.up_proj"}, "layers.1.mlp.up_proj"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_other_computations_are_refused_by_name(settings, named):
     save_adapter("llama", **settings)
     assert named in evaluate("adapter", status=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_disagree_with_the_config_or_the_base_are_refused_by_name():
+    save_adapter("gpt2", target_modules=["wpe", "c_fc"])
+    assert "wpe.lora_embedding_A" in evaluate("adapter", status=1)
+    save_adapter("llama", target_modules=["q_proj", "lm_head"])
+    path = Path("adapter/adapter_config.json")
+    config = json.loads(path.read_text())
+    for change, named in [
+        ({"exclude_modules": ["1.self_attn.q_proj"]}, "layers.1.self_attn.q_proj.lora_A"),
+        ({"target_modules": ["q_proj", "lm_head", "up_proj"]}, "layers.0.mlp.up_proj.lora_A"),
+    ]:
+        path.write_text(json.dumps(config | change))
+        assert named in evaluate("adapter", status=1)
+    path.write_text(json.dumps(config))
+    tensors = {
+        name: x.clone() for name, x in load_file("adapter/adapter_model.safetensors").items()
+    }
+    tensors["base_model.model.lm_head.base_layer.weight"][200, 7] *= -1
+    save_file(tensors, "adapter/adapter_model.safetensors")
+    assert "lm_head.base_layer.weight" in evaluate("adapter", status=1)
 
 
 @pytest.fixture
@@ -201,7 +271,7 @@ def round_to_nf4(model):
             matrix.copy_(bnb.dequantize_4bit(*packed))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "mistral", "smollm3", "gemma3_text"])
 @pytest.mark.usefixtures("exact_bitsandbytes")
 def test_qlora_matches_peft_on_the_values_of_bitsandbytes(family):
     theirs = save_adapter(family, target_modules="all-linear")

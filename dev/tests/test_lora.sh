@@ -9,6 +9,7 @@ make_base() {
     train -e "${1:-llama}.json" -x 3 -o pretrained
     llmc convert pretrained base
 }
+two_layers() { sed -i -E 's/(layers?"): 1/\1: 2/' llama.json gpt2.json; }
 tune() { train -e base --lora-rank 4 "$@"; }
 loss_of() { llmc eval -i text.txt -t 16 --device cpu --json -e "$@" | sed 's/.*"loss": \([^,}]*\).*/\1/'; }
 
@@ -50,6 +51,38 @@ an_adapter_is_used_and_merged() {
     holds "$(loss_of more) < $(loss_of run)"
 }
 
+# The models are tied, so a head shares the embedding's adapter, or else comes apart in the merge.
+adapters_reach_the_ends_and_single_layers() {
+    local model targets flags=(--device cpu --prompt 12 --seed 1)
+    two_layers
+    while read -r model targets; do
+        rm -rf pretrained base run merged
+        make_base "$model"
+        tune -x 10 -n 5 -d 64 -l 0.01 --optimizer muon --lora-targets "$targets" -o run
+        go_back run again 5
+        train_with_only -y 1 --lora-targets "$targets" -o again
+        same_run run again 10
+        holds "$(loss_of run) < $(loss_of base) - 0.02"
+        llmc convert run merged
+        holds "($(loss_of merged) - $(loss_of run)) ^ 2 < 1e-10"
+        equal "$(llmc generate -e run "${flags[@]}")" "$(llmc generate -e merged "${flags[@]}")"
+    done <<<$'llama layers.1.*,embed_tokens,lm_head\ngpt2 h.0.attn.*,wte,lm_head\ngpt2 lm_head'
+}
+
+an_adapted_head_runs_in_chunks() {
+    train -e llama.json --vocab-size 20000 -x 1 -o pretrained
+    llmc convert pretrained base
+    local limit=1
+    [[ $trainer != *cu ]] || limit=33 # cuBLASLt has 32
+    seq 40 | sed 's/.*/{"prompt": "a number, please: ", "completion": "&"}/' >rows.jsonl
+    local flags=(-i rows.jsonl -t 32 -x 4 -d 128 -v 2 --precision fp32 --lora-targets 'lm_head,v_proj')
+    tune "${flags[@]}" --head full -o whole
+    tune "${flags[@]}" --head-workspace $limit -o chunks
+    grep -qE "of which the head +($limit\.0|$((limit - 1))\.[0-9]) MiB" out
+    close_losses whole chunks 1e-5
+    close_metric whole chunks 1e-5 validation loss
+}
+
 the_default_rate_is_loras() {
     make_base
     train_with_only -e base -i text.txt -b 2 -t 16 -x 2 -v 0 -s 0 --lora-rank 4 --lora-targets q_proj,mlp.down_proj
@@ -63,6 +96,10 @@ a_changed_or_missing_base_is_named() {
     mv base original
     refused 1 'its base model cannot be opened' llmc eval -e run -i text.txt
     refused 1 'its base model cannot be opened' train_with_only -y 1 -o run -x 4
+    train -e gpt2.json -x 1 -o narrow
+    llmc convert narrow base
+    refused 1 'adapter_model.safetensors' train_with_only -y 1 -o run -x 4
+    rm -r base
     train -x 4 -o other
     llmc convert other base
     refused 1 'has changed since this adapter was trained' llmc eval -e run -i text.txt
@@ -76,15 +113,16 @@ a_changed_or_missing_base_is_named() {
 }
 
 wrong_flags_are_refused() {
+    two_layers
     make_base
     refused 2 'need --lora-rank' train -e base --lora-alpha 8
     refused 2 '--quantize needs --lora-rank' train -e base --quantize nf4
-    refused 2 '"lm_head" is no linear layer of a llama block' tune --lora-targets q_proj,lm_head
+    refused 2 '"layers.9.*" names no matrix' tune --lora-targets 'q_proj,layers.9.*'
     refused 2 'no base to name' train --lora-rank 4 -o shape
-    refused 1 'not with Muon' tune --optimizer muon
     tune -x 2 -o run
     refused 2 '--lora-rank cannot change an adapter' train -e run --lora-rank 8
     refused 2 '--lora-targets cannot change an adapter' tune -y 1 -o run -x 4 --lora-targets q_proj
+    refused 2 '--lora-targets cannot change an adapter' tune -y 1 -o run -x 4 --lora-targets 'layers.0.*'
     refused 1 'its lora_rank was 0, and is now 4' train -y 1 -o pretrained -x 5 --lora-rank 4
 }
 
@@ -129,5 +167,6 @@ advice_fits_the_card() {
 }
 
 run_tests a_run_resumes_bit_for_bit recomputation_changes_no_bit an_adapter_is_used_and_merged \
+    adapters_reach_the_ends_and_single_layers an_adapted_head_runs_in_chunks \
     the_default_rate_is_loras a_changed_or_missing_base_is_named wrong_flags_are_refused \
     offloading_changes_no_bit plans_count_all_three advice_fits_the_card

@@ -18,6 +18,14 @@ static double layers_marked(const llmc_config *config, const char *pattern) {
     return (double)marks;
 }
 
+static double targets_skipped(const llmc_config *config) {
+    int64_t marks = 0;
+    for (int layer = LLMC_MAX_LORA_LAYERS - 1; layer >= 0; layer--) {
+        marks = (256 * marks + config->lora_skipped[layer]) % 1000000007;
+    }
+    return (double)marks;
+}
+
 llmc_shape llmc_shape_of(const llmc_config *config) {
     bool has_rope = llmc_tensor_find(config, LLMC_TENSOR_POSITION_EMBEDDING, 0) < 0;
     bool is_scaled = has_rope && config->rope_factor != 0;
@@ -46,6 +54,7 @@ llmc_shape llmc_shape_of(const llmc_config *config) {
         FIELD(lora_rank),
         FIELD(lora_alpha),
         FIELD(lora_targets),
+        {"lora_skipped", targets_skipped(config)},
         FIELD_IF(is_scaled, rope_scaling),
         FIELD_IF(is_scaled && config->rope_scaling == LLMC_ROPE_YARN, rope_attention_factor),
         {"query_scalar", (double)llmc_query_scalar(config)},

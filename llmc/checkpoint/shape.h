@@ -9,7 +9,7 @@ typedef struct llmc_setting {
     double value;
 } llmc_setting;
 
-enum { LLMC_SHAPE_SETTINGS = 29 };
+enum { LLMC_SHAPE_SETTINGS = 30 };
 
 // Every field of llmc_config but its size.
 typedef struct llmc_shape {

@@ -39,20 +39,21 @@ llmc_status llmc_choose_adapter(const llmc_train_flags *flags, llmc_config *conf
     if (flags->lora_alpha != 0) asked.lora_alpha = flags->lora_alpha;
     LLMC_REQUIRE(asked.lora_rank || (flags->lora_alpha == 0 && !flags->lora_targets), error,
                  "--lora-alpha and --lora-targets need --lora-rank");
-    if (flags->lora_targets && llmc_parse_lora_targets(config, flags->lora_targets,
-                                                       &asked.lora_targets, error) != LLMC_OK) {
+    if (flags->lora_targets &&
+        llmc_parse_lora_targets(&asked, flags->lora_targets, error) != LLMC_OK) {
         return LLMC_FAIL(error, LLMC_ERROR_ARGUMENT, "--lora-targets: %s", error->message);
     }
-    const char *differs = asked.lora_rank != config->lora_rank         ? "--lora-rank"
-                          : asked.lora_alpha != config->lora_alpha     ? "--lora-alpha"
-                          : asked.lora_targets != config->lora_targets ? "--lora-targets"
-                                                                       : NULL;
+    LLMC_TRY(llmc_config_complete(&asked, error));
+    const char *differs = asked.lora_rank != config->lora_rank     ? "--lora-rank"
+                          : asked.lora_alpha != config->lora_alpha ? "--lora-alpha"
+                          : !llmc_same_targets(&asked, config)     ? "--lora-targets"
+                                                                   : NULL;
     LLMC_REQUIRE(!config->lora_rank || !differs, error,
                  "%s cannot change an adapter that exists (rank %" PRId64 ", alpha %g). Leave it "
                  "out, or merge the adapter with llmc convert and train a new one on the result",
                  differs, config->lora_rank, config->lora_alpha);
     *config = asked;
-    return llmc_config_complete(config, error);
+    return LLMC_OK;
 }
 
 static llmc_status plan_with(const llmc_budget *budget, const llmc_model_options *options,

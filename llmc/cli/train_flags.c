@@ -55,7 +55,7 @@ static const llmc_option LORA[] = {
     {NULL, "--lora-alpha", NUMBER(lora_alpha, 1e-6, 1e9), NULL,
      "the adapter is scaled by alpha / rank (default: twice the rank)"},
     {NULL, "--lora-targets", TEXT(lora_targets, "LIST"), NULL,
-     "the layers to adapt, such as q_proj,v_proj (default all-linear)"},
+     "what to adapt, such as q_proj,lm_head,layers.3.* (default all-linear)"},
     {0},
 };
 

@@ -89,11 +89,7 @@ static llmc_status check_model_flags(const llmc_train_job *job, llmc_error *erro
     }
     llmc_checkpoint_close(&named);
     if (flags->vocabulary) asked.vocabulary = flags->vocabulary;
-    if (!asked.lora_rank) { // -e may name the adapter's base
-        asked.lora_rank = saved->lora_rank;
-        asked.lora_alpha = saved->lora_alpha;
-        asked.lora_targets = saved->lora_targets;
-    }
+    if (!asked.lora_rank) asked = llmc_with_adapter_of(asked, saved); // -e may name its base
     LLMC_TRY(llmc_choose_adapter(flags, &asked, error));
     return llmc_check_same_shape(saved, &asked, flags->folder, error);
 }
@@ -192,16 +188,20 @@ static void pass_rows(llmc_buffer *json, const llmc_train_job *job) {
 }
 
 static void adapter_row(llmc_buffer *json, const llmc_config *config) {
-    char targets[256] = "";
-    for (int layer = 0, used = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
-        llmc_modules modules = llmc_adapted_modules(config, layer);
-        for (int i = 0; i < modules.count; i++) {
-            used +=
-                snprintf(targets + used, sizeof targets - (size_t)used, " %s", modules.at[i].name);
-        }
+    char targets[512] = "";
+    size_t used = 0;
+    llmc_module module;
+    for (int64_t i = 0; llmc_module_at(config, i, &module); i++) {
+        if (module.block > 0) continue;
+        int64_t blocks = llmc_blocks_with_target(config, module);
+        if (blocks == 0) continue;
+        used += (size_t)snprintf(targets + used, sizeof targets - used, " %s", module.name);
+        if (module.block < 0 || blocks == config->layers) continue;
+        used += (size_t)snprintf(targets + used, sizeof targets - used, " (%" PRId64 " layer%s)",
+                                 blocks, plural(blocks));
     }
-    row(json, "LoRA", "rank %" PRId64 ", alpha %g, on%s", config->lora_rank, config->lora_alpha,
-        targets);
+    row(json, "LoRA", "rank %" PRId64 ", alpha %g, on%s%s", config->lora_rank, config->lora_alpha,
+        targets, config->lora_targets & LLMC_LORA_TIED_HEAD ? " (tied)" : "");
 }
 
 static void list_settings(const llmc_train_job *job, llmc_buffer *json) {

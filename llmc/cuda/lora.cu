@@ -46,6 +46,7 @@ llmc_status project_down(const llmc_context *context, const llmc_linear_forward 
 llmc_status add_to_output(const llmc_context *context, const llmc_linear_forward *op,
                           llmc_error *error) {
     const llmc_lora &lora = op->lora;
+    llmc_dtype out_dtype = op->out_is_f32 ? LLMC_F32 : op->dtype;
     for (int i = 0; i < lora.parts; i++) {
         // (N, r) @ (r, the part's outputs)
         Matmul out = {
@@ -55,9 +56,9 @@ llmc_status add_to_output(const llmc_context *context, const llmc_linear_forward
             .k = lora.rank,
             .a = {llmc_element(lora.hidden, op->dtype, i * lora.rank), llmc_lora_width(&lora)},
             .b = transposed({lora.part[i].b, lora.rank}),
-            .out = llmc_element(op->out, op->dtype, lora.part[i].first_output),
+            .out = llmc_element(op->out, out_dtype, lora.part[i].first_output),
             .out_stride = op->outputs,
-            .out_dtype = op->dtype,
+            .out_dtype = out_dtype,
             .accumulate = true};
         LLMC_TRY(matmul(context, out, error));
     }

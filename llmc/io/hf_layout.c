@@ -16,28 +16,36 @@ static void name_piece(llmc_hf_piece *piece, const llmc_hf_naming *naming,
     }
 }
 
-const char *llmc_peft_module_prefix(const llmc_config *config, const llmc_lora_base *base) {
-    return base->has_vision_tower ? "model.language_model."
-                                  : llmc_family_of(config)->hf_naming->prefix;
+// PEFT takes an embedding as a layer from one-hot tokens, so its A is our B transposed, and its B
+// our A.
+llmc_hf_piece llmc_peft_piece(const llmc_config *config, const llmc_lora_base *base,
+                              const llmc_module *module, bool is_a, int64_t inputs) {
+    bool embeds = module->targets == LLMC_LORA_EMBEDDING;
+    int64_t rows = is_a ? config->lora_rank : module->rows;
+    int64_t columns = is_a ? inputs : config->lora_rank;
+    llmc_hf_piece piece = {.count = rows * columns, .rank = 2, .transposed = embeds};
+    piece.shape[embeds] = rows;
+    piece.shape[!embeds] = columns;
+    snprintf(piece.name, sizeof piece.name,
+             embeds ? LLMC_PEFT_PREFIX "%s.lora_embedding_%c"
+                    : LLMC_PEFT_PREFIX "%s.lora_%c.weight",
+             llmc_module_path(config, base, module).text, is_a != embeds ? 'A' : 'B');
+    return piece;
 }
 
 static llmc_hf_pieces adapter_pieces(const llmc_config *config, const llmc_lora_base *base,
                                      const llmc_tensor_info *info) {
-    const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
     int layer = llmc_linear_layer_of(info->role);
     bool is_a = info->role == llmc_linear_layers[layer].a;
-    llmc_modules modules = llmc_adapted_modules(config, layer);
+    llmc_modules modules = llmc_adapted_modules(config, layer, info->layer);
     llmc_hf_pieces pieces = {.count = modules.count};
     for (int64_t i = 0, first = 0; i < modules.count; first += pieces.at[i++].count) {
-        int64_t rows = is_a ? config->lora_rank : modules.at[i].rows;
-        pieces.at[i] = (llmc_hf_piece){.first = first,
-                                       .count = rows * info->columns,
-                                       .rank = 2,
-                                       .shape = {rows, info->columns}};
-        snprintf(pieces.at[i].name, sizeof pieces.at[i].name,
-                 LLMC_PEFT_PREFIX "%s%s.%d.%s.lora_%c.weight",
-                 llmc_peft_module_prefix(config, base), naming->blocks, (int)info->layer,
-                 modules.at[i].name, is_a ? 'A' : 'B');
+        pieces.at[i] = llmc_peft_piece(config, base, &modules.at[i], is_a, info->columns);
+        pieces.at[i].first = first;
+    }
+    if (layer == LLMC_EMBEDDING_LAYER && (config->lora_targets & LLMC_LORA_TIED_HEAD)) {
+        llmc_modules head = llmc_modules_of(config, LLMC_HEAD_LAYER, -1); // the same values again
+        pieces.at[pieces.count++] = llmc_peft_piece(config, base, head.at, is_a, info->columns);
     }
     return pieces;
 }
@@ -47,7 +55,7 @@ llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, const llmc_lora_base
     llmc_hf_pieces pieces = {0};
     llmc_tensor_info info = {0};
     if (llmc_tensor_describe(config, tensor, &info, NULL) != LLMC_OK) return pieces;
-    if (info.role >= LLMC_TENSOR_QKV_LORA_A) return adapter_pieces(config, base, &info);
+    if (llmc_is_adapter_role(info.role)) return adapter_pieces(config, base, &info);
     const llmc_hf_naming *naming = llmc_family_of(config)->hf_naming;
     const char *const *names = naming->tensors[info.role];
     while (pieces.count < 3 && names[pieces.count]) pieces.count++;

@@ -38,7 +38,7 @@ typedef struct llmc_hf_piece {
     int64_t first, count;
     int rank;
     int64_t shape[2]; // in the file
-    bool transposed;  // GPT-2's matrices are [inputs, outputs]
+    bool transposed;  // as GPT-2's matrices are, and the adapter of an embedding
 } llmc_hf_piece;
 
 typedef struct llmc_hf_pieces {
@@ -49,7 +49,8 @@ typedef struct llmc_hf_pieces {
 // `base` is needed for an adapter's tensors alone.
 llmc_hf_pieces llmc_hf_pieces_of(const llmc_config *config, const llmc_lora_base *base,
                                  int64_t tensor);
-// What comes before the blocks in the names of the modules that PEFT adapts.
-const char *llmc_peft_module_prefix(const llmc_config *config, const llmc_lora_base *base);
+// A module's A, which has `inputs` columns, or its B.
+llmc_hf_piece llmc_peft_piece(const llmc_config *config, const llmc_lora_base *base,
+                              const llmc_module *module, bool is_a, int64_t inputs);
 
 #endif

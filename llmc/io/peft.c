@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "llmc/base/common.h"
+#include "llmc/base/dtype.h"
 #include "llmc/base/error.h"
 #include "llmc/io/huggingface.h"
 #include "llmc/io/safetensors.h"
@@ -15,7 +16,26 @@
 #define BASE_HASH_KEY "llmc_base_hash"
 #define SOFTCAP_KEY "llmc_logit_softcap"
 
+#define MERGE_ADVICE                                                                               \
+    "Merge this adapter with PEFT's merge_and_unload(), and save the model to a new folder"
+
 // ---- Writing
+
+// Other tools know a module by its last part, which only GPT-2's c_proj shares. One that some
+// blocks lack goes by its path in each of the others.
+static void write_targets(llmc_buffer *out, const llmc_config *config, const llmc_lora_base *base) {
+    llmc_module module;
+    for (int64_t i = 0, written = 0; llmc_module_at(config, i, &module); i++) {
+        if (!llmc_is_target(config, &module)) continue;
+        llmc_module_name path = llmc_module_path(config, base, &module);
+        const char *name = module.block < 0 ? module.name : path.text;
+        if (module.block >= 0 && llmc_blocks_with_target(config, module) == config->layers) {
+            if (module.block > 0) continue;
+            name = llmc_ends_with(name, ".c_proj") ? module.name : strchr(module.name, '.') + 1;
+        }
+        llmc_buffer_printf(out, "%s\"%s\"", written++ ? ", " : "", name);
+    }
+}
 
 llmc_status llmc_peft_write_config(const char *folder, const llmc_export *model,
                                    llmc_buffer *metadata, llmc_error *error) {
@@ -38,19 +58,17 @@ llmc_status llmc_peft_write_config(const char *folder, const llmc_export *model,
         llmc_buffer_printf(&out, ",\n  \"exclude_modules\": \".*vision_tower.*\"");
     }
     llmc_buffer_printf(&out, ",\n  \"target_modules\": [");
-    for (int layer = 0, written = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
-        llmc_modules modules = llmc_adapted_modules(config, layer);
-        for (int i = 0; i < modules.count; i++) {
-            // Other tools know modules by their last part, which only GPT-2's c_proj shares.
-            const char *name = modules.at[i].name;
-            if (!llmc_ends_with(name, ".c_proj")) name = strchr(name, '.') + 1;
-            llmc_buffer_printf(&out, "%s\"%s\"", written++ ? ", " : "", name);
-        }
+    write_targets(&out, config, model->base);
+    llmc_buffer_printf(&out, "],\n");
+    if (config->lora_targets & LLMC_LORA_TIED_HEAD) {
+        llmc_buffer_printf(&out, "  \"ensure_weight_tying\": true,\n");
     }
+    bool is_transposed = llmc_family_of(config)->hf_naming->transposed &&
+                         (config->lora_targets & LLMC_LORA_ALL_LINEAR);
     llmc_buffer_printf(&out,
-                       "],\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n"
+                       "  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n"
                        "  \"fan_in_fan_out\": %s,\n  \"use_rslora\": false\n}\n",
-                       llmc_family_of(config)->hf_naming->transposed ? "true" : "false");
+                       is_transposed ? "true" : "false");
     return llmc_buffer_save(&out, path, error);
 }
 
@@ -64,7 +82,7 @@ static bool is_plain_lora(const llmc_json *setting) {
         "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "lora_dropout",
         "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "auto_mapping",
         "peft_version", "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
-        "eva_config", "ensure_weight_tying"};
+        "eva_config", "ensure_weight_tying", "layers_to_transform"};
     static const char *const THESE_VALUES[][2] = {
         {"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"bias", "none"}, {"revision", "main"},
         {"init_lora_weights", "gaussian"}, {"init_lora_weights", "eva"},
@@ -97,8 +115,7 @@ static llmc_status check_settings(const llmc_json *root, const char *path, llmc_
     llmc_buffer value = {0};
     llmc_json_write_value(&value, refused);
     llmc_set_message(error,
-                     "%s: \"%.100s\" is %.100s, and llmc computes plain LoRA alone. Merge this "
-                     "adapter with PEFT's merge_and_unload(), and save the model to a new folder",
+                     "%s: \"%.100s\" is %.100s, and llmc computes plain LoRA alone. " MERGE_ADVICE,
                      path, refused->key, value.failed ? "set" : value.bytes);
     llmc_buffer_free(&value);
     return LLMC_ERROR_UNSUPPORTED;
@@ -137,7 +154,30 @@ typedef struct adapter {
     llmc_tensor_reader base;
     void (*close_base)(void *user);
     llmc_safetensors file;
+    // While merging: the plain model, and the A and B that were read last.
+    llmc_config merged;
+    int64_t held_a;
+    float *a, *b;
 } adapter;
+
+// Elements [first, stop) of the transpose of a stored matrix.
+static llmc_status read_transposed(const llmc_stored_tensor *stored, int64_t first, int64_t stop,
+                                   float *values, llmc_error *error) {
+    enum { BAND = 4096 };
+    float band[BAND];
+    int64_t columns = stored->shape[0], stop_row = llmc_ceil_div(stop, columns);
+    for (int64_t row = first / columns; row < stop_row; row += BAND) {
+        int64_t rows = llmc_min(BAND, stop_row - row);
+        for (int64_t column = 0; column < columns; column++) {
+            LLMC_TRY(
+                llmc_safetensors_read(stored, column * stored->shape[1] + row, rows, band, error));
+            for (int64_t i = 0, at = row * columns + column; i < rows; i++, at += columns) {
+                if (at >= first && at < stop) values[at - first] = band[i];
+            }
+        }
+    }
+    return LLMC_OK;
+}
 
 static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64_t count,
                                 float *values, llmc_error *error) {
@@ -147,12 +187,13 @@ static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64
     }
     llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, &own->base_files, tensor);
     for (const llmc_hf_piece *piece = pieces.at; piece < pieces.at + pieces.count; piece++) {
-        int64_t from = llmc_max(first, piece->first);
-        int64_t stop = llmc_min(first + count, piece->first + piece->count);
+        int64_t from = llmc_max(first - piece->first, 0);
+        int64_t stop = llmc_min(first + count - piece->first, piece->count);
         if (from >= stop) continue;
-        LLMC_TRY(llmc_safetensors_read(llmc_safetensors_find(&own->file, piece->name),
-                                       from - piece->first, stop - from, values + (from - first),
-                                       error));
+        const llmc_stored_tensor *stored = llmc_safetensors_find(&own->file, piece->name);
+        float *to = values + (piece->first + from - first);
+        LLMC_TRY(piece->transposed ? read_transposed(stored, from, stop, to, error)
+                                   : llmc_safetensors_read(stored, from, stop - from, to, error));
     }
     return LLMC_OK;
 }
@@ -161,46 +202,69 @@ static void close_weights(void *user) {
     adapter *own = user;
     if (own->close_base) own->close_base(own->base.user);
     llmc_safetensors_close(&own->file);
+    free(own->a);
+    free(own->b);
     free(own);
 }
 
-// A string is "all-linear" or a regular expression of Python's, for which the tensors must speak.
-static bool is_targeted(const llmc_json *targets, const char *module) {
-    for (const llmc_json *item = llmc_json_first(targets); item; item = llmc_json_next(item)) {
+// PEFT's rule for a list: an item is the module's path or, if `by_end`, its last dotted parts.
+static bool is_listed(const llmc_json *list, const char *path, bool by_end) {
+    for (const llmc_json *item = llmc_json_first(list); item; item = llmc_json_next(item)) {
         const char *name = llmc_json_string(item, "");
-        if (llmc_names_module(name, strlen(name), module)) return true;
+        if (!llmc_ends_with(path, name)) continue;
+        size_t start = strlen(path) - strlen(name);
+        if (start == 0 || (by_end && path[start - 1] == '.')) return true;
     }
-    return !llmc_json_is(targets, LLMC_JSON_ARRAY);
+    return false;
 }
 
-// The modules of the first block that have a tensor, and that PEFT would give it to.
-static uint32_t find_targets(const adapter *own, const llmc_json *listed) {
-    const llmc_hf_naming *naming = llmc_family_of(&own->config)->hf_naming;
-    uint32_t targets = 0;
-    for (int layer = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
-        llmc_modules modules = llmc_modules_of(&own->config, layer);
-        for (int i = 0; i < modules.count; i++) {
-            char module[64], tensor[128];
-            snprintf(module, sizeof module, "%s%s.0.%s",
-                     llmc_peft_module_prefix(&own->config, &own->base_files), naming->blocks,
-                     modules.at[i].name);
-            snprintf(tensor, sizeof tensor, LLMC_PEFT_PREFIX "%s.lora_A.weight", module);
-            if (llmc_safetensors_find(&own->file, tensor) && is_targeted(listed, module)) {
-                targets |= modules.at[i].targets;
-            }
-        }
+static bool is_transformed(const llmc_json *layers, int64_t block) {
+    if (llmc_json_is(layers, LLMC_JSON_NUMBER)) return llmc_json_integer(layers, -2) == block;
+    for (const llmc_json *item = llmc_json_first(layers); item; item = llmc_json_next(item)) {
+        if (llmc_json_integer(item, -2) == block) return true;
     }
-    return targets;
+    return !llmc_json_first(layers);
 }
 
+// Whether PEFT adapts a module. The config's lists say; a string in their place is a regular
+// expression of Python's, for which the file's tensors speak.
+static bool is_targeted(const adapter *own, const llmc_json *root, const llmc_module *module) {
+    const llmc_json *targets = llmc_json_get(root, "target_modules");
+    const llmc_json *excluded = llmc_json_get(root, "exclude_modules");
+    llmc_module_name path = llmc_module_path(&own->config, &own->base_files, module);
+    llmc_hf_piece a = llmc_peft_piece(&own->config, &own->base_files, module, true, 0);
+    bool is_stored = llmc_safetensors_find(&own->file, a.name);
+    // With this, PEFT adapts both ends of a tied model if either is named.
+    if (module->block < 0 && llmc_json_bool(llmc_json_get(root, "ensure_weight_tying"), false)) {
+        return is_stored;
+    }
+    if (is_listed(excluded, path.text, true)) return false;
+    if (!llmc_json_is(targets, LLMC_JSON_ARRAY)) return is_stored;
+    bool in_layers = is_transformed(llmc_json_get(root, "layers_to_transform"), module->block);
+    return is_listed(targets, path.text, in_layers) &&
+           (is_stored || !llmc_json_is(excluded, LLMC_JSON_STRING));
+}
+
+static void find_targets(adapter *own, const llmc_json *root) {
+    llmc_clear_targets(&own->config);
+    llmc_module module;
+    for (int64_t i = 0; llmc_module_at(&own->config, i, &module); i++) {
+        if (is_targeted(own, root, &module)) llmc_add_target(&own->config, &module);
+    }
+    if (llmc_json_bool(llmc_json_get(root, "ensure_weight_tying"), false)) {
+        llmc_tie_adapters(&own->config);
+    }
+}
+
+// The base may be at fault, so this is never LLMC_ERROR_DATA, which marks a checkpoint as damaged.
 static llmc_status check_piece(const adapter *own, const llmc_hf_piece *piece, bool *used,
                                llmc_error *error) {
     const char *path = own->file.file.path;
     const llmc_stored_tensor *stored = llmc_safetensors_find(&own->file, piece->name);
     if (!stored) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                         "%s: has no tensor \"%s\"; llmc needs the same target_modules in every "
-                         "block of the base",
+                         "%s: has no tensor \"%s\", which its target_modules and its base model "
+                         "call for",
                          path, piece->name);
     }
     used[stored - own->file.tensors] = true;
@@ -208,13 +272,62 @@ static llmc_status check_piece(const adapter *own, const llmc_hf_piece *piece, b
         stored->shape[1] == piece->shape[1]) {
         return LLMC_OK;
     }
-    return LLMC_FAIL(error, LLMC_ERROR_DATA,
+    return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
                      "%s: tensor \"%s\" is not the [%" PRId64 ", %" PRId64 "] floats that \"r\" "
                      "and the base model call for",
                      path, piece->name, piece->shape[0], piece->shape[1]);
 }
 
+// A matrix is compared a piece at a time. The copy may have been rounded to a narrower type.
+static llmc_status compare_copy(void *user, const float *values, int64_t first, int64_t count,
+                                llmc_error *error) {
+    const llmc_stored_tensor *copy = user;
+    float *copied = malloc((size_t)count * sizeof *copied);
+    if (!copied) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    llmc_status status = llmc_safetensors_read(copy, first, count, copied, error);
+    for (int64_t i = 0; status == LLMC_OK && i < count; i++) {
+        bool is_same = copied[i] == values[i] ||
+                       copied[i] == llmc_from_bf16(llmc_to_bf16(values[i])) ||
+                       copied[i] == llmc_from_f16(llmc_to_f16(values[i]));
+        if (!is_same) status = LLMC_ERROR_UNSUPPORTED;
+    }
+    free(copied);
+    return status;
+}
+
+// Beside an adapter on the embedding or the LM head, PEFT saves a copy of that matrix, which
+// replaces the base's when it loads. So it must be the base's.
+static llmc_status check_copy(const adapter *own, int layer, bool *used, llmc_error *error) {
+    const llmc_config *config = &own->config;
+    llmc_modules modules = llmc_modules_of(config, layer, -1);
+    for (int is_wrapped = 0; is_wrapped < 2; is_wrapped++) {
+        char name[128];
+        snprintf(name, sizeof name, LLMC_PEFT_PREFIX "%s%s.weight",
+                 llmc_module_path(config, &own->base_files, modules.at).text,
+                 is_wrapped ? ".base_layer" : "");
+        const llmc_stored_tensor *copy = llmc_safetensors_find(&own->file, name);
+        if (!copy || !own->base.read) continue;
+        used[copy - own->file.tensors] = true;
+        int64_t count = config->vocabulary * config->width;
+        llmc_tensor_role role =
+            config->untied_head ? llmc_linear_layers[layer].weight : LLMC_TENSOR_TOKEN_EMBEDDING;
+        llmc_status status = copy->is_float && copy->count == count
+                                 ? llmc_stream_tensor(own->base, llmc_tensor_find(config, role, -1),
+                                                      0, count, compare_copy, (void *)copy, error)
+                                 : LLMC_ERROR_UNSUPPORTED;
+        if (status == LLMC_OK) continue;
+        if (status != LLMC_ERROR_UNSUPPORTED) return status;
+        return LLMC_FAIL(error, status,
+                         "%s: tensor \"%s\" replaces the base's matrix with another, as after "
+                         "adding tokens, and llmc keeps the base as it is. " MERGE_ADVICE,
+                         own->file.file.path, name);
+    }
+    return LLMC_OK;
+}
+
 static llmc_status check_tensors(const adapter *own, bool *used, llmc_error *error) {
+    LLMC_TRY(check_copy(own, LLMC_EMBEDDING_LAYER, used, error));
+    LLMC_TRY(check_copy(own, LLMC_HEAD_LAYER, used, error));
     for (int64_t tensor = own->first_tensor; tensor < llmc_tensor_count(&own->config); tensor++) {
         llmc_hf_pieces pieces = llmc_hf_pieces_of(&own->config, &own->base_files, tensor);
         for (int i = 0; i < pieces.count; i++)
@@ -222,23 +335,21 @@ static llmc_status check_tensors(const adapter *own, bool *used, llmc_error *err
     }
     for (int64_t i = 0; i < own->file.count; i++) {
         if (used[i]) continue;
-        return LLMC_FAIL(
-            error, LLMC_ERROR_UNSUPPORTED,
-            "%s: llmc cannot apply tensor \"%.200s\": its target_modules are linear "
-            "layers of the blocks, the same in each, and not the embedding or the LM head",
-            own->file.file.path, own->file.tensors[i].name);
+        return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
+                         "%s: llmc cannot apply tensor \"%.200s\": it is no A or B of a linear "
+                         "layer or the token embedding that the config targets and the base has",
+                         own->file.file.path, own->file.tensors[i].name);
     }
     if (own->config.lora_rank) return LLMC_OK;
-    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds no tensors", own->file.file.path);
+    return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: holds no adapter", own->file.file.path);
 }
 
 static llmc_status read_settings(adapter *own, const llmc_json *root, const char *path,
                                  llmc_error *error) {
     llmc_config *config = &own->config;
-    uint32_t targets = find_targets(own, llmc_json_get(root, "target_modules"));
-    if (!targets) return LLMC_OK; // check_tensors names what the file holds instead
+    find_targets(own, root);
+    if (!config->lora_targets) return LLMC_OK; // check_tensors names what the file holds instead
     const llmc_json *rank = llmc_json_get(root, "r"), *alpha = llmc_json_get(root, "lora_alpha");
-    config->lora_targets = targets;
     config->lora_rank = rank ? llmc_json_integer(rank, 0) : 8;
     config->lora_alpha = alpha ? llmc_json_number(alpha, 0) : 8;
     if (config->lora_rank <= 0 || config->lora_alpha <= 0) {
@@ -289,7 +400,9 @@ static llmc_status open_adapter(adapter *own, llmc_model_source *source, const c
     LLMC_TRY(status);
 
     source->config = own->config;
-    if (source->dtype != own->file.tensors[0].dtype) source->dtype = LLMC_F32;
+    for (int64_t i = 0; i < own->file.count; i++) {
+        if (own->file.tensors[i].dtype != source->dtype) source->dtype = LLMC_F32;
+    }
     double dropout = llmc_json_number(llmc_json_get(document->root, "lora_dropout"), 0);
     if (dropout != 0) {
         snprintf(
@@ -342,12 +455,10 @@ static void add_product(const llmc_config *config, const llmc_modules *modules, 
     }
 }
 
-// Free `*values` after a failure too.
-static llmc_status read_whole(adapter *own, llmc_tensor_role role, int64_t block, float **values,
-                              llmc_error *error) {
+static llmc_status read_whole(adapter *own, int64_t tensor, float **values, llmc_error *error) {
     llmc_tensor_info info = {.size = sizeof info};
-    int64_t tensor = llmc_tensor_find(&own->config, role, block);
     LLMC_TRY(llmc_tensor_describe(&own->config, tensor, &info, error));
+    free(*values);
     *values = calloc((size_t)(info.rows * info.columns), sizeof **values);
     if (!*values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
     return read_weights(own, tensor, 0, info.rows * info.columns, *values, error);
@@ -356,27 +467,38 @@ static llmc_status read_whole(adapter *own, llmc_tensor_role role, int64_t block
 static llmc_status read_merged(void *user, int64_t tensor, int64_t first, int64_t count,
                                float *values, llmc_error *error) {
     adapter *own = user;
+    const llmc_config *config = &own->config;
     llmc_tensor_info info = {.size = sizeof info};
-    LLMC_TRY(llmc_tensor_describe(&own->config, tensor, &info, error));
-    LLMC_TRY(read_weights(own, tensor, first, count, values, error));
+    LLMC_TRY(llmc_tensor_describe(&own->merged, tensor, &info, error));
+    bool is_new_head = info.role == LLMC_TENSOR_HEAD && !config->untied_head;
+    int64_t in_base =
+        llmc_tensor_find(config, is_new_head ? LLMC_TENSOR_TOKEN_EMBEDDING : info.role, info.layer);
+    LLMC_TRY(read_weights(own, in_base, first, count, values, error));
+
     int layer = llmc_linear_layer_of(info.role);
-    llmc_modules modules =
-        layer < 0 ? (llmc_modules){0} : llmc_adapted_modules(&own->config, layer);
-    if (modules.count == 0) return LLMC_OK;
-    float *a = NULL, *b = NULL;
-    llmc_status status = read_whole(own, llmc_linear_layers[layer].a, info.layer, &a, error);
-    if (status == LLMC_OK)
-        status = read_whole(own, llmc_linear_layers[layer].b, info.layer, &b, error);
-    if (status == LLMC_OK)
-        add_product(&own->config, &modules, a, b, info.columns, first, first + count, values);
-    free(a);
-    free(b);
-    return status;
+    int64_t a = layer < 0 ? -1 : llmc_tensor_find(config, llmc_linear_layers[layer].a, info.layer);
+    if (a < 0) return LLMC_OK;
+    if (a != own->held_a) {
+        own->held_a = -1;
+        LLMC_TRY(read_whole(own, a, &own->a, error));
+        LLMC_TRY(read_whole(own, a + 1, &own->b, error));
+        own->held_a = a;
+    }
+    llmc_modules modules = llmc_adapted_modules(config, layer, info.layer);
+    add_product(config, &modules, own->a, own->b, info.columns, first, first + count, values);
+    return LLMC_OK;
 }
 
 llmc_status llmc_peft_merge(llmc_model_source *source, llmc_error *error) {
     LLMC_TRY(llmc_source_check_base(source, error));
-    source->config = llmc_without_adapter(source->config);
+    adapter *own = source->weights.user;
+    own->merged = llmc_without_adapter(source->config);
+    // Unless they share an adapter, the two ends of a tied model now differ.
+    uint32_t targets = source->config.lora_targets;
+    own->merged.untied_head |=
+        (targets & (LLMC_LORA_EMBEDDING | LLMC_LORA_HEAD)) && !(targets & LLMC_LORA_TIED_HEAD);
+    own->held_a = -1;
+    source->config = own->merged;
     source->weights.read = read_merged;
     for (int32_t i = 0; i < source->generation_tokens.eos_count; i++) {
         llmc_add_end_token(&source->tokens, source->generation_tokens.eos[i]);

@@ -106,7 +106,7 @@ llmc_status llmc_check_same_tensors(const llmc_config *found, const llmc_config 
                                     const char *name, llmc_error *error) {
     llmc_config compared = found->lora_rank ? *wanted : llmc_without_adapter(*wanted);
     if (found->lora_rank != compared.lora_rank || found->lora_alpha != compared.lora_alpha ||
-        found->lora_targets != compared.lora_targets) {
+        !llmc_same_targets(found, &compared)) {
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "%s: its adapter has another rank, alpha or targets than the model's",
                          name);

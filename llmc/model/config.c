@@ -153,9 +153,11 @@ static llmc_status check_fine_tuning(const llmc_model_options *options, const ll
                  (int)options->quantize);
     LLMC_REQUIRE(!config->lora_rank || !options->frozen, error,
                  "LoRA freezes the base and trains the adapter, so `frozen` must be NULL");
-    if (config->lora_rank && options->optimizer == LLMC_OPTIMIZER_MUON) {
+    bool spans_vocabulary = config->lora_targets & ~(uint32_t)LLMC_LORA_ALL_LINEAR;
+    if (spans_vocabulary && options->vocabulary_parallel && options->ranks > 1) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
-                         "LoRA is trained with AdamW, not with Muon");
+                         "an adapter on the embedding or the LM head needs the whole vocabulary on "
+                         "each rank: leave out --vocab-parallel");
     }
     bool trains_in_fp8 = options->precision == LLMC_PRECISION_FP8 && !options->inference_only;
     if (trains_in_fp8 && (config->lora_rank || options->quantize)) {

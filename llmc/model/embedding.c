@@ -14,7 +14,7 @@ static const llmc_parameter *position_table(const llmc_model *model) {
 }
 
 // Rounded to the weights' type, as Gemma's own code and transformers do: 34 for a width of 1152.
-static float token_scale(const llmc_model *model) {
+float llmc_token_scale(const llmc_model *model) {
     if (!llmc_family_of(&model->config)->scaled_embedding) return 1;
     float scale = (float)sqrt((double)model->config.width);
     return model->dtype == LLMC_BF16 ? llmc_from_bf16(llmc_to_bf16(scale)) : scale;
@@ -30,7 +30,7 @@ static llmc_embedding embedding_of(const llmc_model *model) {
         .positions = llmc_positions_of(model),
         .token_table = token_table(model)->weight,
         .position_table = position_table(model)->weight,
-        .token_scale = token_scale(model),
+        .token_scale = llmc_token_scale(model),
         .dtoken_table = token_table(model)->gradient,
         .dposition_table = position_table(model)->gradient,
     };

@@ -72,7 +72,7 @@ typedef struct llmc_block {
     void *up;        // (B, T, F), or 2F with a gate
     void *activated; // (B, T, F)
     llmc_branch_buffers mlp_out;
-    void *lora_hidden[LLMC_LINEAR_LAYERS]; // (B, T, rank) for each of a layer's targets
+    void *lora_hidden[LLMC_BLOCK_LAYERS]; // (B, T, rank) for each of a layer's targets
 } llmc_block;
 
 // Activation checkpointing: each level also recomputes what the ones before it do.
@@ -88,6 +88,7 @@ typedef struct llmc_pass {
     int64_t sequences, length, rows; // B, T and B * T
     int64_t counted;                 // targets that are not ignored
     int64_t first_position;          // tokens in the KV cache before these
+    int64_t loss_terms;              // in training, the first so many of `losses` sum to the loss
     bool has_documents, decoding, fp8;
     bool ends_step; // of many ranks, so the backward pass reduces the gradients
 } llmc_pass;
@@ -146,8 +147,9 @@ struct llmc_model {
     void *rope_tables;                       // see llmc_rotations_of
     llmc_block *blocks;
     llmc_norm_buffers final_norm;
-    void *losses; // (B, T), fp32
-    void *totals; // llmc_totals
+    void *embedding_lora_hidden, *head_lora_hidden; // (B, T, rank)
+    void *losses;                                   // (B, T), fp32
+    void *totals;                                   // llmc_totals
     llmc_vocab_parallel vocab_parallel;
 
     // The backward pass needs the gradients of three activations at a time.
@@ -208,7 +210,13 @@ static inline llmc_status llmc_check_between_passes(const llmc_model *model, llm
 // ---- lora.c, whose other half is in lora.h
 
 llmc_status llmc_complete_adapter(llmc_config *config, llmc_error *error);
-// The adapter on a block's matrix; zeroed if it has none.
+// The adapter's tensors, numbered from 0, for tensors.c. The last call sets a role and a layer.
+int64_t llmc_adapter_tensor_count(const llmc_config *config);
+int64_t llmc_adapter_parameter_count(const llmc_config *config);
+int64_t llmc_adapter_tensor_find(const llmc_config *config, llmc_tensor_role role, int64_t block);
+void llmc_adapter_tensor_at(const llmc_config *config, int64_t index, llmc_tensor_info *info);
+// The adapter on a linear layer, or on a block's matrix; zeroed if it has none.
+llmc_lora llmc_lora_at(const llmc_model *model, int layer, int64_t block);
 llmc_lora llmc_lora_of(const llmc_model *model, const llmc_parameter *weight);
 
 // ---- config.c: fills in the defaults, and refuses what `target` cannot run
@@ -227,6 +235,9 @@ typedef struct llmc_role {
     llmc_tensor_role bias; // 0: none
 } llmc_role;
 llmc_role llmc_role_of(const llmc_config *config, llmc_tensor_role role);
+// In lora.c. An adapter's rows may differ from block to block; for -1, they are those of all
+// targets.
+llmc_role llmc_adapter_role(const llmc_config *config, llmc_tensor_role role, int64_t block);
 
 // ---- rope.c: the cosines and sines of every position, as llmc_rope takes them
 
@@ -309,10 +320,26 @@ llmc_status llmc_exchange_rows(llmc_model *model, llmc_collective_kind kind, int
 enum { LLMC_BLANK_ROWS = 256 }; // of zeros, after a rank's rows of a vocabulary-parallel embedding
 llmc_status llmc_embed_forward(llmc_model *model, void *out, llmc_error *error);
 llmc_status llmc_embed_backward(llmc_model *model, const void *dout, llmc_error *error);
+float llmc_token_scale(const llmc_model *model); // the factor on a token's row
+
+// ---- lora_vocabulary.c
+
+// The term that the embedding's adapter adds, (B, T, C); and its gradients, from the sum's.
+llmc_status llmc_embedding_lora_forward(llmc_model *model, void *out, llmc_error *error);
+llmc_status llmc_embedding_lora_backward(llmc_model *model, void *dout, llmc_error *error);
+
+static inline bool llmc_head_has_lora(const llmc_config *config) {
+    return config->lora_targets & (LLMC_LORA_HEAD | LLMC_LORA_TIED_HEAD);
+}
+llmc_lora llmc_head_lora(const llmc_model *model);
+// With an adapter on the head, these two stand in for the fused loss.
+size_t llmc_head_lora_workspace(const llmc_model *model, const llmc_device_info *target,
+                                const llmc_linear_logits *logits, const llmc_loss *loss);
+llmc_status llmc_head_lora_run(llmc_model *model, const llmc_loss *loss, llmc_error *error);
 
 // ---- lm_head.c: from the final norm's output
 
-// Leaves the loss in losses[0], and its gradient in dresidual and in the head's parameter.
+// Leaves the loss's terms in `losses`, and its gradient in dresidual and in the head's parameter.
 llmc_status llmc_head_train(llmc_model *model, int64_t step_tokens, llmc_error *error);
 // Leaves each token's loss in `losses`.
 llmc_status llmc_head_score(llmc_model *model, llmc_error *error);

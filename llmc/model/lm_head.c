@@ -83,7 +83,9 @@ llmc_status llmc_head_workspace(const llmc_model *model, const llmc_device_info 
         head_call *call = &calls[i];
         call->logits.x = call->logits.weight = call->loss.labels = any;
         call->loss.loss = any;
-        size_t needed = workspace_of(target, call);
+        size_t needed = llmc_head_has_lora(&model->config)
+                            ? llmc_head_lora_workspace(model, target, &call->logits, &call->loss)
+                            : workspace_of(target, call);
         LLMC_REQUIRE(call->logits.mode == LLMC_HEAD_FULL || needed <= call->logits.workspace_limit,
                      error, "the LM head may take %zu bytes, but its smallest tiles need %zu",
                      call->logits.workspace_limit, needed);
@@ -97,6 +99,7 @@ static llmc_status linear_cross_entropy(llmc_model *model, head_call call, int32
                                         llmc_error *error) {
     if (llmc_batch_of_rank(model, rank)->is_weighted)
         call.loss.token_weights = model->token_weights;
+    if (llmc_head_has_lora(&model->config)) return llmc_head_lora_run(model, &call.loss, error);
     const llmc_context *context = &model->head_context;
     // Fewer rows than planned can split into fewer, larger chunks.
     if (workspace_of(&context->device->info, &call) > context->workspace_bytes) {
@@ -164,6 +167,7 @@ static llmc_status run(llmc_model *model, head_call call, llmc_error *error) {
 }
 
 llmc_status llmc_head_train(llmc_model *model, int64_t step_tokens, llmc_error *error) {
+    model->pass.loss_terms = 1;
     return run(model, training_call(model, step_tokens), error);
 }
 
@@ -185,6 +189,7 @@ llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows,
         .weight = llmc_head_parameter(model)->weight,
         .out = staging,
         .out_is_f32 = true,
+        .lora = llmc_head_lora(model),
     };
     LLMC_TRY(model->backend->linear_forward(&model->context, &op, error));
     LLMC_TRY(

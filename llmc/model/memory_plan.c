@@ -6,7 +6,7 @@
 
 // DECODING spans the forward passes of llmc_model_decode and the time between them.
 enum { FORWARD = 1, HEAD = 2, BACKWARD = 4, DECODING = 8, UPDATE = 16 };
-enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 32 };
+enum { BLOCK_BUFFERS = sizeof(llmc_block) / sizeof(void *), OTHER_BUFFERS = 40 };
 enum { NEVER_RECOMPUTED = LLMC_RECOMPUTE_BLOCKS + 1 };
 
 typedef struct block_buffer {
@@ -40,11 +40,11 @@ static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_B
     };
     memcpy(buffers, all, sizeof all);
     // A recomputed block leaves out its last layer, and these are small, so they are always kept.
-    for (int layer = 0; layer < LLMC_LINEAR_LAYERS; layer++) {
-        buffers[BLOCK_BUFFERS - LLMC_LINEAR_LAYERS + layer] =
-            (block_buffer){offsetof(llmc_block, lora_hidden) + (size_t)layer * sizeof(void *),
-                           llmc_adapted_modules(config, layer).count * config->lora_rank * bytes,
-                           NEVER_RECOMPUTED};
+    for (int layer = 0; layer < LLMC_BLOCK_LAYERS; layer++) {
+        buffers[BLOCK_BUFFERS - LLMC_BLOCK_LAYERS + layer] = (block_buffer){
+            offsetof(llmc_block, lora_hidden) + (size_t)layer * sizeof(void *),
+            llmc_adapted_modules(config, layer, -1).count * config->lora_rank * bytes,
+            NEVER_RECOMPUTED};
     }
 }
 
@@ -111,6 +111,11 @@ static void plan_activations(llmc_model *model, llmc_model_plan *plan) {
     *kept += keep(plan, &model->final_norm.input, residual);
     *kept += keep(plan, &model->final_norm.out, residual);
     *kept += keep(plan, &model->final_norm.statistics, rows * 2 * 4);
+    int64_t thin = rows * model->config.lora_rank * (int64_t)llmc_dtype_bytes(model->dtype);
+    if (model->config.lora_targets & LLMC_LORA_EMBEDDING) {
+        *kept += keep(plan, &model->embedding_lora_hidden, thin);
+    }
+    if (llmc_head_has_lora(&model->config)) *kept += keep(plan, &model->head_lora_hidden, thin);
     *kept += keep(plan, &model->tokens, rows * 4);
     *kept += keep(plan, &model->labels, rows * 8);
     *kept += keep(plan, &model->document_starts, rows * 4);
@@ -165,7 +170,8 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
         model->update_context.workspace_bytes = update_workspace(model);
         add(plan, &model->update_context.workspace, (int64_t)model->update_context.workspace_bytes,
             UPDATE);
-        add(plan, &model->dlora_hidden, LLMC_MAX_LORA_PARTS * config->lora_rank * column, BACKWARD);
+        add(plan, &model->dlora_hidden, LLMC_MAX_LORA_PARTS * config->lora_rank * column,
+            HEAD | BACKWARD);
     }
     if (model->options.quantize) {
         int64_t largest = config->width * llmc_max(llmc_qkv_width(config), llmc_up_width(config));

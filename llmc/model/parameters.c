@@ -54,11 +54,18 @@ static void choose_placement(const llmc_model *model, llmc_parameter *parameter)
 }
 
 // Muon takes a matrix as transformers holds it: in most families q, k and v apart, and gate and up.
+// It takes their adapters apart likewise.
 static void choose_muon_parts(const llmc_model *model, llmc_parameter *parameter) {
     const llmc_tensor_info *info = &parameter->info;
     if (parameter->frozen || !llmc_uses_muon(model->options.optimizer, info)) return;
-    llmc_modules modules = llmc_modules_of(&model->config, llmc_linear_layer_of(info->role));
-    for (int i = 0; i < modules.count; i++) parameter->muon_rows[i] = modules.at[i].rows;
+    const llmc_config *config = &model->config;
+    int layer = llmc_linear_layer_of(info->role);
+    llmc_modules modules = config->lora_rank ? llmc_adapted_modules(config, layer, info->layer)
+                                             : llmc_modules_of(config, layer, info->layer);
+    bool is_a = info->role == llmc_linear_layers[layer].a;
+    for (int i = 0; i < modules.count; i++) {
+        parameter->muon_rows[i] = is_a ? config->lora_rank : modules.at[i].rows;
+    }
 }
 
 static llmc_status list_tensors(llmc_model *model, bool matrices, llmc_error *error) {
@@ -70,9 +77,8 @@ static llmc_status list_tensors(llmc_model *model, bool matrices, llmc_error *er
         llmc_parameter *parameter = &model->parameters[model->parameter_count++];
         parameter->info = info;
         parameter->frozen = tensor < first_trained || (model->frozen && model->frozen[tensor]);
-        int layer = llmc_linear_layer_of(info.role);
-        parameter->quantized =
-            model->options.quantize && layer >= 0 && info.role == llmc_linear_layers[layer].weight;
+        parameter->quantized = model->options.quantize && info.is_matrix && info.layer >= 0 &&
+                               !llmc_is_adapter_role(info.role);
         LLMC_REQUIRE(!parameter->quantized || parameter->frozen || model->options.inference_only,
                      error, "%s cannot be both quantized and trained: use LoRA", info.name);
         llmc_parameters_of(model, info.layer)[info.role] = parameter;
@@ -120,7 +126,8 @@ static int64_t state_elements(const llmc_model *model, const llmc_parameter *par
 static int64_t stage_of(const llmc_tensor_info *info) {
     if (!info->is_matrix) return LLMC_STAGE_VECTORS;
     if (info->layer >= 0) return info->layer;
-    return info->role == LLMC_TENSOR_HEAD ? LLMC_STAGE_HEAD : LLMC_STAGE_EMBEDDINGS;
+    return llmc_linear_layer_of(info->role) == LLMC_HEAD_LAYER ? LLMC_STAGE_HEAD
+                                                               : LLMC_STAGE_EMBEDDINGS;
 }
 
 static void add_to_bucket(llmc_model *model, const llmc_parameter *parameter) {

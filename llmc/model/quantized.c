@@ -6,7 +6,8 @@
 #include "llmc/nf4.h"
 
 static llmc_modules modules_of(const llmc_model *model, const llmc_parameter *parameter) {
-    return llmc_modules_of(&model->config, llmc_linear_layer_of(parameter->info.role));
+    return llmc_modules_of(&model->config, llmc_linear_layer_of(parameter->info.role),
+                           parameter->info.layer);
 }
 
 int64_t llmc_quantized_bytes(const llmc_model *model, const llmc_parameter *parameter) {

@@ -29,7 +29,7 @@ llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64
     LLMC_TRY(llmc_transformer_forward(model, error));     // (B, T) -> (B, T, C)
     LLMC_TRY(llmc_head_train(model, step_tokens, error)); // (B, T, C) -> the loss, and its gradient
     llmc_totals *totals = model->totals;
-    llmc_sum loss = {.count = 1,
+    llmc_sum loss = {.count = model->pass.loss_terms,
                      .values = model->losses,
                      .accumulate = model->micro_batches > 0,
                      .out = &totals->loss};

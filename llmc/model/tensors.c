@@ -6,10 +6,6 @@
 #define MATRIX(outputs, inputs) .is_matrix = true, .rows = (outputs), .columns = (inputs)
 #define VECTOR(length) .rows = 1, .columns = (length)
 
-static bool is_adapter(llmc_tensor_role role) {
-    return role >= LLMC_TENSOR_QKV_LORA_A && (int)role < LLMC_TENSOR_ROLES;
-}
-
 static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
     const llmc_family_traits *family = llmc_family_of(config);
     const int64_t V = config->vocabulary, C = config->width, HS = config->head_size;
@@ -75,47 +71,25 @@ static llmc_role base_role(const llmc_config *config, llmc_tensor_role role) {
     return (unsigned)role < LLMC_TENSOR_ROLES ? roles[role] : (llmc_role){0};
 }
 
-// B starts as zeros, so a new adapter changes nothing. A has the variance that PEFT gives it.
-static llmc_role adapter_role(const llmc_config *config, llmc_tensor_role role) {
-    static const char *const NAMES[] = {
-        "qkv.lora_a",    "qkv.lora_b",    "attention_out.lora_a", "attention_out.lora_b",
-        "mlp_up.lora_a", "mlp_up.lora_b", "mlp_down.lora_a",      "mlp_down.lora_b"};
-    int layer = llmc_linear_layer_of(role);
-    llmc_modules targets = llmc_adapted_modules(config, layer);
-    llmc_role row = {NAMES[role - LLMC_TENSOR_QKV_LORA_A], .present = targets.count > 0,
-                     .in_block = true, .is_matrix = true};
-    if (role == llmc_linear_layers[layer].a) {
-        row.rows = targets.count * config->lora_rank;
-        row.columns = base_role(config, llmc_linear_layers[layer].weight).columns;
-        row.deviation = (float)(1 / sqrt(3.0 * (double)row.columns));
-    } else {
-        for (int i = 0; i < targets.count; i++) row.rows += targets.at[i].rows;
-        row.columns = config->lora_rank;
-    }
-    return row;
-}
-
 llmc_role llmc_role_of(const llmc_config *config, llmc_tensor_role role) {
-    return is_adapter(role) ? adapter_role(config, role) : base_role(config, role);
+    return llmc_is_adapter_role(role) ? llmc_adapter_role(config, role, -1)
+                                      : base_role(config, role);
 }
 
-// Tensors are numbered section by section, and in the order of their roles. The last two sections
-// go block by block. An adapter thus changes no number of its base's.
-typedef enum section { OUTSIDE, BLOCKS, ADAPTER, SECTIONS } section;
-
+// Tensors are numbered in the order of their roles: those outside the blocks, then each block's.
+// An adapter's follow, so it changes no number of its base's.
 typedef struct role_list {
     llmc_tensor_role roles[LLMC_TENSOR_ROLES];
     int64_t count;             // of roles
     int64_t tensors, elements; // over all the blocks
 } role_list;
 
-static role_list present_roles(const llmc_config *config, section wanted) {
+static role_list present_roles(const llmc_config *config, bool in_block) {
     role_list list = {0};
-    int64_t repeats = wanted == OUTSIDE ? 1 : config->layers;
-    for (llmc_tensor_role role = 0; (int)role < LLMC_TENSOR_ROLES; role++) {
-        if (is_adapter(role) != (wanted == ADAPTER)) continue;
-        llmc_role row = llmc_role_of(config, role);
-        if (!row.present || row.in_block != (wanted != OUTSIDE)) continue;
+    int64_t repeats = in_block ? config->layers : 1;
+    for (llmc_tensor_role role = 0; !llmc_is_adapter_role(role); role++) {
+        llmc_role row = base_role(config, role);
+        if (!row.present || row.in_block != in_block) continue;
         list.roles[list.count++] = role;
         list.tensors += repeats;
         list.elements += repeats * row.rows * row.columns;
@@ -124,27 +98,27 @@ static role_list present_roles(const llmc_config *config, section wanted) {
 }
 
 int64_t llmc_parameter_count(const llmc_config *config) {
-    int64_t count = 0;
-    for (section part = 0; part < SECTIONS; part++) count += present_roles(config, part).elements;
-    return count;
+    return present_roles(config, false).elements + present_roles(config, true).elements +
+           llmc_adapter_parameter_count(config);
 }
 
 int64_t llmc_tensor_count(const llmc_config *config) {
-    int64_t count = 0;
-    for (section part = 0; part < SECTIONS; part++) count += present_roles(config, part).tensors;
-    return count;
+    return present_roles(config, false).tensors + present_roles(config, true).tensors +
+           llmc_adapter_tensor_count(config);
 }
 
 int64_t llmc_tensor_find(const llmc_config *config, llmc_tensor_role role, int64_t layer) {
-    if (!llmc_role_of(config, role).in_block) layer = 0;
+    role_list outside = present_roles(config, false), block = present_roles(config, true);
+    if (llmc_is_adapter_role(role)) {
+        int64_t index = llmc_adapter_tensor_find(config, role, layer);
+        return index < 0 ? -1 : outside.tensors + block.tensors + index;
+    }
+    for (int64_t i = 0; i < outside.count; i++) {
+        if (outside.roles[i] == role) return i;
+    }
     if (layer < 0 || layer >= config->layers) return -1;
-    int64_t first = 0;
-    for (section part = 0; part < SECTIONS; part++) {
-        role_list list = present_roles(config, part);
-        for (int64_t i = 0; i < list.count; i++) {
-            if (list.roles[i] == role) return first + layer * list.count + i;
-        }
-        first += list.tensors;
+    for (int64_t i = 0; i < block.count; i++) {
+        if (block.roles[i] == role) return outside.tensors + layer * block.count + i;
     }
     return -1;
 }
@@ -153,21 +127,24 @@ llmc_status llmc_tensor_describe(const llmc_config *config, int64_t tensor, llmc
                                  llmc_error *error) {
     LLMC_REQUIRE(config && info, error, "config or info is NULL");
     LLMC_TRY(LLMC_CHECK_SIZE(info, error));
-    section part = OUTSIDE;
-    role_list list = present_roles(config, part);
-    int64_t index = tensor; // within the section
-    while (index >= list.tensors && part < ADAPTER) {
-        index -= list.tensors;
-        list = present_roles(config, ++part);
-    }
-    LLMC_REQUIRE(index >= 0 && index < list.tensors, error,
+    role_list outside = present_roles(config, false), block = present_roles(config, true);
+    int64_t in_blocks = llmc_max(tensor, 0) - outside.tensors,
+            in_adapter = in_blocks - block.tensors;
+    LLMC_REQUIRE(tensor >= 0 && in_adapter < llmc_adapter_tensor_count(config), error,
                  "there is no tensor %lld: the model has %lld", (long long)tensor,
                  (long long)llmc_tensor_count(config));
 
-    *info = (llmc_tensor_info){.size = sizeof *info,
-                               .role = list.roles[index % list.count],
-                               .layer = part == OUTSIDE ? -1 : index / list.count};
-    llmc_role row = llmc_role_of(config, info->role);
+    *info = (llmc_tensor_info){.size = sizeof *info, .layer = -1};
+    if (in_adapter >= 0) {
+        llmc_adapter_tensor_at(config, in_adapter, info);
+    } else if (in_blocks >= 0) {
+        info->role = block.roles[in_blocks % block.count];
+        info->layer = in_blocks / block.count;
+    } else {
+        info->role = outside.roles[tensor];
+    }
+    llmc_role row = in_adapter >= 0 ? llmc_adapter_role(config, info->role, info->layer)
+                                    : base_role(config, info->role);
     info->rows = row.rows;
     info->columns = row.columns;
     info->is_matrix = row.is_matrix;

@@ -133,7 +133,7 @@ static llmc_status add_and_norm(llmc_model *model, const llmc_parameter *weight,
     llmc_norm op = norm_of(model, weight, buffers);
     op.x = residual;
     op.branch = branch;
-    op.sum = buffers->input;
+    op.sum = branch ? buffers->input : NULL;
     return model->backend->norm_forward(&model->context, &op, error);
 }
 
@@ -257,7 +257,7 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
     const llmc_sizing *sizing = llmc_sizing_for(target);
     llmc_layer_shape shape = {.dtype = model->dtype,
                               .rows = model->pass.rows,
-                              .width = model->config.width,
+                              .width = llmc_max(model->config.width, model->config.lora_rank),
                               .head_size = model->config.head_size};
     int64_t bytes = (int64_t)sizing->layers(target, &shape);
     for (int64_t layer = 0; layer < model->config.layers; layer++) { // their windows may differ
@@ -342,7 +342,10 @@ llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
     // (B, T) -> (B, T, C)
     const llmc_norm_buffers *first = &model->blocks[0].attention_norm;
     LLMC_TRY(llmc_embed_forward(model, first->input, error));
-    LLMC_TRY(norm_forward(model, attention_norm_weight(model, 0), first, error));
+    void *adapted = model->config.lora_targets & LLMC_LORA_EMBEDDING ? first->out : NULL;
+    if (adapted) LLMC_TRY(llmc_embedding_lora_forward(model, adapted, error));
+    LLMC_TRY(
+        add_and_norm(model, attention_norm_weight(model, 0), first->input, adapted, first, error));
 
     for (int64_t layer = 0; layer < model->config.layers; layer++) {
         // A block is followed by the next one's first norm, or by the final norm.
@@ -460,6 +463,9 @@ llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
 
     // (B, T, C) -> the tokens' and the positions' rows
     LLMC_TRY(llmc_embed_backward(model, model->dresidual, error));
+    if (model->config.lora_targets & LLMC_LORA_EMBEDDING) {
+        LLMC_TRY(llmc_embedding_lora_backward(model, model->dresidual, error));
+    }
     LLMC_TRY(llmc_start_reducing(model, LLMC_STAGE_EMBEDDINGS, error));
     return llmc_finish_reducing(model, error);
 }

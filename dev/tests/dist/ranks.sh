@@ -42,6 +42,10 @@ adapters_and_offloaded_state_match_one_process() {
     matches_alone by_tcp 2 split "${lora[@]}" -z 1 --vocab-parallel
     by_tcp 2 offloaded "${WATCHED[@]}" -m 3 "${lora[@]}" -z 1 --vocab-parallel --offload optimizer
     same_checkpoint split offloaded 4
+    lora+=(--lora-targets 'v_proj,embed_tokens,lm_head' --optimizer muon)
+    rm -r one
+    alone one "${WATCHED[@]}" -m 6 "${lora[@]}"
+    matches_alone by_tcp 2 ends "${lora[@]}" -z 1
     report_differences
 }
 
