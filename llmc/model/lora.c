@@ -184,6 +184,10 @@ llmc_status llmc_parse_lora_targets(llmc_config *config, const char *list, llmc_
     return LLMC_OK;
 }
 
+llmc_config llmc_without_adapter(llmc_config config) {
+    return llmc_with_adapter_of(config, &(llmc_config){0});
+}
+
 // Gives equal adapters equal fields: lora_targets has only what some layer keeps, and lora_skipped
 // only what the model has.
 static llmc_status complete_targets(llmc_config *config, llmc_error *error) {

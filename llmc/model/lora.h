@@ -88,9 +88,7 @@ static inline llmc_config llmc_with_adapter_of(llmc_config config, const llmc_co
     return config;
 }
 
-static inline llmc_config llmc_without_adapter(llmc_config config) {
-    return llmc_with_adapter_of(config, &(llmc_config){0});
-}
+llmc_config llmc_without_adapter(llmc_config config);
 
 // ---- Its tensors, and its base
 
