@@ -1,11 +1,11 @@
-# make install [PREFIX=DIR] [DESTDIR=DIR] | uninstall | dist | examples | test-install
+# make install [PREFIX=DIR] [DESTDIR=DIR] | uninstall | dist | examples | test-install | test-wheel
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 DIST_FOLDER ?= dist
 VERSION := $(shell sed -n 's/.*define LLMC_VERSION "\(.*\)"/\1/p' llmc/llmc.h)
 
-.PHONY: install uninstall dist examples test-install
+.PHONY: install uninstall dist examples test-install test-wheel
 
 # A relative path starts from here, and a leading ~ is the home folder in every shell.
 absolute = $(if $(filter /%,$(firstword $(1))),$(1),$(if $(filter ~/%,$(firstword $(1))),$(patsubst ~/%,$(HOME)/%,$(1)),$(CURDIR)/$(1)))
@@ -43,3 +43,6 @@ examples: $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 
 test-install: bin/llmc $(BUILD)/libllmc.a $(BUILD)/libllmc.so
 	@BUILD=$(BUILD) CC="$(CC)" dev/tests/run.sh dev/tests/install.sh
+
+test-wheel: bin/llmc
+	@PYTHON=$(PYTHON) dev/tests/run.sh dev/tests/wheel.sh
