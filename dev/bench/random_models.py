@@ -39,7 +39,7 @@ def use_flex_attention(model: Any, length: int) -> None:
 
     window = model.config.sliding_window
 
-    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Any:
         return (key <= query) & (query - key < window)
 
     mask = create_block_mask(sees, None, None, length, length, device=model.device)

@@ -274,8 +274,8 @@ static void read_rope(reader *r, llmc_config *config) {
         const llmc_json *by_type = rope_object(r, r->root, "rope_parameters", true);
         rope.second = rope_object(r, by_type, "full_attention", false);
         settings local = {rope_object(r, by_type, "sliding_attention", false), NULL};
-        if (scaling_of(local))
-            refuse(r, scaling_of(local), "of \"sliding_attention\" is not supported");
+        const llmc_json *kind = scaling_of(local);
+        if (kind) refuse(r, kind, "of \"sliding_attention\" is not supported");
         config->window_rope_theta =
             rope_number(r, local, "rope_theta", positive(r, r->root, "rope_local_base_freq", 0));
     } else if (!rope.first) {
@@ -316,8 +316,9 @@ static void read_rope_pattern(reader *r, llmc_config *config, int64_t usual_inte
     char marks[LLMC_MAX_LAYERS + 1] = "";
     for (int64_t layer = 0; layer < config->layers; layer++, entry = llmc_json_next(entry)) {
         int64_t has_rope = entry ? llmc_json_integer(entry, -1) : (layer + 1) % interval != 0;
-        if (has_rope < 0)
+        if (has_rope < 0) {
             complain(r, LLMC_ERROR_DATA, entry, "of \"no_rope_layers\" must be 0 or 1");
+        }
         marks[layer] = has_rope ? '1' : '0';
     }
     set_pattern(r, config->rope_pattern, marks);

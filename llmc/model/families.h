@@ -45,6 +45,7 @@ typedef struct llmc_hf_config {
     const char *softcap_key;                // optional
 } llmc_hf_config;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct llmc_family_traits {
     const char *name;           // config.json's model_type
     bool layer_norm;            // with a bias; otherwise RMSNorm, with none

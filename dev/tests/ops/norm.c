@@ -5,13 +5,14 @@
 
 typedef enum dx_place { DX_APART, DX_OVER_DRESIDUAL, DX_OVER_DOUT } dx_place;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct norm_spec {
     int64_t rows, width;
     double mean, deviation;
     bool layer_norm, bias, branch, in_place, dresidual, accumulate;
     dx_place dx;
-    bool frozen; // no dweight
     float offset;
+    bool frozen; // no dweight
 } norm_spec;
 
 typedef struct norm_case {
