@@ -39,7 +39,6 @@ SHAPES = {
     "qwen0.5b": Shape("qwen2.5-0.5b", 32, 1024),
     "llama1b": Shape("llama3.2-1b", 8, 2048),
     "gemma1b": Shape("gemma3-1b", 8, 2048),
-    "gemma1b-b4": Shape("gemma3-1b", 4, 2048),  # where transformers fits
     "tiny": Shape("d6", 1, 16),
 }
 ROOT = Path(__file__).resolve().parents[2]
@@ -158,14 +157,14 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
     flags = {"llmc": "-r 0"}
     if shape == "gpt2":
         flags |= {f"llmc-r{level}": f"-r {level}" for level in (1, 2, 3)}
-    if shape.startswith("gemma"):
+    if shape == "gemma1b":
         flags["llmc-full-head"] = "-r 0 --head full"
-    if shape not in ("gpt2-b4", "gemma1b-b4", "tiny"):
+    if shape not in ("gpt2-b4", "tiny"):
         flags["llmc-fp8"] = "-r 0 --precision fp8"
     contenders = {name: partial(trainer, SHAPES[shape], settings, flags[name]) for name in flags}
     contenders["compile"] = partial(pytorch, SHAPES[shape], settings, "compile")
     contenders["compile-liger"] = partial(pytorch, SHAPES[shape], settings, "liger")
-    if shape.startswith("gemma"):
+    if shape == "gemma1b":
         contenders["compile-sdpa"] = partial(pytorch, SHAPES[shape], settings, "compile", False)
         contenders["transformers"] = partial(transformers, SHAPES[shape], settings, False)
         contenders["transformers-liger"] = partial(transformers, SHAPES[shape], settings, True)

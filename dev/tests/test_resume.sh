@@ -35,12 +35,17 @@ make_scaled_llama() {
         "high_freq_factor": 4, "original_max_position_embeddings": 16}/' llama.json >scaled.json
 }
 
+make_gemma() {
+    sed 's/"llama"/"gemma3_text", "head_dim": 4, "sliding_window": 5/' llama.json >gemma.json
+}
+
 every_family_resumes() {
     sed 's/"llama"/"qwen2"/; s/true/false/' llama.json >qwen2.json
     sed 's/"llama"/"qwen3", "head_dim": 4/' llama.json >qwen3.json
     make_scaled_llama
+    make_gemma
     local family flags
-    for family in gpt2 qwen2 qwen3 scaled; do
+    for family in gpt2 qwen2 qwen3 scaled gemma; do
         flags=(-e "$family.json" -x 4 -n 2 --tokenizer "$root/dev/tests/fixtures/text/gpt2.json" --vocab-size 2000)
         train "${flags[@]}" -o $family
         go_back $family resumed 2
@@ -130,6 +135,13 @@ changes_are_named() {
     train "${again[@]}" --restart-data
     says err 'the data order restarts'
     says run/step_00000004/trainer.json '"next_sequence": 4,'
+}
+
+a_changed_window_is_named() {
+    make_gemma
+    train -e gemma.json -x 1 -o run
+    sed -i 's/"sliding_window": 5/"sliding_window": 6/' gemma.json
+    refused 1 'its window was 5, and is now 6' train -e gemma.json -x 2 -y 1 -o run
 }
 
 changes_of_rope_scaling_are_named() {
@@ -243,5 +255,5 @@ run_tests the_last_step_is_always_saved \
     outliers_are_skipped_after_a_resume_too resumes_with_another_batch_and_recomputation \
     resumes_on_another_device_and_precision a_finished_run_stays_finished_and_can_be_extended \
     changes_are_named changes_of_rope_scaling_are_named a_fresh_run_leaves_an_earlier_one_alone \
-    markers_choose_the_checkpoint one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish \
+    a_changed_window_is_named markers_choose_the_checkpoint one_run_at_a_time_and_signals_save a_signal_lets_the_step_finish \
     continues_a_run_of_llm_c format_1_still_opens format_2_still_opens

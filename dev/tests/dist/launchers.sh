@@ -20,6 +20,7 @@ make_inputs() {
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64'
     echo "{\"model_type\": \"llama\", $shape, \"tie_word_embeddings\": true}" >llama.json
     echo "{\"model_type\": \"qwen3\", $shape, \"tie_word_embeddings\": false}" >untied.json
+    echo "{\"model_type\": \"gemma3_text\", $shape, \"sliding_window\": 5}" >gemma.json
     echo '{"model_type": "gpt2", "vocab_size": 257, "n_embd": 64, "n_layer": 2, "n_head": 1,
         "n_positions": 64, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}' >gpt2.json
     for i in {1..300}; do

@@ -34,6 +34,11 @@ tcp_ranks_match_with_every_head() {
     report_differences
 }
 
+a_scaled_embedding_splits_over_ranks() {
+    alone one -e gemma.json "${WATCHED[@]}" -m 6
+    matches_alone by_tcp 2 split -e gemma.json -z 1 --vocab-parallel
+}
+
 adapters_and_offloaded_state_match_one_process() {
     local lora=(-e base/latest --lora-rank 3 --quantize nf4)
     alone base -e llama.json
@@ -402,7 +407,7 @@ elif [[ $trainer == *cu ]]; then
         muon_updates_whole_matrices_on_any_ranks nccl_ranks_meet_by_mpi a_rank_that_dies_ends_the_others
 else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
-        adapters_and_offloaded_state_match_one_process \
+        adapters_and_offloaded_state_match_one_process a_scaled_embedding_splits_over_ranks \
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
         muon_updates_whole_matrices_on_any_ranks \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
