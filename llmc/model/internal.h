@@ -129,9 +129,11 @@ struct llmc_model {
     // The table points into these. All but `weights` are fp32; `master` is NULL in fp32.
     void *weights, *gradients, *master, *first_moment, *second_moment;
     int64_t weight_elements, gradient_elements, state_elements, second_moment_elements;
-    bool *frozen;     // the copy that options.frozen points at
-    bool has_weights; // they were randomized or written
-    void *offloaded;  // on the host: the master weights and the moments, with offload_optimizer
+    bool *frozen; // the copy that options.frozen points at
+    int64_t
+        frozen_blocks; // the backward pass stops above so many, since nothing there or below trains
+    bool has_weights;  // they were randomized or written
+    void *offloaded;   // on the host: the master weights and the moments, with offload_optimizer
     llmc_lora_base base;
 
     // With NF4: one matrix in `dtype`, and its blocks' absmax while it is being quantized.

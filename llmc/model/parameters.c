@@ -130,6 +130,17 @@ static int64_t stage_of(const llmc_tensor_info *info) {
                                                                : LLMC_STAGE_EMBEDDINGS;
 }
 
+static int64_t count_frozen_blocks(const llmc_model *model) {
+    int64_t count = model->config.layers;
+    for (int64_t i = 0; i < model->parameter_count; i++) {
+        const llmc_tensor_info *info = &model->parameters[i].info;
+        if (model->parameters[i].frozen) continue;
+        if (stage_of(info) == LLMC_STAGE_EMBEDDINGS) return 0;
+        if (info->layer >= 0) count = llmc_min(count, info->layer);
+    }
+    return count;
+}
+
 static void add_to_bucket(llmc_model *model, const llmc_parameter *parameter) {
     llmc_bucket own = {.first = parameter, .stage = stage_of(&parameter->info)};
     if (parameter->placement != LLMC_REPLICATED) {
@@ -157,6 +168,7 @@ static llmc_status fill_table(llmc_model *model, int64_t *owned, llmc_error *err
         choose_muon_parts(model, parameter);
     }
     int64_t slack = choose_owners(model, owned);
+    model->frozen_blocks = count_frozen_blocks(model);
     for (int64_t i = 0; i < model->parameter_count; i++) {
         llmc_parameter *parameter = &model->parameters[i];
         parameter->offset = model->weight_elements;

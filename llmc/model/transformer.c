@@ -447,7 +447,7 @@ llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
     final_norm.dout = final_norm.dx = model->dresidual;
     LLMC_TRY(model->backend->norm_backward(&model->context, &final_norm, error));
 
-    for (int64_t layer = model->config.layers - 1; layer >= 0; layer--) {
+    for (int64_t layer = model->config.layers - 1; layer >= model->frozen_blocks; layer--) {
         if (model->options.recompute == LLMC_RECOMPUTE_BLOCKS) { // only its input was kept
             const llmc_norm_buffers *norm = &model->blocks[layer].attention_norm;
             LLMC_TRY(norm_forward(model, attention_norm_weight(model, layer), norm, error));
