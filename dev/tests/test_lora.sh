@@ -154,12 +154,15 @@ plans_count_all_three() {
 
 advice_fits_the_card() {
     local size flags
-    for size in 12 24 80; do
+    for size in 8 12 24 80; do
         equal "$(planned fits --gpu-memory $size 2>advice$size)" false
         while read -ra flags; do
             equal "$(planned fits --gpu-memory $size "${flags[@]}")" true
         done < <(grep '^  -b' advice$size)
     done
+    equal "$(planned fits --gpu-memory 8 -t 8192 2>advice_long)" false
+    says advice_long '-b 1 -t 1024 -r 3 -d 16384'
+    says advice8 '--offload optimizer --lora-rank 16 --quantize nf4'
     says advice12 '--lora-rank 16 --quantize nf4'
     says advice24 '--lora-rank 16'
     lacks advice24 nf4

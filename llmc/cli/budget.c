@@ -156,10 +156,13 @@ static void suggest(advice *to, const llmc_budget *tried, int64_t *best) {
     int64_t batch = largest_batch(tried, *options);
     if (batch <= *best) return;
     *best = batch;
+    llmc_buffer_printf(&to->lines, "\n  -b %" PRId64, batch);
+    if (options->length != asked->length) {
+        llmc_buffer_printf(&to->lines, " -t %" PRId64, options->length);
+    }
     llmc_buffer_printf(
-        &to->lines, "\n  -b %" PRId64 " -r %d -d %" PRId64 "%s%s%s%s%s", batch,
-        (int)options->recompute, llmc_step_tokens(to->asked),
-        options->head != asked->head ? " --head lean" : "",
+        &to->lines, " -r %d -d %" PRId64 "%s%s%s%s%s", (int)options->recompute,
+        llmc_step_tokens(tried), options->head != asked->head ? " --head lean" : "",
         options->no_master_weights != asked->no_master_weights ? " -w 0" : "",
         options->offload_optimizer != asked->offload_optimizer ? " --offload optimizer" : "",
         tried->config.lora_rank != to->asked->config.lora_rank ? " --lora-rank 16" : "",
@@ -179,25 +182,33 @@ static bool suggest_levels(advice *to, llmc_budget tried, bool first_only) {
     return best > 0;
 }
 
-static void suggest_less_state(advice *to) {
-    llmc_budget tried = *to->asked;
+static void suggest_less_state(advice *to, const llmc_budget *budget) {
+    llmc_budget tried = *budget;
     tried.options.recompute = 3;
     tried.options.head = LLMC_HEAD_LEAN;
     tried.options.no_master_weights = true;
     suggest(to, &tried, &(int64_t){0});
-    tried = *to->asked;
+    tried = *budget;
     tried.options.offload_optimizer = true;
     if (tried.device.kind == LLMC_DEVICE_CUDA) suggest_levels(to, tried, true);
 }
 
+// LoRA, or else QLoRA, with less state or shorter sequences if need be.
 static void suggest_adapter(advice *to) {
+    enum { SHORTEST_ADVISED = 256 };
     llmc_budget tried = *to->asked;
     if (!tried.config.lora_rank) {
         tried.config.lora_rank = 16;
         if (suggest_levels(to, tried, true)) return;
     }
     tried.options.quantize = LLMC_QUANTIZE_NF4;
-    suggest_levels(to, tried, true);
+    if (suggest_levels(to, tried, true)) return;
+    if (!to->asked->options.quantize) suggest_less_state(to, &tried);
+    while (!to->lines.size && tried.options.length / 2 >= SHORTEST_ADVISED) {
+        tried.options.length /= 2;
+        tried.micro_batches *= 2;
+        suggest_levels(to, tried, true);
+    }
 }
 
 static void add_advice(advice *found, const char *heading, llmc_error *error) {
@@ -216,7 +227,7 @@ llmc_status llmc_check_fit(const llmc_budget *budget, llmc_error *error) {
                      in_mib(usable_bytes(&budget->device)));
     advice found = {.asked = budget};
     bool state_fits = suggest_levels(&found, *budget, false);
-    if (!state_fits) suggest_less_state(&found);
+    if (!state_fits) suggest_less_state(&found, budget);
     if (!found.lines.size) {
         bool could_shard = budget->options.ranks > 1 && !budget->options.shard_optimizer;
         llmc_set_message(error,
