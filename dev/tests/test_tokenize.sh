@@ -174,7 +174,7 @@ old_and_new_shards_never_mix() {
         cp old/s_000002.bin new/ && refuses 1 'were not written together' --decode new &&
         tokenize --decode 'old/s_00000[2-4].bin' && mkdir old/.s.llmc-commit &&
         refuses 1 'has not finished replacing' --decode old &&
-        rm old/s_000001.bin && touch old/.s_000007.tmp && tokenize --out old/s "$rows" &&
+        rm old/s_000001.bin && tokenize --out old/s "$rows" &&
         [[ $(ls -A old) == s_000000.bin ]]
 }
 expect old_and_new_shards_never_mix old_and_new_shards_never_mix

@@ -178,7 +178,7 @@ llmc_status llmc_bundle_open(const char *name, const llmc_bundle_options *option
     llmc_bundle_options own;
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     llmc_bundle *made = calloc(1, sizeof *made);
-    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory for a bundle");
+    if (!made) return LLMC_NO_MEMORY(error);
     llmc_status status = llmc_bundle_fill(made, name, &own, error);
     if (status == LLMC_OK) status = llmc_bundle_gather(made, error);
     if (status == LLMC_OK) {

@@ -86,7 +86,7 @@ llmc_status llmc_generate(llmc_model *model, const llmc_generation *generation, 
                  .is_seen = calloc(vocabulary, sizeof *s.is_seen)};
     llmc_status status = s.logits && s.candidates && s.is_seen
                              ? continue_prompt(model, &own, &s, error)
-                             : LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
+                             : LLMC_NO_MEMORY(error);
     free(s.logits);
     free(s.candidates);
     free(s.is_seen);

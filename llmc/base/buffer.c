@@ -46,7 +46,7 @@ void llmc_buffer_printf(llmc_buffer *buffer, const char *format, ...) {
 }
 
 llmc_status llmc_buffer_status(const llmc_buffer *buffer, llmc_error *error) {
-    return buffer->failed ? LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory") : LLMC_OK;
+    return buffer->failed ? LLMC_NO_MEMORY(error) : LLMC_OK;
 }
 
 llmc_status llmc_buffer_save(llmc_buffer *buffer, const char *path, llmc_error *error) {

@@ -18,8 +18,8 @@ static inline const char *llmc_message(const llmc_error *error) {
     return error ? error->message : "";
 }
 
-// return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: ...", path);
 #define LLMC_FAIL(error, status, ...) (llmc_set_message((error), __VA_ARGS__), (status))
+#define LLMC_NO_MEMORY(error) LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory")
 
 #define LLMC_TRY(call)                                                                             \
     do {                                                                                           \

@@ -19,6 +19,10 @@ size_t llmc_utf8_length(const char *text, size_t size) {
     return length;
 }
 
+size_t llmc_utf8_bom_length(const char *text, size_t size) {
+    return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+}
+
 bool llmc_utf8_is_control(const char *character, size_t length) {
     const unsigned char *bytes = (const unsigned char *)character;
     if (length == 2) return bytes[0] == 0xc2 && bytes[1] < 0xa0; // U+0080 to U+009F

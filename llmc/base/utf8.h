@@ -7,6 +7,8 @@
 
 // The bytes, 1 to 4, of the valid UTF-8 character that starts `text`, or 0. `size` is at least 1.
 size_t llmc_utf8_length(const char *text, size_t size);
+// The bytes of the byte-order mark that starts `text`: 3, or 0 if none does.
+size_t llmc_utf8_bom_length(const char *text, size_t size);
 // Whether a valid character is a control code (C0, DEL or C1), other than a tab or a line feed.
 bool llmc_utf8_is_control(const char *character, size_t length);
 // Copies text that a terminal could misread: each byte of a control code, and each that is not

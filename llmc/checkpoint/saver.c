@@ -198,7 +198,7 @@ llmc_status llmc_saver_create(const llmc_saver_options *options, llmc_notice *no
     int64_t tensors = llmc_tensor_count(config);
     llmc_saver *made =
         calloc(1, sizeof *made + (size_t)(STATES * tensors + 1) * sizeof *made->starts);
-    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
+    if (!made) return LLMC_NO_MEMORY(error);
     made->options = *options;
     made->notice = notice;
     made->group = llmc_model_settings(options->model)->group;

@@ -70,7 +70,7 @@ static llmc_status encode_prompt(writing *job, const char *text, llmc_error *err
                  job->inputs.bundle.checkpoint.source.path);
     int32_t first = has_text ? info->bos : llmc_start_token(&job->inputs.bundle);
     if (first >= 0 && !llmc_ids_append(&job->prompt, &first, 1)) {
-        return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of memory");
+        return LLMC_NO_MEMORY(error);
     }
     job->typed_from = job->prompt.count;
     if (!has_text) return LLMC_OK;

@@ -5,6 +5,7 @@
 
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
+#include "llmc/base/utf8.h"
 #include "llmc/cli/output.h"
 #include "llmc/io/presets.h"
 #include "llmc/text/chat/chat.h"
@@ -117,8 +118,9 @@ int64_t llmc_grow_length(const llmc_config *config, int64_t length, int64_t long
                          int64_t must_divide) {
     int64_t needed = longest - 1; // an example's last token is only a target
     if (needed <= length) return length;
-    if (!must_divide)
+    if (!must_divide) {
         return llmc_min(llmc_round_up(needed, LLMC_LENGTH_MULTIPLE), config->max_length);
+    }
     int64_t limit = llmc_min(must_divide, config->max_length);
     for (int64_t longer = length + 1; longer <= limit && length < needed; longer++) {
         if (must_divide % longer == 0) length = longer;
@@ -147,7 +149,7 @@ llmc_status llmc_read_prompt(const char *flag, llmc_buffer *text, llmc_error *er
     if (flag) return llmc_buffer_status(text, error);
     char block[4096];
     for (size_t size; !text->failed && (size = fread(block, 1, sizeof block, stdin)) > 0;) {
-        size_t mark = text->size == 0 && size >= 3 && !memcmp(block, "\xef\xbb\xbf", 3) ? 3 : 0;
+        size_t mark = text->size == 0 ? llmc_utf8_bom_length(block, size) : 0;
         llmc_buffer_append(text, block + mark, size - mark);
         if (text->size <= LLMC_MAX_UNCUT_BYTES) continue;
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "standard input: is over the limit of 64 MiB");
@@ -159,8 +161,9 @@ llmc_status llmc_read_prompt(const char *flag, llmc_buffer *text, llmc_error *er
         return LLMC_FAIL(error, LLMC_ERROR_DATA,
                          "standard input: is not UTF-8 text; convert it with iconv");
     }
-    if (llmc_ends_with(text->bytes, "\n"))
+    if (llmc_ends_with(text->bytes, "\n")) {
         text->size -= llmc_ends_with(text->bytes, "\r\n") ? 2 : 1;
+    }
     text->bytes[text->size] = '\0';
     return LLMC_OK;
 }

@@ -62,7 +62,7 @@ llmc_status llmc_job_check_embeddings(llmc_train_job *job, llmc_error *error) {
     // With position embeddings, a row of zeros does not make the block's input zero.
     if (llmc_tensor_find(config, LLMC_TENSOR_POSITION_EMBEDDING, -1) >= 0) return LLMC_OK;
     row_scan scan = {calloc((size_t)config->vocabulary, sizeof(bool)), config->width};
-    if (!scan.is_trained) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!scan.is_trained) return LLMC_NO_MEMORY(error);
     llmc_status status =
         llmc_stream_tensor(llmc_model_weights(job->inputs.model),
                            llmc_tensor_find(config, LLMC_TENSOR_TOKEN_EMBEDDING, -1), 0,

@@ -358,8 +358,9 @@ void llmc_corpus_close(llmc_corpus *corpus) {
 llmc_corpus_info llmc_corpus_describe(const llmc_corpus *corpus) {
     const llmc_store *store = corpus->store;
     uint64_t hash = (uint64_t)corpus->tokens;
-    for (int64_t i = 0; i < store->part_count; i++)
+    for (int64_t i = 0; i < store->part_count; i++) {
         hash = llmc_hash_word(hash, store->parts[i].hash);
+    }
     return (llmc_corpus_info){.name = store->name,
                               .warning = store->warning.message[0] ? store->warning.message : NULL,
                               .files = store->part_count,

@@ -27,7 +27,7 @@ llmc_status llmc_format_1_split(llmc_corpus *corpus, int64_t tokens, llmc_corpus
     const llmc_store *store = corpus->store;
     if (tokens <= 0 || tokens >= store->tokens) return LLMC_OK;
     llmc_corpus *end = *held_out = llmc_corpus_create_held_out(corpus);
-    if (!end) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!end) return LLMC_NO_MEMORY(error);
     end->tokens = store->tokens - tokens;
     llmc_add_range(&end->ranges, tokens, store->tokens);
     end->is_held_out = false; // it is scored in its own order

@@ -184,7 +184,7 @@ llmc_status llmc_hellaswag_score(const llmc_hellaswag *set, llmc_model *model, i
     s.losses = malloc((size_t)s.most_tokens * sizeof *s.losses);
     llmc_status status = s.tokens && s.targets && s.losses
                              ? score_rows(&s, first * ENDINGS, (first + count) * ENDINGS, error)
-                             : LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+                             : LLMC_NO_MEMORY(error);
     *correct = s.correct;
     free(s.tokens);
     free(s.targets);

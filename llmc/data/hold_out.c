@@ -92,7 +92,7 @@ llmc_status llmc_corpus_hold_out(llmc_corpus *corpus, int64_t length, llmc_corpu
                   .cap = llmc_min(corpus->tokens / HELD_OUT_SHARE, MAX_HELD_OUT)};
     if (s.cap < 2) return LLMC_OK;
     s.held_out = llmc_corpus_create_held_out(corpus);
-    if (!s.held_out) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!s.held_out) return LLMC_NO_MEMORY(error);
     llmc_status status = split(&s, error);
     if (status != LLMC_OK || s.held_out->tokens == 0) {
         llmc_corpus_close(s.held_out);

@@ -103,8 +103,9 @@ static bool is_run_output(const search *s, const char *path) {
         if (offset < s->named_bytes) continue;
         char folder[LLMC_PATH_BYTES];
         snprintf(folder, sizeof folder, "%.*s.", (int)offset, path);
-        if (run_folder && offset > s->named_bytes && is_same_folder(folder, run_folder))
+        if (run_folder && offset > s->named_bytes && is_same_folder(folder, run_folder)) {
             return true;
+        }
         if (starts_with_run_name(name) && llmc_has_file(folder, LLMC_MAIN_LOG) &&
             llmc_has_file(folder, LLMC_METRICS_LOG)) {
             return true;

@@ -265,7 +265,7 @@ static llmc_status select_all(const selector *s, llmc_error *error) {
 llmc_status llmc_drop_held_out_files(const llmc_selection *selection, llmc_paths *files,
                                      llmc_error *error) {
     split_name *names = calloc((size_t)files->count, sizeof *names);
-    if (!names) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!names) return LLMC_NO_MEMORY(error);
     name_splits(files, names);
     dropped held_out = {0};
     for (int64_t i = 0; i < files->count; i++) {

@@ -34,19 +34,11 @@ static llmc_status check_earlier_file(void *user, const char *folder, const char
                      path);
 }
 
-// llmc 0.1 left .NAME_000000.tmp behind when it was killed.
-static bool is_old_draft(const llmc_shard_writer *writer, const char *name) {
-    char final[LLMC_PATH_BYTES];
-    return name[0] == '.' && llmc_ends_with(name, ".tmp") &&
-           llmc_path_format(final, NULL, "%.*sbin", (int)strlen(name) - 4, name + 1) == LLMC_OK &&
-           number_of(writer, final) >= 0;
-}
-
 static llmc_status delete_if_stale(void *user, const char *folder, const char *name,
                                    llmc_error *error) {
     llmc_shard_writer *writer = user;
     LLMC_TRY(check_earlier_file(user, folder, name, error));
-    bool is_stale = number_of(writer, name) >= writer->shards || is_old_draft(writer, name);
+    bool is_stale = number_of(writer, name) >= writer->shards;
     return is_stale ? llmc_staging_delete(&writer->staging, name, error) : LLMC_OK;
 }
 

@@ -137,7 +137,7 @@ llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_option
                  "a sequence cannot have %" PRId64 " tokens", options->length);
     if (options->document_mask) LLMC_TRY(check_delimiters(corpus->store, error));
     llmc_stream *made = malloc(sizeof *made);
-    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!made) return LLMC_NO_MEMORY(error);
     *made = (llmc_stream){corpus, corpus->store, .options = *options};
     made->options.group = llmc_max(options->group, 1);
     made->options.document_mask |= corpus->store->has_examples;
@@ -190,7 +190,7 @@ llmc_status llmc_stream_read(llmc_stream *stream, int64_t first, int64_t count, 
     stream->words.size = stream->batch.size = 0;
     uint32_t *words = llmc_buffer_extend(&stream->words, (size_t)(length + 1) * sizeof *words);
     int32_t *tokens = llmc_buffer_extend(&stream->batch, 3 * (size_t)size * sizeof *tokens);
-    if (!words || !tokens) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!words || !tokens) return LLMC_NO_MEMORY(error);
     int32_t *targets = tokens + size, *starts = targets + size;
     for (int64_t row = 0, at = 0; row < count; row++, at += length) {
         llmc_span span;

@@ -22,7 +22,7 @@ llmc_status llmc_run_by_all_gather(llmc_transport *transport, llmc_all_gather_fu
     if (op->kind == LLMC_REDUCE_SCATTER) bytes *= ranks;
 
     char *all = malloc(ranks * MAX_CHUNK_BYTES);
-    if (!all) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a collective");
+    if (!all) return LLMC_NO_MEMORY(error);
     llmc_status status = LLMC_OK;
     for (size_t done = 0; done < bytes; done += MAX_CHUNK_BYTES) {
         size_t chunk = (size_t)llmc_min(MAX_CHUNK_BYTES, (int64_t)(bytes - done));

@@ -178,7 +178,7 @@ llmc_status llmc_folder_open(const llmc_group_options *options, llmc_transport *
                              llmc_error *error) {
     LLMC_TRY(llmc_make_folder(options->place, error));
     folder_transport *folder = calloc(1, sizeof *folder);
-    if (!folder) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a group");
+    if (!folder) return LLMC_NO_MEMORY(error);
     folder->base = (llmc_transport){options->rank, options->ranks, start, .close = close_folder};
     folder->timeout = options->timeout_seconds;
     *opened = &folder->base;

@@ -199,8 +199,9 @@ static llmc_status run_each_collective(llmc_group *group, void *data, int64_t by
     for (llmc_collective_kind kind = LLMC_ALL_REDUCE; kind <= LLMC_ALL_GATHER; kind++) {
         llmc_collective op = {kind, data, bytes / (int64_t)sizeof(float),
                               .element_bytes = sizeof(float)};
-        if (kind == LLMC_REDUCE_SCATTER || kind == LLMC_ALL_GATHER)
+        if (kind == LLMC_REDUCE_SCATTER || kind == LLMC_ALL_GATHER) {
             op.count /= llmc_group_ranks(group);
+        }
         LLMC_TRY(llmc_group_run(group, op, NULL, error));
     }
     return LLMC_OK;
@@ -228,7 +229,7 @@ static llmc_status build(llmc_group *group, const llmc_group_options *options, l
     llmc_device *device = group->device;
     LLMC_TRY(llmc_watchdog_start(&group->watchdog, options, error));
     group->values = calloc((size_t)options->ranks * LLMC_MAX_SUMS, sizeof *group->values);
-    if (!group->values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!group->values) return LLMC_NO_MEMORY(error);
     LLMC_TRY(device->backend->allocate(device, STAGING_BYTES, &group->staging, error));
     llmc_watchdog_tick(&group->watchdog);
     llmc_status status = rendezvous(group, options, error);
@@ -247,7 +248,7 @@ llmc_status llmc_group_open(llmc_device *device, const llmc_group_options *optio
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     LLMC_TRY(complete(&own, error));
     llmc_group *made = calloc(1, sizeof *made);
-    if (!made) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a group");
+    if (!made) return LLMC_NO_MEMORY(error);
     made->device = device;
     llmc_status status = build(made, &own, error);
     if (status == LLMC_OK) {

@@ -120,7 +120,7 @@ static llmc_status start_mpi(mpi_transport *mpi, llmc_error *error) {
 llmc_status llmc_mpi_open(const llmc_group_options *options, llmc_transport **opened,
                           llmc_error *error) {
     mpi_transport *mpi = calloc(1, sizeof *mpi);
-    if (!mpi) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a group");
+    if (!mpi) return LLMC_NO_MEMORY(error);
     mpi->base = (llmc_transport){options->rank, options->ranks, start, .close = close_mpi};
     *opened = &mpi->base;
     LLMC_TRY(load(mpi, error));

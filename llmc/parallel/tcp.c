@@ -139,7 +139,7 @@ static llmc_status join_rendezvous(tcp_transport *tcp, const struct addrinfo *ad
 llmc_status llmc_tcp_open(const llmc_group_options *options, llmc_transport **opened,
                           llmc_error *error) {
     tcp_transport *tcp = malloc(sizeof *tcp + (size_t)options->ranks * sizeof *tcp->sockets);
-    if (!tcp) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a group");
+    if (!tcp) return LLMC_NO_MEMORY(error);
     tcp->base = (llmc_transport){options->rank, options->ranks, start, .close = close_tcp};
     tcp->timeout = options->timeout_seconds;
     for (int32_t peer = 0; peer < options->ranks; peer++) tcp->sockets[peer] = -1;

@@ -8,6 +8,7 @@
 #include "llmc/base/common.h"
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
+#include "llmc/base/utf8.h"
 #include "llmc/text/decompress.h"
 #include "llmc/text/unicode.h"
 
@@ -233,8 +234,7 @@ llmc_status llmc_input_open(llmc_input *input, const char *path, llmc_error *err
     if (*compression_of(path).extension) LLMC_TRY(open_decompressor(input, path, error));
     if (input->encoding) LLMC_TRY(open_converter(input, error));
     LLMC_TRY(llmc_input_read_more(input, error));
-    bool has_mark = input->text.size >= 3 && memcmp(input->text.bytes, "\xef\xbb\xbf", 3) == 0;
-    drop_front(&input->text, has_mark ? 3 : 0);
+    drop_front(&input->text, llmc_utf8_bom_length(input->text.bytes, input->text.size));
     return LLMC_OK;
 }
 

@@ -48,7 +48,6 @@ struct llmc_tokenizer {
 // return LLMC_BAD_TOKENIZER(tokenizer, status, error, "format", at least one argument);
 #define LLMC_BAD_TOKENIZER(tokenizer, status, error, format, ...)                                  \
     LLMC_FAIL(error, status, "%s: " format, (tokenizer)->info.name, __VA_ARGS__)
-#define LLMC_NO_MEMORY(error) LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory")
 
 // The parsed files; all but the first may be NULL.
 typedef struct llmc_tokenizer_json {

@@ -3,6 +3,8 @@
 
 #include <inttypes.h>
 
+#include "llmc/base/utf8.h"
+
 #define LONGEST_ROW_BYTES ((size_t)64 << 20)
 
 typedef struct reader {
@@ -33,8 +35,9 @@ static llmc_status peek(reader *r, int *next, llmc_error *error) {
         if (left(r) < 3 && !r->input->at_end) LLMC_TRY(read_more(r, error));
         const char *at = r->input->text.bytes + r->at;
         *next = left(r) > 0 ? (uint8_t)*at : -1;
-        if (left(r) >= 3 && memcmp(at, "\xef\xbb\xbf", 3) == 0) {
-            r->at += 3;
+        size_t bom = llmc_utf8_bom_length(at, left(r));
+        if (bom > 0) {
+            r->at += bom;
         } else if (*next == ' ' || *next == '\t' || *next == '\r' || *next == '\n') {
             r->at++;
             r->line += *next == '\n';

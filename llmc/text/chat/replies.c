@@ -51,8 +51,9 @@ typedef struct alignment {
 static size_t count_shared(const chat *c, size_t at, const char *text, size_t length) {
     const char *whole = c->text.text + at;
     size_t shared = 0;
-    while (shared < length && at + shared < c->text.length && text[shared] == whole[shared])
+    while (shared < length && at + shared < c->text.length && text[shared] == whole[shared]) {
         shared++;
+    }
     if (shared == length) return shared;
     // Markers such as <think> and <tool_call> start alike. Go back to the end of a whole one.
     while (shared > 0 && !strchr(">]: \n", text[shared - 1])) shared--;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "llmc/base/random.h"
+#include "llmc/base/utf8.h"
 #include "llmc/text/chat/internal.h"
 #include "llmc/text/unicode.h"
 
@@ -88,8 +89,9 @@ llmc_status llmc_chat_open(chat *c, bool adds_generation_prompt, llmc_error *err
 
 void llmc_chat_close(chat *c) {
     llmc_json_document *documents = (llmc_json_document *)c->documents.bytes;
-    for (size_t i = 0; i < c->documents.size / sizeof *documents; i++)
+    for (size_t i = 0; i < c->documents.size / sizeof *documents; i++) {
         llmc_json_free(&documents[i]);
+    }
     llmc_buffer_free(&c->documents);
     llmc_jinja_free(&c->machine);
 }
@@ -203,7 +205,7 @@ static void parse(jinja_machine *m, void *user) {
 
     const char *end = l->text + l->length;
     if (llmc_find_invalid_utf8(l->text, end) < end) llmc_jinja_fail(m, "it is not UTF-8");
-    size_t mark = strncmp(l->text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    size_t mark = llmc_utf8_bom_length(l->text, l->length);
     if (l->tool_text) t->tool_tree = llmc_jinja_parse(m, l->tool_text, strlen(l->tool_text));
     t->tree = llmc_jinja_parse(m, l->text + mark, l->length - mark);
 }
@@ -262,10 +264,12 @@ llmc_status llmc_chat_template_load(llmc_tokenizer *tokenizer, const llmc_tokeni
     if (!l.text) return LLMC_OK;
     l.length = file ? file->length : strlen(l.text);
     t->info.has_template = true;
-    for (size_t i = 0; i < l.length; i++)
+    for (size_t i = 0; i < l.length; i++) {
         t->info.hash = llmc_random(t->info.hash, (uint8_t)l.text[i]);
-    for (const char *c = l.tool_text; c && *c; c++)
+    }
+    for (const char *c = l.tool_text; c && *c; c++) {
         t->info.hash = llmc_random(t->info.hash, (uint8_t)*c);
+    }
     t->info.writes_date =
         strstr(l.text, "strftime_now") || (l.tool_text && strstr(l.tool_text, "strftime_now"));
     set_today(tokenizer);

@@ -135,7 +135,6 @@ static inline jinja_value jinja_substring(jinja_value string, size_t from, size_
 // Fails with "cannot ACTION a list", or with the name of an undefined value.
 _Noreturn void llmc_jinja_refuse(jinja_machine *m, const char *action, jinja_value value);
 bool llmc_jinja_is_true(jinja_value value);
-bool llmc_jinja_equal(jinja_machine *m, jinja_value a, jinja_value b);
 // Below, at or above 0, as strcmp's.
 int llmc_jinja_order(jinja_machine *m, jinja_value a, jinja_value b);
 jinja_value llmc_jinja_binary(jinja_machine *m, jinja_operator op, jinja_value a, jinja_value b);

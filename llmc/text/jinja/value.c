@@ -28,6 +28,8 @@ static _Noreturn void refuse_pair(jinja_machine *m, jinja_value a, jinja_value b
 
 // ---- Lists and dicts
 
+static bool are_equal(jinja_machine *m, jinja_value a, jinja_value b);
+
 // Makes room for one more entry of `width` values. The capacity is 4, 8, 16... and is not stored.
 static jinja_value *add_entry(jinja_machine *m, jinja_value *container, size_t width) {
     size_t length = container->length;
@@ -48,7 +50,7 @@ jinja_value *llmc_jinja_find(jinja_machine *m, jinja_value dict, jinja_value key
     jinja_spend(m, dict.length);
     for (size_t i = 0; i < dict.length; i++) {
         jinja_value *pair = &dict.items[2 * i];
-        if (pair->length == key.length && llmc_jinja_equal(m, *pair, key)) return pair + 1;
+        if (pair->length == key.length && are_equal(m, *pair, key)) return pair + 1;
     }
     return NULL;
 }
@@ -125,16 +127,16 @@ static bool equal_containers(jinja_machine *m, jinja_value a, jinja_value b) {
         jinja_spend(m, 1);
         if (a.type == JINJA_DICT) {
             const jinja_value *other = llmc_jinja_find(m, b, a.items[2 * i]);
-            equal = other && llmc_jinja_equal(m, a.items[2 * i + 1], *other);
+            equal = other && are_equal(m, a.items[2 * i + 1], *other);
         } else {
-            equal = llmc_jinja_equal(m, a.items[i], b.items[i]);
+            equal = are_equal(m, a.items[i], b.items[i]);
         }
     }
     jinja_leave(m);
     return equal;
 }
 
-bool llmc_jinja_equal(jinja_machine *m, jinja_value a, jinja_value b) {
+static bool are_equal(jinja_machine *m, jinja_value a, jinja_value b) {
     if (a.type == JINJA_STRING && b.type == JINJA_STRING) {
         if (a.length == b.length) jinja_spend_bytes(m, a.length);
         return jinja_same_text(a, b);
@@ -181,7 +183,7 @@ static bool contains(jinja_machine *m, jinja_value container, jinja_value item) 
     jinja_value list = llmc_jinja_items(m, container);
     jinja_spend(m, list.length);
     for (size_t i = 0; i < list.length; i++) {
-        if (llmc_jinja_equal(m, list.items[i], item)) return true;
+        if (are_equal(m, list.items[i], item)) return true;
     }
     return false;
 }
@@ -266,8 +268,8 @@ static jinja_value arithmetic(jinja_machine *m, jinja_operator op, jinja_value a
 jinja_value llmc_jinja_binary(jinja_machine *m, jinja_operator op, jinja_value a, jinja_value b) {
     switch (op) {
     case JINJA_CONCATENATE: return concatenate(m, a, b);
-    case JINJA_EQUAL: return jinja_boolean(llmc_jinja_equal(m, a, b));
-    case JINJA_NOT_EQUAL: return jinja_boolean(!llmc_jinja_equal(m, a, b));
+    case JINJA_EQUAL: return jinja_boolean(are_equal(m, a, b));
+    case JINJA_NOT_EQUAL: return jinja_boolean(!are_equal(m, a, b));
     case JINJA_LESS: return jinja_boolean(llmc_jinja_order(m, a, b) < 0);
     case JINJA_LESS_OR_EQUAL: return jinja_boolean(llmc_jinja_order(m, a, b) <= 0);
     case JINJA_GREATER: return jinja_boolean(llmc_jinja_order(m, a, b) > 0);
@@ -342,8 +344,9 @@ static int64_t clamp_bound(jinja_value bound, int64_t fallback, int64_t length, 
 }
 
 jinja_value llmc_jinja_slice(jinja_machine *m, jinja_value object, const jinja_value bounds[3]) {
-    if (!jinja_is_list(object) && object.type != JINJA_STRING)
+    if (!jinja_is_list(object) && object.type != JINJA_STRING) {
         llmc_jinja_refuse(m, "slice", object);
+    }
     for (int i = 0; i < 3; i++) {
         bool is_bound = bounds[i].type == JINJA_NONE || jinja_is_integer(bounds[i]);
         if (!is_bound) llmc_jinja_refuse(m, "slice at", bounds[i]);
