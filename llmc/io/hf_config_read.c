@@ -242,14 +242,14 @@ static void read_yarn(reader *r, settings rope, llmc_config *config) {
 static void read_rope_scaling(reader *r, settings rope, llmc_config *config) {
     const llmc_json *kind = scaling_of(rope);
     if (!kind) return;
-    size_t found = 0;
-    while (!llmc_json_equals(kind, llmc_hf_rope_types[found])) {
-        if (++found < LLMC_COUNT(llmc_hf_rope_types)) continue;
+    for (size_t i = 0; i < LLMC_COUNT(llmc_hf_rope_types); i++) {
+        if (llmc_json_equals(kind, llmc_hf_rope_types[i]))
+            config->rope_scaling = (llmc_rope_scaling)i;
+    }
+    if (!llmc_json_equals(kind, llmc_hf_rope_types[config->rope_scaling])) {
         refuse(r, kind,
                "is not supported: llmc computes the RoPE kinds default, linear, llama3 and yarn");
-        return;
     }
-    config->rope_scaling = (llmc_rope_scaling)found;
     config->rope_factor = rope_number(r, rope, "factor", REQUIRED);
     if (config->rope_scaling == LLMC_ROPE_LINEAR) return;
     static const char original[] = "original_max_position_embeddings";

@@ -84,10 +84,9 @@ static llmc_status find_shard(llmc_hf_files *files, shard_list *list, const llmc
                          "%s:%u: \"%.200s\" is not the name of a .safetensors file in its folder",
                          list->index, member->line + 1, name);
     }
-    int found = files->file_count;
-    while (found-- > 0 && strcmp(list->names[found], name) != 0) continue;
-    if (found >= 0) {
-        *shard = &files->files[found];
+    for (int i = 0; i < files->file_count; i++) {
+        if (strcmp(list->names[i], name) != 0) continue;
+        *shard = &files->files[i];
         return LLMC_OK;
     }
     if (files->file_count == MAX_FILES || list->header_bytes > LLMC_SAFETENSORS_MAX_HEADER) {

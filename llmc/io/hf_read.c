@@ -16,8 +16,8 @@ typedef struct folder_weights {
     int64_t embedding;
     const llmc_stored_tensor *tied_head;
     // The transposed matrix that was read last, in our layout.
-    const llmc_stored_tensor *turned;
-    float *turned_values;
+    const llmc_stored_tensor *transposed;
+    float *transposed_values;
 } folder_weights;
 
 static const llmc_stored_tensor *find_piece(folder_weights *w, int64_t tensor,
@@ -32,13 +32,14 @@ static llmc_status read_stored(void *stored, int64_t tensor, int64_t first, int6
     return llmc_safetensors_read(stored, first, count, values, error);
 }
 
-static llmc_status turn(folder_weights *w, const llmc_stored_tensor *stored, llmc_error *error) {
+static llmc_status transpose(folder_weights *w, const llmc_stored_tensor *stored,
+                             llmc_error *error) {
     llmc_tensor_reader reader = {read_stored, (void *)stored};
-    w->turned = NULL;
-    free(w->turned_values);
-    LLMC_TRY(llmc_read_transposed(reader, 0, stored->shape[0], stored->shape[1], &w->turned_values,
-                                  error));
-    w->turned = stored;
+    w->transposed = NULL;
+    free(w->transposed_values);
+    LLMC_TRY(llmc_read_transposed(reader, 0, stored->shape[0], stored->shape[1],
+                                  &w->transposed_values, error));
+    w->transposed = stored;
     return LLMC_OK;
 }
 
@@ -68,8 +69,8 @@ static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64
         if (from < 0 || share <= 0) continue;
         const llmc_stored_tensor *stored = find_piece(w, tensor, piece);
         if (piece->transposed) {
-            if (w->turned != stored) LLMC_TRY(turn(w, stored, error));
-            memcpy(values, w->turned_values + from, sizeof(float) * (size_t)share);
+            if (w->transposed != stored) LLMC_TRY(transpose(w, stored, error));
+            memcpy(values, w->transposed_values + from, sizeof(float) * (size_t)share);
         } else {
             LLMC_TRY(llmc_safetensors_read(stored, from, share, values, error));
         }
@@ -87,7 +88,7 @@ static llmc_status read_weights(void *user, int64_t tensor, int64_t first, int64
 static void close_weights(void *user) {
     folder_weights *w = user;
     llmc_hf_files_close(&w->files);
-    free(w->turned_values);
+    free(w->transposed_values);
     free(w);
 }
 

@@ -14,11 +14,11 @@ static llmc_status write_values(void *writer, const float *values, int64_t first
 
 static llmc_status write_transposed(llmc_safetensors_writer *writer, llmc_tensor_reader reader,
                                     int64_t tensor, const llmc_hf_piece *piece, llmc_error *error) {
-    float *turned;
+    float *values;
     llmc_status status =
-        llmc_read_transposed(reader, tensor, piece->shape[1], piece->shape[0], &turned, error);
-    if (status == LLMC_OK) status = llmc_safetensors_write(writer, turned, piece->count, error);
-    free(turned);
+        llmc_read_transposed(reader, tensor, piece->shape[1], piece->shape[0], &values, error);
+    if (status == LLMC_OK) status = llmc_safetensors_write(writer, values, piece->count, error);
+    free(values);
     return status;
 }
 
