@@ -5,8 +5,8 @@
 #include "llmc/text/parts.h"
 
 static const llmc_tokenizer *choose_tokenizer(uint8_t choice) {
-    static const char *const FAMILIES[] = {"gpt2", "smollm2", "llama3",
-                                           "qwen", "llama2",  "llama2-metaspace"};
+    static const char *const FAMILIES[] = {"gpt2",   "smollm2",          "llama3", "qwen",
+                                           "llama2", "llama2-metaspace", "tekken", "gemma"};
     static llmc_tokenizer *loaded[LLMC_COUNT(FAMILIES)];
     size_t i = choice % LLMC_COUNT(FAMILIES);
     if (loaded[i]) return loaded[i];

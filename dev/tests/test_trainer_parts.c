@@ -125,6 +125,23 @@ static bool the_nucleus_is_the_smallest_set_that_holds_top_p(void) {
     return true;
 }
 
+// Logits that are all different, in an order that makes the candidates be pruned many times.
+static bool top_k_keeps_the_likeliest_of_many(void) {
+    enum { COUNT = 600, K = 5 };
+    float logits[COUNT];
+    llmc_candidate scratch[COUNT];
+    for (int stride = 1; stride <= 7; stride += 6) {
+        for (int rank = 0; rank < COUNT; rank++)
+            logits[rank * stride % COUNT] = 1e-4f * (float)rank;
+        for (int i = 0; i < K; i++) {
+            int32_t id =
+                llmc_sample(&(llmc_sampling){1, K, 1, 0}, logits, COUNT, (i + 0.5) / K, scratch);
+            CHECK(id == (COUNT - K + i) * stride % COUNT);
+        }
+    }
+    return true;
+}
+
 static bool sampling_refuses_logits_that_are_not_finite(void) {
     llmc_candidate scratch[2];
     CHECK(llmc_sample(&(llmc_sampling){1, 0, 1, 0}, (float[]){0, NAN}, 2, 0.5, scratch) == -1);
@@ -137,6 +154,7 @@ int main(void) {
                  RUN(scores_are_over_the_last_128_values) + RUN(peaks_go_by_the_device_name) +
                  RUN(sampling_has_the_right_distribution) +
                  RUN(the_nucleus_is_the_smallest_set_that_holds_top_p) +
+                 RUN(top_k_keeps_the_likeliest_of_many) +
                  RUN(sampling_refuses_logits_that_are_not_finite);
     return failed != 0;
 }

@@ -35,6 +35,22 @@ static int64_t take_likeliest(llmc_candidate *candidates, int64_t count, int64_t
     return count - left;
 }
 
+// Leaves the k largest logits, as weights, before `end`. Most logits cost one comparison: those
+// that pass it are pruned to k now and then, which raises the bar for the rest.
+static void take_top_k(const float *logits, int64_t vocabulary, int64_t k, llmc_candidate *end) {
+    int64_t count = 0;
+    double bar = -INFINITY;
+    for (int32_t id = 0; id < vocabulary; id++) {
+        if (logits[id] <= bar) continue;
+        count++;
+        end[-count] = (llmc_candidate){logits[id], id};
+        if (count < 4 * k) continue;
+        count = take_likeliest(end - count, count, k, INFINITY);
+        bar = end[-count].weight;
+    }
+    take_likeliest(end - count, count, k, INFINITY);
+}
+
 static double total_weight(const llmc_candidate *candidates, int64_t count) {
     double total = 0;
     for (int64_t i = 0; i < count; i++) total += candidates[i].weight;
@@ -85,21 +101,28 @@ static int64_t take_nucleus(llmc_candidate *candidates, int64_t count, double to
 int32_t llmc_sample(const llmc_sampling *sampling, const float *logits, int64_t vocabulary,
                     double uniform, llmc_candidate *candidates) {
     int32_t best = 0;
+    float max_logit = -INFINITY;
     for (int32_t id = 0; id < vocabulary; id++) {
         if (!isfinite(logits[id])) return -1;
-        if (logits[id] > logits[best]) best = id;
+        if (logits[id] <= max_logit) continue;
+        best = id;
+        max_logit = logits[id];
     }
     if (sampling->temperature == 0) return best;
-    for (int32_t id = 0; id < vocabulary; id++) {
-        double below_best = (double)logits[id] - logits[best];
-        candidates[id] = (llmc_candidate){exp(below_best / sampling->temperature), id};
-    }
 
     // Those still in the draw are the last `kept`.
     llmc_candidate *end = candidates + vocabulary;
     int64_t kept = vocabulary;
     if (sampling->top_k > 0 && sampling->top_k < kept) {
-        kept = take_likeliest(end - kept, kept, sampling->top_k, INFINITY);
+        kept = sampling->top_k;
+        take_top_k(logits, vocabulary, kept, end);
+    } else {
+        for (int32_t id = 0; id < vocabulary; id++) {
+            candidates[id] = (llmc_candidate){logits[id], id};
+        }
+    }
+    for (llmc_candidate *candidate = end - kept; candidate < end; candidate++) {
+        candidate->weight = exp((candidate->weight - max_logit) / sampling->temperature);
     }
     if (sampling->top_p < 1) kept = take_nucleus(end - kept, kept, sampling->top_p);
     for (llmc_candidate *candidate = end - kept; candidate < end; candidate++) {
