@@ -10,7 +10,7 @@ cd "$SCRATCH/inputs"
 for name in make git pip pip3 python python3 mpirun srun sbatch curl wget sudo; do
     link "$ROOT/dev/manual/stand_in.sh" "$SCRATCH/path/$name"
 done
-for name in bin/llmc train_gpt2 train_gpt2cu data/download_model.sh; do
+for name in bin/llmc train_gpt2 train_gpt2cu data/download_{model,dataset}.sh; do
     link "$ROOT/dev/manual/stand_in.sh" $name
 done
 cp -r "$ROOT/docs" "$ROOT/examples" .

@@ -22,6 +22,7 @@ llmc/train) train "${@:2}" ;;
 llmc/*) exec "$llmc" "$@" ;;
 train_gpt2*) train "$@" ;;
 download_model.sh/*) test -d "$HF_HUB_CACHE/models--${1/\//--}" ;;
+download_dataset.sh/*) mkdir -p dev/data && cp -r "$1" dev/data ;;
 make/run) train ;;
 make/install) # with no PREFIX, or one outside, it is staged
     [[ $* == *"PREFIX=$SCRATCH"* ]] || set -- "$@" DESTDIR="$SCRATCH/stage"
