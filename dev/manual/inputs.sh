@@ -11,7 +11,7 @@ for name in make git pip pip3 python python3 mpirun srun sbatch curl wget sudo; 
     link "$ROOT/dev/manual/stand_in.sh" "$SCRATCH/path/$name"
 done
 for name in bin/llmc train_gpt2 train_gpt2cu data/download_{model,dataset}.sh; do
-    link "$ROOT/dev/manual/stand_in.sh" $name
+    link "$ROOT/dev/manual/stand_in.sh" "$name"
 done
 cp -r "$ROOT/docs" "$ROOT/examples" .
 
