@@ -62,10 +62,10 @@ a_tokenizer_gets_a_config_or_keeps_its_own() {
     mkdir -p $repository/{refs,snapshots/c0ffee}
     echo c0ffee >$repository/refs/main
     cp "$lone" $repository/snapshots/c0ffee/tokenizer.json
-    echo '{}' >$repository/snapshots/c0ffee/tokenizer_config.json
+    echo '{"tokenizer_class": "Its"}' >$repository/snapshots/c0ffee/tokenizer_config.json
     HF_HUB_CACHE=hub llmc convert --tokenizer a/b run export
     cmp "$lone" export/tokenizer.json
-    equal "$(cat export/tokenizer_config.json)" '{}'
+    equal "$(cat export/tokenizer_config.json)" '{"tokenizer_class": "Its"}'
 }
 
 llm_c_tokenizers_are_known_by_content() {

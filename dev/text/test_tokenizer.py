@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import random
+import shutil
 import subprocess
 import unicodedata
 from importlib import resources
@@ -217,11 +218,18 @@ def test_transformers_loads_the_byte_tokenizer(tmp_path):
     assert (len(library), library.eos_token_id) == (257, 256)
 
 
-@pytest.mark.parametrize("kind", ["llama3", "llama2", "qwen", "tekken", "gemma"])
-def test_transformers_loads_a_lone_tokenizer_from_an_export(tmp_path, kind):
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "qwen", "tekken", "gemma"])
+def test_transformers_loads_another_familys_tokenizer_from_an_export(tmp_path, kind, has_config):
+    """GPT-2's own tokenizer_config.json names no class, and a lone tokenizer.json has none."""
     from transformers import AutoTokenizer
 
-    lone, gpt2 = kinds.FIXTURES / f"{kind}.json", kinds.ROOT / "dev/reference/checkpoints/gpt2"
-    subprocess.run([LLMC, "convert", "--tokenizer", lone, gpt2, tmp_path / "export"], check=True)
-    expected = Tokenizer.from_file(str(lone)).encode(kinds.SAMPLE).ids
-    assert AutoTokenizer.from_pretrained(tmp_path / "export").encode(kinds.SAMPLE) == expected
+    file = shutil.copy(kinds.FIXTURES / f"{kind}.json", tmp_path / "tokenizer.json")
+    if has_config:
+        (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 4096}')
+    model = kinds.ROOT / "dev/reference/checkpoints" / ("llama" if kind == "gpt2" else "gpt2")
+    subprocess.run([LLMC, "convert", "--tokenizer", file, model, tmp_path / "export"], check=True)
+    loaded = AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert loaded.encode(kinds.SAMPLE) == Tokenizer.from_file(str(file)).encode(kinds.SAMPLE).ids
+    assert loaded.eos_token
+    assert (loaded.model_max_length == 4096) == has_config

@@ -110,8 +110,7 @@ static llmc_status load_tokenizer_files(llmc_companions *companions, const char 
     char path[LLMC_PATH_BYTES];
     LLMC_TRY(llmc_resolve_tokenizer(path, name, error));
     LLMC_TRY(llmc_companions_read(companions, path, error));
-    if (!llmc_companions_lack_config(companions)) return LLMC_OK;
-    // Loading makes the config. A tokenizer that llmc cannot read still travels, as it is.
+    // Loading completes the config. A tokenizer that llmc cannot read still travels, as it is.
     llmc_tokenizer *tokenizer;
     if (llmc_tokenizer_load(path, &tokenizer, NULL) != LLMC_OK) return LLMC_OK;
     llmc_status status = add_files_of(tokenizer, companions, error);

@@ -84,6 +84,9 @@ llmc_status llmc_collect_added_tokens(const llmc_tokenizer *tokenizer,
 // The id of the token that the files name with `key`, such as "eos_token", or -1.
 int32_t llmc_named_token_id(const llmc_tokenizer *tokenizer, const llmc_tokenizer_json *json,
                             const char *key);
+// tokenizer_config.json, with a class and the special tokens. `config` has the rest, or is NULL.
+void llmc_write_tokenizer_config(const llmc_tokenizer *tokenizer, const llmc_json *config,
+                                 llmc_buffer *out);
 // The added token with this text. Its id is -1 if there is none.
 llmc_added_token llmc_added_by_text(const llmc_tokenizer *tokenizer, const char *text);
 

@@ -23,22 +23,25 @@ static llmc_named_bytes *add_file(llmc_tokenizer *tokenizer, const char *name) {
     return file;
 }
 
-// Takes over the buffer.
-static llmc_status add_made_file(llmc_tokenizer *tokenizer, const char *name, llmc_buffer *text,
-                                 llmc_error *error) {
-    *add_file(tokenizer, name) = (llmc_named_bytes){name, text->bytes, text->size};
-    return llmc_buffer_status(text, error);
-}
-
-static const llmc_named_bytes *find_file(const llmc_tokenizer *tokenizer, const char *name) {
+static llmc_named_bytes *find_file(llmc_tokenizer *tokenizer, const char *name) {
     for (int i = 0; i < tokenizer->info.file_count; i++) {
         if (strcmp(tokenizer->info.files[i].name, name) == 0) return &tokenizer->info.files[i];
     }
     return NULL;
 }
 
+// Takes over the buffer, in place of any file of that name.
+static llmc_status put_made_file(llmc_tokenizer *tokenizer, const char *name, llmc_buffer *text,
+                                 llmc_error *error) {
+    llmc_named_bytes *file = find_file(tokenizer, name);
+    if (!file) file = add_file(tokenizer, name);
+    free(file->bytes);
+    *file = (llmc_named_bytes){name, text->bytes, text->size};
+    return llmc_buffer_status(text, error);
+}
+
 // Leaves the document empty when the tokenizer has no such file.
-static llmc_status parse_file(const llmc_tokenizer *tokenizer, const char *name,
+static llmc_status parse_file(llmc_tokenizer *tokenizer, const char *name,
                               llmc_json_document *document, llmc_error *error) {
     const llmc_named_bytes *file = find_file(tokenizer, name);
     if (!file) return LLMC_OK;
@@ -72,23 +75,14 @@ static void choose_special_ids(llmc_tokenizer *tokenizer, int32_t eos) {
     }
 }
 
-static void write_token(const llmc_tokenizer *tokenizer, llmc_buffer *out, const char *key,
-                        int32_t id) {
-    if (id < 0) return;
-    llmc_token token = tokenizer->bpe.tokens[id];
-    llmc_buffer_printf(out, ",\n  \"%s\": ", key);
-    llmc_json_write_string(out, tokenizer->bpe.spellings.bytes + token.offset, token.length);
-}
-
-// Without this file, transformers would rebuild the tokenizer as that of the model's family.
-static llmc_status add_config(llmc_tokenizer *tokenizer, llmc_error *error) {
+// A config must name the tokenizer's class, or transformers rebuilds the tokenizer as that of the
+// model's family. This gives the files one that does.
+static llmc_status complete_config(llmc_tokenizer *tokenizer, const llmc_json *config,
+                                   llmc_error *error) {
+    if (llmc_json_get(config, "tokenizer_class")) return LLMC_OK;
     llmc_buffer text = {0};
-    llmc_buffer_printf(&text, "{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"");
-    write_token(tokenizer, &text, "bos_token", tokenizer->info.delimiter);
-    write_token(tokenizer, &text, "eos_token", tokenizer->info.eos);
-    llmc_buffer_printf(&text, ",\n  \"model_input_names\": [\"input_ids\", \"attention_mask\"]"
-                              ",\n  \"clean_up_tokenization_spaces\": false\n}\n");
-    return add_made_file(tokenizer, CONFIG_FILE, &text, error);
+    llmc_write_tokenizer_config(tokenizer, config, &text);
+    return put_made_file(tokenizer, CONFIG_FILE, &text, error);
 }
 
 typedef struct documents {
@@ -112,7 +106,7 @@ static llmc_status read_documents(llmc_tokenizer *tokenizer, documents *d, llmc_
     tokenizer->info.pad = llmc_named_token_id(tokenizer, &json, "pad_token");
     choose_special_ids(tokenizer, llmc_named_token_id(tokenizer, &json, "eos_token"));
     LLMC_TRY(llmc_chat_template_load(tokenizer, &json, find_file(tokenizer, TEMPLATE_FILE), error));
-    return d->config.root ? LLMC_OK : add_config(tokenizer, error);
+    return complete_config(tokenizer, json.config, error);
 }
 
 static llmc_status read_json_files(llmc_tokenizer *tokenizer, llmc_error *error) {
@@ -185,7 +179,7 @@ static llmc_status make_byte_files(llmc_tokenizer *tokenizer, llmc_error *error)
         llmc_buffer_printf(&text, "\"\\u%04x\": %d, ", llmc_byte_character((uint8_t)byte), byte);
     }
     llmc_buffer_printf(&text, "\"" END_OF_TEXT "\": 256}}}\n");
-    LLMC_TRY(add_made_file(tokenizer, MAIN_FILE, &text, error));
+    LLMC_TRY(put_made_file(tokenizer, MAIN_FILE, &text, error));
     return read_json_files(tokenizer, error);
 }
 

@@ -183,3 +183,36 @@ llmc_status llmc_read_tokenizer_settings(llmc_tokenizer *tokenizer, const llmc_j
     if (!adds_space->boolean) tokenizer->prefix = LLMC_PREFIX_NEVER;
     return LLMC_OK;
 }
+
+// ---- Writing a config that names a class
+
+// One under which transformers gives llmc's ids. The generic class takes tokenizer.json as it is.
+static const char *class_of(const llmc_tokenizer *tokenizer, const llmc_json *config) {
+    bool sets_prefix = llmc_json_is(llmc_json_get(config, "add_prefix_space"), LLMC_JSON_BOOL);
+    if (tokenizer->bpe.by_characters && sets_prefix) return "LlamaTokenizer";
+    bool is_gpt2 = tokenizer->pattern == LLMC_SPLIT_GPT2 && !tokenizer->splits_digits &&
+                   !tokenizer->normalizer && (sets_prefix || !tokenizer->prefix) &&
+                   llmc_added_by_text(tokenizer, "<|endoftext|>").id >= 0;
+    return config && is_gpt2 ? "GPT2Tokenizer" : "PreTrainedTokenizerFast";
+}
+
+static void write_token(const llmc_tokenizer *tokenizer, const llmc_json *config, const char *key,
+                        int32_t id, llmc_buffer *out) {
+    if (id < 0 || llmc_json_find(config, key)) return;
+    llmc_token token = tokenizer->bpe.tokens[id];
+    llmc_buffer_printf(out, ",\n  \"%s\": ", key);
+    llmc_json_write_string(out, tokenizer->bpe.spellings.bytes + token.offset, token.length);
+}
+
+void llmc_write_tokenizer_config(const llmc_tokenizer *tokenizer, const llmc_json *config,
+                                 llmc_buffer *out) {
+    const llmc_tokenizer_info *info = &tokenizer->info;
+    llmc_buffer_printf(out, "{\n  \"tokenizer_class\": \"%s\"", class_of(tokenizer, config));
+    write_token(tokenizer, config, "bos_token", config ? info->bos : info->delimiter, out);
+    write_token(tokenizer, config, "eos_token", info->eos, out);
+    if (!llmc_json_find(config, "model_input_names")) {
+        llmc_buffer_printf(out, ",\n  \"model_input_names\": [\"input_ids\", \"attention_mask\"]");
+    }
+    if (!config) llmc_buffer_printf(out, ",\n  \"clean_up_tokenization_spaces\": false");
+    llmc_json_write_other_members(out, config, "tokenizer_class");
+}
