@@ -112,10 +112,6 @@ llmc_status llmc_companions_need_generation_config(llmc_companions *companions, 
     return llmc_buffer_status(file, error);
 }
 
-bool llmc_companions_lack_config(const llmc_companions *companions) {
-    return companions->files[TOKENIZER].bytes && !companions->files[TOKENIZER_CONFIG].bytes;
-}
-
 llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
                                 size_t size, llmc_error *error) {
     for (size_t i = 0; i < LLMC_COUNT(NAMES); i++) {

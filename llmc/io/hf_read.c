@@ -175,7 +175,7 @@ static llmc_status check_leftovers(const llmc_hf_files *files, bool has_vision_t
 
 llmc_status llmc_hf_open_weights(llmc_model_source *source, llmc_error *error) {
     folder_weights *w = calloc(1, sizeof *w);
-    if (!w) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!w) return LLMC_NO_MEMORY(error);
     source->weights = (llmc_tensor_reader){read_weights, w};
     source->close_weights = close_weights;
     w->config = source->config;

@@ -11,7 +11,7 @@
 
 llmc_status llmc_json_parse_file(llmc_json_document *document, const char *text, size_t size,
                                  const char *path, llmc_error *error) {
-    size_t mark = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    size_t mark = llmc_utf8_bom_length(text, size);
     return llmc_json_parse(document, text + mark, size - mark, path, 1, error);
 }
 

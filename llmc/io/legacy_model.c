@@ -148,7 +148,7 @@ static void close_model(void *user) {
 
 llmc_status llmc_legacy_open_source(llmc_model_source *source, llmc_error *error) {
     model_file *model = calloc(1, sizeof *model);
-    if (!model) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!model) return LLMC_NO_MEMORY(error);
     source->weights = llmc_legacy_reader(&model->weights);
     source->close_weights = close_model;
     LLMC_TRY(llmc_legacy_open_model(&model->file, source->path, &model->weights, error));

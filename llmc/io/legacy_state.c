@@ -109,7 +109,7 @@ static llmc_status load(state *s, llmc_model *model, llmc_error *error) {
 llmc_status llmc_legacy_load_state(const char *folder, int64_t step, llmc_model *model,
                                    llmc_error *error) {
     state s = {.folder = folder, .step = step, .files = calloc(MAX_RANKS, sizeof(llmc_file))};
-    if (!s.files) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!s.files) return LLMC_NO_MEMORY(error);
     llmc_status status = load(&s, model, error);
     for (int rank = 0; rank < MAX_RANKS; rank++) llmc_file_close(&s.files[rank]);
     free(s.files);

@@ -123,8 +123,6 @@ llmc_status llmc_companions_add_end_tokens(llmc_companions *companions,
                                            const llmc_special_tokens *tokens, llmc_error *error);
 // Makes an empty generation config unless there is one.
 llmc_status llmc_companions_need_generation_config(llmc_companions *companions, llmc_error *error);
-// Whether there is a tokenizer.json with no tokenizer_config.json.
-bool llmc_companions_lack_config(const llmc_companions *companions);
 // Holds a file that the caller made, such as "tokenizer.json" or "tokenizer_config.json".
 llmc_status llmc_companions_set(llmc_companions *companions, const char *name, const void *bytes,
                                 size_t size, llmc_error *error);

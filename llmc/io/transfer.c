@@ -22,7 +22,7 @@ llmc_status llmc_stream_tensor(llmc_tensor_reader reader, int64_t tensor, int64_
                                int64_t count, llmc_values_taker *take, void *user,
                                llmc_error *error) {
     float *values = malloc(sizeof *values * (size_t)llmc_min(count + 1, PIECE_ELEMENTS));
-    if (!values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!values) return LLMC_NO_MEMORY(error);
     llmc_status status = LLMC_OK;
     for (int64_t at = first; status == LLMC_OK && at < first + count; at += PIECE_ELEMENTS) {
         int64_t piece = llmc_min(PIECE_ELEMENTS, first + count - at);
@@ -51,7 +51,7 @@ llmc_status llmc_read_transposed(llmc_tensor_reader reader, int64_t tensor, int6
                                  int64_t columns, float **values, llmc_error *error) {
     enum { READ_ROWS = 64 };
     *values = malloc(sizeof(float) * (size_t)((rows + llmc_min(rows, READ_ROWS)) * columns));
-    if (!*values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
+    if (!*values) return LLMC_NO_MEMORY(error);
     float *band = *values + rows * columns;
     for (int64_t row = 0; row < rows; row += READ_ROWS) {
         int64_t height = llmc_min(READ_ROWS, rows - row);
