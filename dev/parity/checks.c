@@ -190,6 +190,12 @@ static llmc_status check_fp8_family(parity_suite *suite, const char *name, llmc_
                                     .heads = 4,
                                     .mlp_width = 688};
     if (family != LLMC_FAMILY_GPT2) s.source.config.kv_heads = 2;
+    // One family also takes steps, with Muon. GPT-2 would not do: the true gradient of its k bias
+    // is 0, so AdamW moves that by the rounding errors alone.
+    s.reference.task = (trace_task){
+        .optimizer = LLMC_OPTIMIZER_MUON,
+        .update = {.size = sizeof(llmc_update), .learning_rate = 1e-3f, .weight_decay = 0.1f},
+        .steps = family == LLMC_FAMILY_QWEN3 ? 4 : 0};
     llmc_status status = llmc_config_complete(&s.source.config, error);
     if (status == LLMC_OK) status = record_on_cpu(suite, &s, error);
     for (int i = 0; i < suite->run_count && status == LLMC_OK; i++) {

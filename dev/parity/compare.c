@@ -22,8 +22,9 @@ static const limit TIGHT[TRACE_KINDS] = {
 };
 
 // An FP8 product errs by 4% forward and 6% backward (see dev/tests/ops/fp8_linear.c), and a
-// gradient of two blocks has been through up to eight of each. All else is held to bf16's limits.
-#define FP8_GRADIENT_LIMIT 0.3
+// gradient of two blocks has been through up to eight of each. An update gives the gradient's
+// small and less exact parts as much weight as its large ones. All else is held to bf16's limits.
+static const double FP8_LIMITS[TRACE_KINDS] = {[TRACE_GRADIENT] = 0.3, [TRACE_UPDATE] = 0.4};
 
 typedef struct verdict {
     bool measured;
@@ -69,8 +70,8 @@ static verdict verdict_on(const trace_comparison *c, int run, const char *name, 
     if (c->same_bits) {
         return (verdict){true, error == 0 && got->checksum != wanted->checksum ? 1e-99 : error, 0};
     }
-    if (is_fp8(&c->runs[run]) && kind == TRACE_GRADIENT) {
-        return (verdict){true, error, FP8_GRADIENT_LIMIT};
+    if (is_fp8(&c->runs[run]) && FP8_LIMITS[kind] > 0) {
+        return (verdict){true, error, FP8_LIMITS[kind]};
     }
     double own = is_bf16(&c->runs[run]) ? wanted->bf16_limit : wanted->fp32_limit;
     limit of_kind = (c->tight ? TIGHT : USUAL)[kind];
