@@ -13,6 +13,9 @@ llmc_status add_to_output(const llmc_context *, const llmc_linear_forward *, llm
 
 // dhidden and db, from dout.
 llmc_status output_side_gradients(const llmc_context *, const llmc_linear_backward *, llmc_error *);
+// The same in lora_gradients.cu, which reads dout once: for bf16, and ranks of 8, 16, 24 and 32.
+bool one_pass_serves(const llmc_context *, const llmc_linear_backward *);
+llmc_status gradients_in_one_pass(const llmc_context *, const llmc_linear_backward *, llmc_error *);
 // din += dhidden * a, where din's rows are `stride` apart.
 llmc_status add_to_input_gradient(const llmc_context *, const llmc_linear_backward *,
                                   int64_t stride, llmc_error *);

@@ -194,6 +194,9 @@ void op_lora_cases(op_suite *suite) {
          .after = LLMC_ACTIVATION_GEGLU,
          .before = LLMC_ACTIVATION_GEGLU},
         {OP_GPU, 300, 704, 704, 4, {{0, 704}}, .before = SWIGLU},
+        // One pass over dout: two groups of ranks; and so many rows that they take two turns
+        {OP_GPU, 390, 40, 1160, 24, {{0, 520}, {640, 520}}, .accumulate = true},
+        {OP_GPU, 43000, 8, 24, 32, {{0, 8}, {8, 8}, {16, 8}}, .bias = true},
     };
     for (const lora_spec *spec = SPECS; spec < SPECS + LLMC_COUNT(SPECS); spec++) {
         op_text text = {{0}};
