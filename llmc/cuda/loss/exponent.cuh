@@ -65,6 +65,23 @@ inline ExponentArguments exponent_arguments(const Head &head, Chunk chunk, Colum
     return own;
 }
 
+// Each costs a little more than the one before. All but the first can also filter a gradient.
+enum class Terms { PLAIN, ENTROPY, ENTROPY_AND_SOFTCAP };
+
+// Calls `body` with the cheapest that the sweep allows, as a constant.
+template <typename Body>
+llmc_status with_terms(const Head &head, Body body) {
+    const llmc_head_sweep &sweep = head.sweep;
+    if (head.rows.loss.softcap > 0) {
+        return body(std::integral_constant<Terms, Terms::ENTROPY_AND_SOFTCAP>{});
+    }
+    bool is_plain = sweep.statistics
+                        ? !sweep.block_moments
+                        : !head.rows.loss.entropy_upstream.values && !sweep.live_blocks;
+    return is_plain ? body(std::integral_constant<Terms, Terms::PLAIN>{})
+                    : body(std::integral_constant<Terms, Terms::ENTROPY>{});
+}
+
 // A warp's 16 rows of the tile, from a column on. Lane l holds rows l / 4 and l / 4 + 8, its two
 // halves, and accumulator i belongs to half i / 2 % 2.
 struct Strip {

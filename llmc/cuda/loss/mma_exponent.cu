@@ -22,9 +22,10 @@ constexpr int STAGE_BYTES = 2 * SIDE * ROW_BYTES;
 // Two blocks' rings fit in the 100 KiB of an RTX card's SM, and in the 164 KiB of an A100's.
 constexpr int SHORT_RING = 3, LONG_RING = 4;
 
-template <bool GRADIENT_, bool CAPPED_>
+template <bool GRADIENT_, Terms TERMS>
 struct Kind {
-    static constexpr bool GRADIENT = GRADIENT_, CAPPED = CAPPED_, ENTROPY = true;
+    static constexpr bool GRADIENT = GRADIENT_, ENTROPY = TERMS != Terms::PLAIN;
+    static constexpr bool CAPPED = TERMS == Terms::ENTROPY_AND_SOFTCAP;
     static constexpr int RUN = 8;
 };
 
@@ -45,35 +46,44 @@ __device__ uint32_t weight_at(int row, int chunk) {
     return (SIDE + row) * ROW_BYTES + ((chunk ^ row / 8 % CHUNKS) << 4);
 }
 
-// A thread's share of the copies into a stage: one chunk of every 32nd row.
+// A thread's share of the copies into a stage: one chunk of every 32nd row. Rows past an operand's
+// end repeat its last one, and the epilogue hides them; so a step's copies share one predicate.
 struct Loader {
     static constexpr int ROWS = THREADS / CHUNKS; // which is also the swizzles' period
-    const bf16 *x, *weight;
-    int x_rows, weight_rows, depth_left; // from this thread's first row and chunk
+    static constexpr int COPIES = SIDE / ROWS;
+    const bf16 *x[COPIES], *weight[COPIES];
+    int depth_left; // from this thread's chunk
     uint32_t x_to, weight_to;
 
     __device__ Loader(const Operands &op, Strip block, int rows, int columns) {
         int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-        x = op.x + (block.row + row) * op.x_stride + 8 * chunk;
-        weight = op.weight + (block.column + row) * op.weight_stride + 8 * chunk;
-        x_rows = rows - block.row - row;
-        weight_rows = columns - block.column - row;
+#pragma unroll
+        for (int i = 0; i < COPIES; i++) {
+            int own = row + i * ROWS;
+            x[i] = op.x + min(block.row + own, rows - 1) * op.x_stride + 8 * chunk;
+            weight[i] =
+                op.weight + min(block.column + own, columns - 1) * op.weight_stride + 8 * chunk;
+        }
         depth_left = op.width - 8 * chunk;
-        x_to = x_at(row, chunk);
-        weight_to = weight_at(row, chunk);
+        x_to = dynamic_shared_address() + x_at(row, chunk);
+        weight_to = dynamic_shared_address() + weight_at(row, chunk);
     }
 
-    // Whatever lies outside the operands becomes zeros.
-    __device__ void fill(const Operands &op, uint32_t stage) {
+    // Whatever lies past the width becomes zeros.
+    __device__ void fill(int stage, int depth) const {
 #pragma unroll
-        for (int down = 0; down < SIDE; down += ROWS) {
-            copy_async<16>(stage + x_to + down * ROW_BYTES, x + down * op.x_stride,
-                           depth_left > 0 && down < x_rows);
-            copy_async<16>(stage + weight_to + down * ROW_BYTES, weight + down * op.weight_stride,
-                           depth_left > 0 && down < weight_rows);
+        for (int i = 0; i < COPIES; i++) {
+            int offset = stage * STAGE_BYTES + i * ROWS * ROW_BYTES;
+            copy_async<16>(x_to + offset, x[i] + depth, depth < depth_left);
+            copy_async<16>(weight_to + offset, weight[i] + depth, depth < depth_left);
         }
         commit_copies();
-        x += DEPTH, weight += DEPTH, depth_left -= DEPTH;
+    }
+
+    __device__ void advance(int depth) {
+#pragma unroll
+        for (int i = 0; i < COPIES; i++) x[i] += depth, weight[i] += depth;
+        depth_left -= depth;
     }
 };
 
@@ -110,29 +120,34 @@ struct Fragments {
     }
 };
 
+// Every other instruction delays the products. So the loop is unrolled once round the ring, which
+// makes all of its offsets constants.
 template <int STAGES>
-__device__ void multiply_block(Logits &logits, const Operands &op, Loader loader, Strip warp) {
-    uint32_t first = dynamic_shared_address(), last = first + (STAGES - 1) * STAGE_BYTES;
+__device__ void multiply_block(Logits &logits, int width, Loader loader, Strip warp) {
+    auto address_of = [](int stage) { return dynamic_shared_address() + stage * STAGE_BYTES; };
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; stage++) loader.fill(op, first + stage * STAGE_BYTES);
+    for (int stage = 0; stage < STAGES - 1; stage++) loader.fill(stage, stage * DEPTH);
     await_copies<STAGES - 2>();
     __syncthreads();
 
-    uint32_t reading = first, filling = last;
     Fragments even, odd;
-    even.load(reading, warp, 0);
+    even.load(address_of(0), warp, 0);
 #pragma unroll 1
-    for (int depth = 0; depth < op.width; depth += DEPTH) {
-        odd.load(reading, warp, 1);
-        loader.fill(op, filling);
-        even.multiply(logits);
+    for (int left = width; left > 0; left -= STAGES * DEPTH) {
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++) {
+            if (stage * DEPTH >= left) break;
+            int ahead = stage + STAGES - 1;
+            odd.load(address_of(stage), warp, 1);
+            loader.fill(ahead % STAGES, ahead * DEPTH);
+            even.multiply(logits);
 
-        await_copies<STAGES - 2>();
-        __syncthreads(); // the next stage is in, and this one is in every warp's registers
-        filling = reading;
-        reading = reading == last ? first : reading + STAGE_BYTES;
-        even.load(reading, warp, 0);
-        odd.multiply(logits);
+            await_copies<STAGES - 2>();
+            __syncthreads(); // the next stage is in, and this one is in every warp's registers
+            even.load(address_of((stage + 1) % STAGES), warp, 0);
+            odd.multiply(logits);
+        }
+        loader.advance(STAGES * DEPTH);
     }
     await_copies<0>();
     __syncthreads();
@@ -171,7 +186,8 @@ __device__ void finish_strip(const Exponents<K> &exponents, float (&z)[WARP_SIDE
             }
         }
         if (K::GRADIENT) continue;
-        float2 total = {warp_sum<4>(rows.sum[half]), warp_sum<4>(rows.moment[half])};
+        float2 total = {warp_sum<4>(rows.sum[half]),
+                        K::ENTROPY ? warp_sum<4>(rows.moment[half]) : 0};
         if (lane_index() % 4 == 0) totals[lane_index() / 4 + 8 * half] = total;
     }
 }
@@ -222,7 +238,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         Strip block = {(top + within % band) * SIDE, within / band * SIDE};
         Logits logits = {};
         if (block.row < counted) {
-            multiply_block<STAGES>(logits, op, Loader(op, block, counted, columns), warp);
+            multiply_block<STAGES>(logits, op.width, Loader(op, block, counted, columns), warp);
         }
         finish_block(logits, exponents, op.tile, block, warp);
     }
@@ -255,13 +271,11 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
 
 template <int STAGES>
 llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    bool capped = head.rows.loss.softcap > 0;
-    if (head.sweep.statistics) {
-        return capped ? run<STAGES, Kind<false, true>>(head, chunk, columns, error)
-                      : run<STAGES, Kind<false, false>>(head, chunk, columns, error);
-    }
-    return capped ? run<STAGES, Kind<true, true>>(head, chunk, columns, error)
-                  : run<STAGES, Kind<true, false>>(head, chunk, columns, error);
+    return with_terms(head, [&](auto terms) {
+        return head.sweep.statistics
+                   ? run<STAGES, Kind<false, terms()>>(head, chunk, columns, error)
+                   : run<STAGES, Kind<true, terms()>>(head, chunk, columns, error);
+    });
 }
 
 } // namespace

@@ -15,8 +15,6 @@ namespace {
 constexpr int COLUMNS = LLMC_HEAD_BLOCK;
 
 enum class Output { SUMS, SUMS_AND_TILE, GRADIENT };
-// Each costs a little more than the one before. All but the first can also filter a gradient.
-enum class Terms { PLAIN, ENTROPY, ENTROPY_AND_SOFTCAP };
 
 template <Output OUTPUT, Terms TERMS>
 struct Kind {
@@ -151,14 +149,8 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
 
 template <Output OUTPUT>
 llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
-    if (head.rows.loss.softcap > 0) {
-        return run<Kind<OUTPUT, Terms::ENTROPY_AND_SOFTCAP>>(head, chunk, columns, error);
-    }
-    bool is_plain = OUTPUT == Output::GRADIENT
-                        ? !head.rows.loss.entropy_upstream.values && !head.sweep.live_blocks
-                        : !head.sweep.block_moments;
-    return is_plain ? run<Kind<OUTPUT, Terms::PLAIN>>(head, chunk, columns, error)
-                    : run<Kind<OUTPUT, Terms::ENTROPY>>(head, chunk, columns, error);
+    return with_terms(
+        head, [&](auto terms) { return run<Kind<OUTPUT, terms()>>(head, chunk, columns, error); });
 }
 
 } // namespace
