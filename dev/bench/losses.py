@@ -29,10 +29,18 @@ def cce(implementation: str = "cce") -> LossFunction:
     return partial(linear_cross_entropy, impl=implementation)
 
 
+def quack() -> LossFunction:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    loss: LossFunction = chunked_linear_cross_entropy
+    return loss
+
+
 PEERS: dict[str, Callable[[], LossFunction]] = {
     "compile": compiled,
     "liger": liger,
     "liger-fp32": partial(liger, torch.float32),
     "cce": cce,
     "cce-exact": partial(cce, "cce_exact"),
+    "quack": quack,
 }

@@ -18,6 +18,7 @@ SERIES = {  # label, colour, and whether the mark is filled
     "compile": ("torch.compile", "#cf222e", True),
     "liger": ("Liger", "#9a6700", False),
     "liger-fp32": ("Liger, fp32 sums", "#9a6700", True),
+    "quack": ("Quack", "#8250df", True),
     "cce": ("CCE", "#57606a", False),
     "cce-exact": ("CCE, exact", "#57606a", True),
 }

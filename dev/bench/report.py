@@ -37,7 +37,7 @@ class Target(NamedTuple):
     against: str = ""
 
 
-HEAD_PEERS = ("compile", "liger", "liger-fp32", "cce", "cce-exact")
+HEAD_PEERS = ("compile", "liger", "liger-fp32", "cce", "cce-exact", "quack")
 HEAD_SHAPES = ("gpt2", "qwen0.5b", "llama1b", "gemma2b", "ragged")
 HEAD_ROWS = ("", "-1024mib", "-128mib", "-smoothing", "-entropy", "-portable")
 TARGETS = [

@@ -2,7 +2,7 @@
 """Times llmc beside its peers: one JSON line a result, then a table and the targets' verdicts.
 
 Times are medians over rounds, in bf16 on random data. A peer that is not installed is reported
-and passed over: liger-kernel, cut-cross-entropy, transformers for step, loss and patch, and peft.
+and passed over: liger-kernel, cut-cross-entropy, quack-kernels, transformers and peft.
 """
 
 import argparse
@@ -35,7 +35,9 @@ class Bench(NamedTuple):
 
 
 BENCHES = {
-    "head": Bench(head.SHAPES, head.run, (("compile",), ("liger", "cce"), ("cce-exact",))),
+    "head": Bench(
+        head.SHAPES, head.run, (("compile",), ("liger", "cce"), ("cce-exact",), ("quack",))
+    ),
     "filter": Bench(head.SHAPES, head.run_filter),
     "attention": Bench(attention.SHAPES, attention.run),
     "softmax": Bench(softmax.SHAPES, softmax.run, (("compile",),)),
