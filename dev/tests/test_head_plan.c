@@ -10,6 +10,8 @@ enum { MAX_RANKS = 8 };
 
 // Plans look at addresses, never through them.
 static _Alignas(LLMC_ALIGNMENT) char somewhere[LLMC_ALIGNMENT];
+// Past any workspace that starts there, and no more aligned than it must be.
+static void *far_away(void) { return (void *)((uintptr_t)somewhere + ((uintptr_t)1 << 40) + 16); }
 
 typedef struct shape {
     int64_t rows, vocabulary, width;
@@ -34,7 +36,7 @@ static call call_of(shape size, llmc_head_mode mode, bool gradients) {
         .width = size.width,
         .weight = somewhere,
         .dx = gradient,
-        .dweight = gradient,
+        .dweight = gradients ? far_away() : NULL,
         .dx_dtype = LLMC_BF16,
         .weight_stride = size.width,
         .dx_stride = size.width,
@@ -48,15 +50,29 @@ static llmc_head_plan plan_of(call c) {
     return llmc_head_plan_of(&c.info, &c.logits, &c.loss, NULL);
 }
 
-// Passes over all the logits, each of which is one matmul.
-static int matmuls_of(call c) {
-    llmc_head_plan plan = plan_of(c);
-    int count = 0;
-    for (const llmc_head_sweep *s = plan.sweeps; s < plan.sweeps + plan.sweep_count; s++) {
-        count += 1 + s->dx + s->dweight;
-    }
-    return plan.exponent && plan.bytes <= c.logits.workspace_limit ? count : -1;
+static int64_t swept_classes(const call *c, const llmc_head_sweep *s) {
+    return llmc_columns_before(c->logits.vocabulary, s->columns_done);
 }
+
+// A sweep for the statistics gives its last tile's.
+static int64_t dweight_classes(const call *c, const llmc_head_sweep *s) {
+    int64_t classes = swept_classes(c, s);
+    if (s->statistics) classes -= llmc_columns_before(classes, s->tile_columns);
+    return s->dweight ? classes : 0;
+}
+
+// In matmuls over all the logits.
+static double matmuls_of(call c) {
+    llmc_head_plan plan = plan_of(c);
+    int64_t classes = 0;
+    for (const llmc_head_sweep *s = plan.sweeps; s < plan.sweeps + plan.sweep_count; s++) {
+        classes += (1 + s->dx) * swept_classes(&c, s) + dweight_classes(&c, s);
+    }
+    CHECK(plan.exponent && plan.bytes <= c.logits.workspace_limit);
+    return (double)classes / (double)c.logits.vocabulary;
+}
+
+static bool reuses_a_tile(call c) { return matmuls_of(c) > 3 && matmuls_of(c) < 3.95; }
 
 static bool each_call_takes_its_fewest_matmuls_on_the_exponent_path(void) {
     for (size_t i = 0; i < 2 * LLMC_COUNT(BENCHMARKS); i++) {
@@ -64,9 +80,9 @@ static bool each_call_takes_its_fewest_matmuls_on_the_exponent_path(void) {
         call lean = call_of(BENCHMARKS[i / 2], LLMC_HEAD_LEAN, true);
         call loss = call_of(BENCHMARKS[i / 2], LLMC_HEAD_FUSED, false);
         fused.info.hopper_kernels = lean.info.hopper_kernels = loss.info.hopper_kernels = i % 2;
-        CHECK(matmuls_of(fused) == 3 && matmuls_of(lean) == 4 && matmuls_of(loss) == 1);
+        CHECK(matmuls_of(fused) == 3 && reuses_a_tile(lean) && matmuls_of(loss) == 1);
         lean.logits.dweight_dtype = LLMC_BF16;
-        CHECK(matmuls_of(lean) == 4);
+        CHECK(reuses_a_tile(lean));
         lean.logits.dweight = NULL;
         CHECK(matmuls_of(lean) == 2);
 
@@ -118,6 +134,8 @@ static call random_call(dice *d) {
     if (!below(d, 6)) c.logits.dx = NULL;
     if (!below(d, 6)) c.logits.dweight = NULL;
     if (!c.logits.dweight) c.logits.dweight_dtype = LLMC_F32;
+    if (!below(d, 6)) c.logits.dweight_stride += 8;
+    if (!below(d, 6)) c.logits.accumulate = c.logits.dweight_dtype == LLMC_F32;
     if (!below(d, 6)) c.logits.bias = somewhere;
     if (!below(d, 6)) c.logits.filter_eps = 1e-4f;
     if (!below(d, 6)) c.loss.reuse_saved = true;
@@ -134,12 +152,17 @@ typedef struct span {
     int64_t bytes; // that the kernels use
 } span;
 
-static bool spans_lie_apart(const span *spans, size_t count, size_t bytes) {
+static bool lies_in(span part, span whole) {
+    uintptr_t start = (uintptr_t)part.start, first = (uintptr_t)whole.start;
+    return start >= first && start + (size_t)part.bytes <= first + (size_t)whole.bytes;
+}
+
+static bool spans_lie_apart(const span *spans, size_t count, span workspace, span spare) {
     for (const span *a = spans; a < spans + count; a++) {
         if (!a->start || !a->bytes) continue;
         uintptr_t start = (uintptr_t)a->start, end = start + (size_t)a->bytes;
         CHECK(start % LLMC_ALIGNMENT == 0);
-        CHECK(start >= (uintptr_t)somewhere && end <= (uintptr_t)somewhere + bytes);
+        CHECK(lies_in(*a, workspace) || lies_in(*a, spare));
         for (const span *b = spans; b < a; b++) {
             uintptr_t other = (uintptr_t)b->start;
             CHECK(!b->start || !b->bytes || end <= other || other + (size_t)b->bytes <= start);
@@ -151,9 +174,9 @@ static bool spans_lie_apart(const span *spans, size_t count, size_t bytes) {
 static bool sweep_is_sound(const call *c, const llmc_head_plan *p, const llmc_head_sweep *s) {
     int64_t rows = s->chunk_rows, columns = s->tile_columns, all = c->loss.rows;
     CHECK(rows > 0 && rows % LLMC_HEAD_BLOCK == 0 && columns > 0 && columns % LLMC_HEAD_BLOCK == 0);
-    bool keeps_whole_rows = s->statistics && (s->dweight || (s->dx && !p->exponent));
+    bool keeps_whole_rows = s->statistics && (s->dweight || s->dx) && !p->exponent;
     CHECK(!keeps_whole_rows || columns >= c->logits.vocabulary);
-    bool by_tile = llmc_columns_are_outer(s) || rows >= p->rows;
+    bool by_tile = s->statistics || llmc_columns_are_outer(s) || rows >= p->rows;
     int64_t classes = llmc_min(by_tile ? columns : INT64_MAX, c->logits.vocabulary);
 
     int64_t sums = rows * columns / p->summed_columns * 4, width = c->logits.width;
@@ -182,20 +205,25 @@ static bool sweep_is_sound(const call *c, const llmc_head_plan *p, const llmc_he
         {s->live_blocks, (llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows)) * 4},
         {s->scratch, (int64_t)s->scratch_bytes},
     };
-    return spans_lie_apart(spans, LLMC_COUNT(spans), p->bytes);
+    // The rows of dweight that a later sweep overwrites.
+    span spare = {c->logits.dweight, 0};
+    if (s->statistics && !c->logits.accumulate && c->logits.dweight_stride == width) {
+        spare.bytes = (c->logits.vocabulary - dweight_classes(c, s)) * width * 2;
+    }
+    return spans_lie_apart(spans, LLMC_COUNT(spans), (span){somewhere, (int64_t)p->bytes}, spare);
 }
 
 // Each thing that is wanted comes from exactly one sweep.
 static bool is_laid_out_soundly(call c) {
     llmc_head_plan p = llmc_head_plan_of(&c.info, &c.logits, &c.loss, somewhere);
     CHECK(p.bytes == plan_of(c).bytes && p.bytes <= c.logits.workspace_limit);
-    int statistics = 0, dx = 0, dweight = 0;
+    int64_t statistics = 0, dx = 0, dweight = 0;
     for (const llmc_head_sweep *s = p.sweeps; s < p.sweeps + p.sweep_count; s++) {
         CHECK(sweep_is_sound(&c, &p, s));
-        statistics += s->statistics, dx += s->dx, dweight += s->dweight;
+        statistics += s->statistics, dx += s->dx, dweight += dweight_classes(&c, s);
     }
     CHECK(statistics == !c.loss.reuse_saved && statistics == p.sweeps[0].statistics);
-    CHECK(dx == (c.logits.dx != NULL) && dweight == (c.logits.dweight != NULL));
+    CHECK(dx == (c.logits.dx != NULL) && dweight == (c.logits.dweight ? c.logits.vocabulary : 0));
     return true;
 }
 

@@ -7,7 +7,7 @@
 //         finish the rows' losses                 the tile becomes G, the logits' gradient
 //         dx = G * weight,  dweight += G^T * x
 //
-// Where a tile cannot span the vocabulary, a later sweep makes it again from the finished rows.
+// Where a tile cannot span the vocabulary, a later sweep makes tiles again from the finished rows.
 // Chunking the rows is Liger Kernel's idea (Hsu et al., 2024), and making tiles again, or
 // filtering them, is Cut Cross-Entropy's (Wijmans et al., 2024).
 #include "llmc/cuda/column_sums.cuh"
@@ -19,23 +19,25 @@
 namespace llmc {
 namespace {
 
-// Calls body(Part{first, count}) for the pieces of [0, total).
-template <typename Part, typename Body>
-llmc_status for_pieces(int64_t total, int64_t piece, Body body) {
-    for (int64_t first = 0; first < total; first += piece) {
-        LLMC_TRY(body(Part{int(first), int(llmc_min(piece, total - first))}));
+template <typename Body>
+llmc_status for_chunks(const Head &head, Body body) {
+    int64_t all = head.plan.rows, rows = head.sweep.chunk_rows;
+    for (int64_t first = 0; first < all; first += rows) {
+        LLMC_TRY(body(Chunk{int(first), int(llmc_min(rows, all - first))}));
     }
     return LLMC_OK;
 }
 
-template <typename Body>
-llmc_status for_chunks(const Head &head, Body body) {
-    return for_pieces<Chunk>(head.plan.rows, head.sweep.chunk_rows, body);
-}
-
+// The short tile comes first, so that the last one, which may be kept, is wide.
 template <typename Body>
 llmc_status for_tiles(const Head &head, Body body) {
-    return for_pieces<Columns>(head.rows.columns, head.sweep.tile_columns, body);
+    int64_t all = llmc_columns_before(head.rows.columns, head.sweep.columns_done);
+    int64_t columns = head.sweep.tile_columns;
+    int64_t end = (llmc_round_up(all, LLMC_HEAD_BLOCK) - 1) % columns + 1;
+    for (int64_t first = 0; first < all; first = end, end += columns) {
+        LLMC_TRY(body(Columns{int(first), int(llmc_min(end, all) - first)}));
+    }
+    return LLMC_OK;
 }
 
 // ---- A tile
@@ -82,7 +84,8 @@ llmc_status add_gradients(const Head &head, Chunk chunk, Columns columns, llmc_e
     } else {
         LLMC_TRY(cublas_gradients(head, chunk, columns, error));
     }
-    if (head.sweep.dweight && head.in.dbias) LLMC_TRY(add_dbias(head, chunk, columns, error));
+    if (!head.gives_dweight(columns)) return LLMC_OK;
+    if (head.in.dbias) LLMC_TRY(add_dbias(head, chunk, columns, error));
     bool is_last_chunk = chunk.first + chunk.rows == head.plan.rows;
     return head.sweep.dweight_sums && is_last_chunk ? round_dweight(head, columns, error) : LLMC_OK;
 }
@@ -96,18 +99,19 @@ llmc_status recompute_gradients(const Head &head, Chunk chunk, Columns columns, 
 // ---- A chunk, in the sweep that finds the statistics
 
 llmc_status exponent_chunk(const Head &head, Chunk chunk, llmc_error *error) {
-    bool one_tile = llmc_spans_vocabulary(&head.plan, &head.sweep);
     LLMC_TRY(choose_offsets(head, chunk, error));
-    LLMC_TRY(for_tiles(head, [&](Columns columns) {
+    return for_tiles(head, [&](Columns columns) {
         LLMC_TRY(take_exponents(head, chunk, columns, error));
         LLMC_TRY(collect_sums(head, chunk, columns, error));
-        // As FlashAttention makes its output: the sum comes first, and the row's scale after.
-        return head.sweep.dx && !one_tile ? add_gradients(head, chunk, columns, error) : LLMC_OK;
-    }));
-    LLMC_TRY(finish_rows(&head.context, head.rows, chunk, error));
-    if (!head.keeps_exponents()) return LLMC_OK;
-    LLMC_TRY(scale_exponents(head, chunk, error));
-    return one_tile ? add_gradients(head, chunk, {0, head.rows.columns}, error) : LLMC_OK;
+        if (!head.is_last(columns)) {
+            // As FlashAttention makes its output: the sum comes first, and the row's scale after.
+            return head.sweep.dx ? add_gradients(head, chunk, columns, error) : LLMC_OK;
+        }
+        LLMC_TRY(finish_rows(&head.context, head.rows, chunk, error));
+        if (!head.keeps_exponents()) return LLMC_OK;
+        LLMC_TRY(scale_exponents(head, chunk, columns, error));
+        return add_gradients(head, chunk, columns, error);
+    });
 }
 
 llmc_status logit_chunk(const Head &head, Chunk chunk, llmc_error *error) {

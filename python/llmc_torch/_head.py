@@ -43,7 +43,7 @@ def _allocate(*arguments: Any) -> list[Tensor]:
     # fp16 would lose small gradients before the upstream's loss scale reaches them.
     dx_is_final = not loss.group and (bool(resumed) or head.dtype != torch.float16)
     dx_dtype = head.dtype if dx_is_final and head.x.dtype == head.dtype else torch.float32
-    narrow_dweight = bool(resumed) and head.weight.dtype == head.dtype
+    narrow_dweight = (bool(resumed) or head.mode == "lean") and head.weight.dtype == head.dtype
     gradients = {
         "dx": (head.x.shape, dx_dtype),
         "dweight": (head.weight.shape, head.dtype if narrow_dweight else torch.float32),

@@ -15,6 +15,7 @@ from ._loss import Loss, wants_gradient
 from ._operator import allow_overwrite
 
 _MIB = 2**20
+_FUSED_BYTES = 1024 * _MIB  # the library's default workspace
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
@@ -36,9 +37,9 @@ def _workspace_limit(workspace_mib: float | None) -> int:
     return math.ceil(workspace_mib * _MIB)
 
 
-def _plan(head: Head, loss: Loss, bounds_peak: bool) -> tuple[list[str], Sequence[int]]:
-    """The gradients to make in the forward call, and the two calls' workspace limits. The library
-    then chooses the tiles. Every rank of a group finds the same.
+def _plan(head: Head, loss: Loss, bounds_peak: bool) -> tuple[list[str], Head]:
+    """The gradients to make in the forward call, and the head with the two calls' workspace limits.
+    The library then chooses the tiles. Every rank of a group finds the same.
 
     With `bounds_peak`, the limit is on all memory beyond the inputs and their gradients.
     """
@@ -55,19 +56,23 @@ def _plan(head: Head, loss: Loss, bounds_peak: bool) -> tuple[list[str], Sequenc
     }
     if is_scalar and head.mode == "fused" and not (bounds_peak and sum_bytes > limit):
         # The fp32 sum exceeds the gradient that it will become.
-        return wanted, [
-            limit - (sum_bytes - dweight_bytes if bounds_peak and sum_bytes else 0),
-            limit,
-        ]
+        excess = sum_bytes - dweight_bytes if bounds_peak and sum_bytes else 0
+        # Backward holds both, so a workspace as large as the gradient adds nothing to the peak.
+        free = dweight_bytes if sum_bytes and dweight_bytes > _FUSED_BYTES else 0
+        return wanted, head._replace(workspace_bytes=[limit - excess if limit else free, limit])
 
     # The GPU's bf16 kernels sum dx on their way through the logits, for one matmul.
     sums_dx = head.x.is_cuda and head.dtype == torch.bfloat16 and not head.filter_eps
     early = ["dx"] if is_scalar and sums_dx and "dx" in wanted else []
     if not bounds_peak:
-        return early, head.workspace_bytes
+        return early, head
+    # In one call the library makes part of dweight from dx's tiles, and keeps its buffers in the
+    # rest. It cannot do so with shards, and a traced backward pass may scale a copy of dweight.
+    if is_scalar and sums_dx and not loss.group and not torch.compiler.is_compiling():
+        return wanted, head._replace(mode="lean")
     # The forward call borrows the room of the weight's gradient, which does not exist yet.
     limit = max(1, limit - loss.target.numel() * _abi.SAVED_ROW_BYTES)
-    return early, [limit + dweight_bytes, limit]
+    return early, head._replace(workspace_bytes=[limit + dweight_bytes, limit])
 
 
 def _wanted(head: Head) -> list[str]:
@@ -93,10 +98,10 @@ def _run(
     head = Head(
         x, weight, bias, dtype, mode or "fused", filter_eps or 0.0, [limit, limit], bound, portable
     )
-    early, limits = _plan(head, loss, bounds_peak=mode is None and limit > 0)
+    early, head = _plan(head, loss, bounds_peak=mode is None and limit > 0)
     kept = early if early == _wanted(head) else [*early, "saved"]
     loss = loss._replace(outputs=" ".join([loss.outputs, *kept]))
-    outputs = loss.named(linear_loss(*head._replace(workspace_bytes=limits), *loss))
+    outputs = loss.named(linear_loss(*head, *loss))
     if early:
         outputs["loss"] = allow_overwrite(outputs["loss"])  # so that they are scaled in place
     return outputs

@@ -133,7 +133,8 @@ def test_the_weights_gradient_waits_for_backward_unless_its_sum_fits(
         llmc_torch._head, "_describe", lambda *a: calls.append("dweight" in a[2]) or compute(*a)
     )
     check([x, weight], target, settings={"workspace_mib": workspace_mib})
-    assert calls == ([False, True] if workspace_mib == 3 else [True])
+    # A GPU makes a bf16 gradient in the forward call even then, without the whole fp32 sum.
+    assert calls == ([False, True] if workspace_mib == 3 and device == "cpu" else [True])
 
 
 @pytest.mark.parametrize("workspace_mib", [24, 40, 200])

@@ -37,6 +37,9 @@ static void add_fast_kernels(op_suite *suite) {
         .outputs = ALL_OUTPUTS, .narrow_dx = true, .narrow_dweight = true);
     ADD(OP_SMALL, dtype, "fast_policy", 70, 300, 64, .outputs = ALL_UPSTREAMS,
         .upstreams = ALL_UPSTREAMS, .saved = true, .narrow_dweight = true);
+    // In a lean sweep the last tile gives its dweight, and the other classes' rows hold buffers.
+    ADD(OP_SMALL, dtype, "fast_kept_tile", 260, 2100, 232, .mode = LLMC_HEAD_LEAN,
+        .limit = 3 * LLMC_MIB / 4, .narrow_dweight = true, .bias_deviation = 1);
     ADD(OP_SMALL, dtype, "fast_shards", 70, 600, 64, .ranks = 2);
     ADD(OP_SMALL, dtype, "fast_filtered", 70, 1024, 64, .mode = LLMC_HEAD_LEAN, .peaked = true,
         .filter_eps = 0x1p-12f);
@@ -116,6 +119,20 @@ static void add_fast_options(op_suite *suite) {
         add_modes(suite, OP_GPU, LLMC_BF16, spec, LLMC_HEAD_LEAN);
         spec.rows = 100, spec.vocabulary = 300, spec.width = 64, spec.limit = 0;
         op_add_loss(suite, OP_USUAL, LLMC_BF16, spec);
+    }
+    static const loss_spec KEPT[] = {
+        {.narrow_dweight = true, .label_smoothing = 0.1f, .bias_deviation = 1, .ignored = 0.3},
+        {.narrow_dweight = true, .logit_deviation = 12, .no_dx = true},
+        {.narrow_dweight = true, .softcap = 10, .gap = 8},
+        {.accumulate = true, .label_loss = 100, .planted_every = 7, .z_loss = 0.01f},
+        {.ranks = 2, .uneven = true},
+    };
+    for (size_t i = 0; i < LLMC_COUNT(KEPT); i++) {
+        loss_spec spec = KEPT[i];
+        spec.name = "fast_kept_tile";
+        spec.rows = 700, spec.vocabulary = 4099, spec.width = 232;
+        spec.mode = LLMC_HEAD_LEAN, spec.limit = 2 * LLMC_MIB;
+        op_add_loss(suite, OP_GPU, LLMC_BF16, spec);
     }
     // The first tiles' part of dx must follow an offset that a later tile raises.
     ADD(OP_GPU, LLMC_BF16, "fast_rising_offset", 300, 4099, 64, .mode = LLMC_HEAD_LEAN,

@@ -128,14 +128,15 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // `x` is null where there is no dweight to make.
-__global__ void scale_kernel(Rows rows, Chunk chunk, bf16 *x, int64_t pitch, ExponentTile tile) {
+__global__ void scale_kernel(Rows rows, Chunk chunk, Columns columns, bf16 *x, int64_t pitch,
+                             ExponentTile tile) {
     int at = int(thread_index() / WARP), listed = chunk.first + at;
     if (at >= chunk.rows || listed >= rows.list.totals->counted) return;
     llmc_exponent_row row = rows.exponents[listed];
     llmc_row_gradient gradient = rows.list.gradient[listed];
     float scale = row.scale * expf((row.safe_offset - gradient.peak) - gradient.log_sum);
-    int label = rows.label_column(listed);
-    if (x && label >= 0 && label < rows.columns) {
+    int label = rows.label_column(listed) - columns.first;
+    if (x && label >= 0 && label < columns.count) {
         float least = fabsf(row.label) * LEAST_SCALE;
         if (fabsf(scale) < least) scale = least;
         bf16 entry = bf16(scale != 0 ? row.label / scale : 0);
@@ -214,10 +215,10 @@ llmc_status collect_sums(const Head &head, Chunk chunk, Columns columns, llmc_er
                   head.plan.x_pitch);
 }
 
-llmc_status scale_exponents(const Head &head, Chunk chunk, llmc_error *error) {
+llmc_status scale_exponents(const Head &head, Chunk chunk, Columns last, llmc_error *error) {
     bf16 *x = head.sweep.dweight ? static_cast<bf16 *>(head.sweep.x) : nullptr;
     return launch(&head.context, error, "scaling exponents", scale_kernel, warp_each(chunk.rows),
-                  head.rows, chunk, x, head.plan.x_pitch, head.exponents());
+                  head.rows, chunk, last, x, head.plan.x_pitch, head.exponents());
 }
 
 llmc_status sum_dbias(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {

@@ -44,6 +44,10 @@ struct Head {
     }
     // The tile holds exponents, which each row's scale turns into its gradient.
     bool keeps_exponents() const { return plan.exponent && sweep.statistics && sweep.tile; }
+    bool is_last(Columns columns) const { return columns.first + columns.count == rows.columns; }
+    bool gives_dweight(Columns columns) const {
+        return sweep.dweight && (!sweep.statistics || is_last(columns));
+    }
 };
 
 // Where a tile's part of dweight goes.
@@ -58,7 +62,7 @@ struct WeightTarget {
 inline WeightTarget weight_target(const Head &head, Chunk chunk, Columns columns) {
     const llmc_linear_logits &in = head.in;
     const llmc_head_sweep &sweep = head.sweep;
-    if (!sweep.dweight || !in.dweight) return {};
+    if (!head.gives_dweight(columns) || !in.dweight) return {};
     WeightTarget target = {};
     target.add = in.accumulate || chunk.first > 0;
     target.smoothing = chunk.first == 0 ? head.plan.smoothing.x_sum : nullptr;
@@ -121,8 +125,8 @@ llmc_status choose_offsets(const Head &head, Chunk chunk, llmc_error *error);
 // Adds a tile's block sums to the chunk's statistics.
 llmc_status collect_sums(const Head &head, Chunk chunk, Columns columns, llmc_error *error);
 // Once the rows are finished: the scales that make kept exponents a gradient. For dweight, it
-// also sets each label's entry of the tile, and moves each row's scale onto x.
-llmc_status scale_exponents(const Head &head, Chunk chunk, llmc_error *error);
+// also sets the labels' entries in the last tile, and moves each row's scale onto x.
+llmc_status scale_exponents(const Head &head, Chunk chunk, Columns last, llmc_error *error);
 llmc_status sum_dbias(const Head &head, Chunk chunk, Columns columns, llmc_error *error);
 
 // smoothing.cu

@@ -1,9 +1,11 @@
 // A call is one of these lists of sweeps, where S finds the statistics:
 //
-//     S + dx + dweight      3 matmuls  fused: a tile spans the vocabulary, and is kept
-//     S + dx, dweight       4          lean: dx is summed as the exponents come
-//     S, dx + dweight       4          where the gradient is not a multiple of the exponents
-//     S, dx, dweight        5          the same, with no room to sum a 16-bit dweight beside dx
+//     S + dx + dweight           3 matmuls  fused: a tile spans the vocabulary, and is kept
+//     S + dx + dweight, dweight  3 to 4     lean: dx is summed as the exponents come; the last tile
+//                                           is kept, and the others are made again
+//     S + dx, dweight            4          the same, where a kept tile would not pay
+//     S, dx + dweight            4          where the gradient is not a multiple of the exponents
+//     S, dx, dweight             5          the same, with no room to sum a 16-bit dweight too
 //
 // A gradient that is not wanted drops out, and so does S with saved statistics.
 #include "llmc/cuda/loss/plan.h"
@@ -27,7 +29,8 @@ typedef struct planner {
     const llmc_linear_logits *logits;
     const llmc_loss *loss;
     llmc_head_plan plan;
-    int64_t agreed_rows; // above 0, the chunk in which all ranks gather their statistics
+    int64_t agreed_rows;  // above 0, the chunk in which all ranks gather their statistics
+    int64_t dweight_time; // of a sweep that makes all tiles again, for dweight
 } planner;
 
 // ---- Buffers
@@ -85,24 +88,48 @@ static void lay_out_statistics(planner *p, llmc_head_sweep *sweep, llmc_carver *
     }
 }
 
+// Where a sweep's large buffers go: into spare memory while that lasts, or else the workspace.
+typedef struct room {
+    llmc_carver workspace, spare;
+    int64_t spare_bytes;
+} room;
+
+// Until the second sweep, a 16-bit dweight is spare, but for the first sweep's last tile. Ranks'
+// shards differ in size, and would not agree on a tile.
+static room room_of(const planner *p, const llmc_head_sweep *sweep, llmc_carver workspace) {
+    const llmc_linear_logits *logits = p->logits;
+    room own = {.workspace = workspace};
+    if (sweep->statistics && sweep->dweight && logits->dweight_dtype != LLMC_F32 &&
+        logits->dweight_stride == logits->width && !p->loss->shards) {
+        int64_t classes = llmc_columns_before(logits->vocabulary, sweep->tile_columns);
+        own.spare.base = (char *)logits->dweight + -(uintptr_t)logits->dweight % LLMC_ALIGNMENT;
+        own.spare_bytes = 2 * classes * logits->width - 2 * LLMC_ALIGNMENT;
+    }
+    return own;
+}
+
+static void *take(room *own, int64_t count, size_t element_bytes) {
+    bool is_spare = (int64_t)own->spare.used + count * (int64_t)element_bytes <= own->spare_bytes;
+    return llmc_carve(is_spare ? &own->spare : &own->workspace, count, element_bytes);
+}
+
 // Gradients are summed in fp32. Hopper's matmul rounds one itself where it has the whole sum.
-static void lay_out_gradients(const planner *p, llmc_head_sweep *sweep, llmc_carver *carver) {
+static void lay_out_gradients(const planner *p, llmc_head_sweep *sweep, room *own) {
     const llmc_head_plan *plan = &p->plan;
     int64_t rows = sweep->chunk_rows, columns = sweep->tile_columns;
     bool rounds_itself = plan->hopper && !plan->filtered, one_chunk = rows >= plan->rows;
     if (sweep->dx && !(rounds_itself && llmc_spans_vocabulary(plan, sweep))) {
-        sweep->dx_sums = llmc_carve(carver, rows * plan->x_pitch, sizeof(float));
+        sweep->dx_sums = take(own, rows * plan->x_pitch, sizeof(float));
     }
     if (sweep->dweight && p->logits->dweight_dtype != LLMC_F32 && !(rounds_itself && one_chunk)) {
-        bool by_tile = one_chunk || llmc_columns_are_outer(sweep);
+        bool by_tile = one_chunk || sweep->statistics || llmc_columns_are_outer(sweep);
         sweep->dweight_classes =
             by_tile ? llmc_min(columns, plan->range.widest) : plan->range.widest;
-        sweep->dweight_sums =
-            llmc_carve(carver, sweep->dweight_classes * plan->x_pitch, sizeof(float));
+        sweep->dweight_sums = take(own, sweep->dweight_classes * plan->x_pitch, sizeof(float));
     }
     if (plan->filtered) {
         int64_t words = llmc_filter_size(rows, columns) + llmc_filter_size(columns, rows);
-        sweep->live_blocks = llmc_carve(carver, words, sizeof(uint32_t));
+        sweep->live_blocks = take(own, words, sizeof(uint32_t));
     }
 }
 
@@ -117,15 +144,16 @@ static size_t lay_out_sweep(planner *p, llmc_head_sweep *sweep, llmc_carver carv
     const llmc_head_plan *plan = &p->plan;
     int64_t rows = sweep->chunk_rows, columns = sweep->tile_columns;
     bool gradients = sweep->dx || sweep->dweight;
-    sweep->x = llmc_carve(&carver, rows * plan->x_pitch, llmc_dtype_bytes(p->logits->dtype));
+    room own = room_of(p, sweep, carver);
     if (gradients || !plan->exponent) {
-        sweep->tile = llmc_carve(&carver, rows * columns, llmc_dtype_bytes(plan->logits_dtype));
+        sweep->tile = take(&own, rows * columns, llmc_dtype_bytes(plan->logits_dtype));
     }
-    if (sweep->statistics) lay_out_statistics(p, sweep, &carver);
-    if (gradients) lay_out_gradients(p, sweep, &carver);
+    if (gradients) lay_out_gradients(p, sweep, &own);
+    sweep->x = take(&own, rows * plan->x_pitch, llmc_dtype_bytes(p->logits->dtype));
+    if (sweep->statistics) lay_out_statistics(p, sweep, &own.workspace);
     sweep->scratch_bytes = scratch_bytes(p, gradients);
-    sweep->scratch = llmc_carve(&carver, (int64_t)sweep->scratch_bytes, 1);
-    return carver.used;
+    sweep->scratch = llmc_carve(&own.workspace, (int64_t)sweep->scratch_bytes, 1);
+    return own.workspace.used;
 }
 
 // While sweeps are chosen, plan.bytes counts only what lay_out_rows takes.
@@ -160,18 +188,29 @@ static int64_t tile_time(const planner *p, const llmc_head_sweep *sweep, int64_t
            read / ELEMENTS_READ_IN_A_STEP;
 }
 
+static int64_t all_rows(const planner *p) { return llmc_round_up(p->plan.rows, BLOCK); }
+static int64_t all_columns(const planner *p) { return llmc_round_up(p->plan.range.widest, BLOCK); }
+
+static int64_t chunk_time(const planner *p, const llmc_head_sweep *sweep, int64_t rows) {
+    int64_t columns = sweep->tile_columns, before = all_columns(p) - sweep->columns_done - columns;
+    llmc_head_sweep earlier = *sweep;
+    earlier.dweight = sweep->dweight && !sweep->statistics;
+    return tile_time(p, &earlier, rows, before % columns) +
+           before / columns * tile_time(p, &earlier, rows, columns) +
+           tile_time(p, sweep, rows, columns);
+}
+
+// With the time that it leaves to a second sweep for dweight.
 static int64_t sweep_time(const planner *p, const llmc_head_sweep *sweep) {
-    int64_t rows = sweep->chunk_rows, all_rows = llmc_round_up(p->plan.rows, BLOCK);
-    int64_t columns = sweep->tile_columns, all_columns = llmc_round_up(p->plan.range.widest, BLOCK);
-    int64_t time = 0, width = p->logits->width;
-    bool rounds_whole_dweight = sweep->dweight && p->logits->dweight_dtype != LLMC_F32 &&
-                                !llmc_columns_are_outer(sweep) && rows < all_rows;
-    if (rounds_whole_dweight) time += 3 * all_columns * width / ELEMENTS_READ_IN_A_STEP;
-    for (int last = 0; last < 2; last++) {
-        int64_t own_rows = last ? all_rows % rows : rows, chunks = last ? 1 : all_rows / rows;
-        time += chunks * (all_columns / columns * tile_time(p, sweep, own_rows, columns) +
-                          tile_time(p, sweep, own_rows, all_columns % columns));
+    int64_t rows = sweep->chunk_rows, columns = all_columns(p);
+    int64_t time =
+        all_rows(p) / rows * chunk_time(p, sweep, rows) + chunk_time(p, sweep, all_rows(p) % rows);
+    if (sweep->statistics) {
+        time += p->dweight_time * (columns - sweep->dweight * sweep->tile_columns) / columns;
     }
+    bool rounds_whole_dweight = sweep->dweight && p->logits->dweight_dtype != LLMC_F32 &&
+                                !sweep->statistics && sweep->dx && rows < all_rows(p);
+    if (rounds_whole_dweight) time += 3 * columns * p->logits->width / ELEMENTS_READ_IN_A_STEP;
     return time;
 }
 
@@ -205,12 +244,11 @@ static void consider(const planner *p, choice *best, llmc_head_sweep sweep) {
     if (time < best->time) *best = (choice){sweep, time};
 }
 
-static int64_t all_rows(const planner *p) { return llmc_round_up(p->plan.rows, BLOCK); }
-static int64_t all_columns(const planner *p) { return llmc_round_up(p->plan.range.widest, BLOCK); }
-
 static int64_t max_columns(const planner *p, const llmc_head_sweep *sweep) {
     bool has_tile = sweep->dx || sweep->dweight || !p->plan.exponent;
-    return llmc_min(all_columns(p), has_tile ? MAX_GRADIENT_COLUMNS : MAX_COLUMNS);
+    bool is_kept = sweep->statistics && sweep->dweight;
+    return llmc_min(all_columns(p) - sweep->columns_done,
+                    has_tile && !is_kept ? MAX_GRADIENT_COLUMNS : MAX_COLUMNS);
 }
 
 // Tries each length of the outer loop's side, with the inner side as long as then fits.
@@ -288,6 +326,22 @@ static void add_from_statistics(planner *p, bool dx, bool dweight) {
     add(p, best.sweep);
 }
 
+// The exponents give dx as they come, and the last tile's give dweight too, if that saves time.
+static void add_lean(planner *p, bool dx, bool dweight) {
+    llmc_head_sweep first = {.statistics = true, .dx = dx}, second = {.dweight = true};
+    int64_t again = dweight ? best_tile(p, second).time : 0;
+    p->dweight_time = again < INT64_MAX ? again : 0;
+    choice best = best_tile(p, first);
+    if (dweight) {
+        first.dweight = true;
+        choice kept = best_tile(p, first);
+        if (kept.time < best.time) best = kept;
+    }
+    add(p, best.sweep);
+    if (best.sweep.dweight) second.columns_done = best.sweep.tile_columns;
+    if (dweight && second.columns_done < all_columns(p)) add(p, best_tile(p, second).sweep);
+}
+
 static void add_sweeps(planner *p) {
     const llmc_linear_logits *logits = p->logits;
     bool dx = logits->dx, dweight = logits->dweight || logits->dbias, exponent = p->plan.exponent;
@@ -305,9 +359,11 @@ static void add_sweeps(planner *p) {
         if (logits->mode == LLMC_HEAD_FUSED && keeps_tile && fusing_saves && add_fused(p, fused)) {
             return;
         }
-        bool early_dx = dx && exponent && keeps_tile;
-        add(p, best_tile(p, (llmc_head_sweep){.statistics = true, .dx = early_dx}).sweep);
-        dx = dx && !early_dx;
+        if (exponent && keeps_tile) {
+            add_lean(p, dx, dweight);
+            return;
+        }
+        add(p, best_tile(p, (llmc_head_sweep){.statistics = true}).sweep);
     }
     add_from_statistics(p, dx, dweight);
 }

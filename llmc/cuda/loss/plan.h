@@ -60,11 +60,14 @@ typedef struct llmc_smoothing_space {
 } llmc_smoothing_space;
 
 // One pass over all the logits, a tile of chunk_rows x tile_columns at a time. Its first matmul
-// makes the tile, and each gradient that it gives takes one more.
+// makes the tile, and each gradient that it gives takes one more. A short tile comes first.
+//
+// dweight needs finished rows, so a sweep for the statistics gives it for its last tile alone.
 typedef struct llmc_head_sweep {
     bool statistics;  // it finds the rows' losses; otherwise it starts from them
     bool dx, dweight; // the bias's gradient goes with the weight's
     int64_t chunk_rows, tile_columns;
+    int64_t columns_done; // the first sweep's last tile, where that has given its dweight
 
     void *x;    // [chunk_rows, x_pitch]: the chunk's rows, gathered
     void *tile; // [chunk_rows, tile_columns]; Hopper's exponents are in panels of 64 columns
@@ -105,12 +108,18 @@ static inline bool llmc_spans_vocabulary(const llmc_head_plan *plan, const llmc_
     return sweep->tile_columns >= plan->range.widest;
 }
 
+// Of a rank's `columns`, how many come before a last tile of this width.
+static inline int64_t llmc_columns_before(int64_t columns, int64_t last_tile) {
+    return llmc_min(columns, llmc_max(0, llmc_round_up(columns, LLMC_HEAD_BLOCK) - last_tile));
+}
+
 // A sweep for dweight alone finishes a tile of it before it starts the next.
 static inline bool llmc_columns_are_outer(const llmc_head_sweep *sweep) {
     return !sweep->statistics && !sweep->dx;
 }
 
-// With a NULL workspace, only the sizes are set.
+// With a NULL workspace, only the sizes are set. The first sweep's buffers may also lie in rows of
+// dweight that only the second one writes.
 llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear_logits *logits,
                                  const llmc_loss *loss, void *workspace);
 

@@ -200,6 +200,8 @@ llmc_status run(const Head &head, Chunk chunk, Columns columns, llmc_error *erro
 
 } // namespace
 
+// The width is padded to whole tiles. Clusters share G through L2 only while they keep in step, and
+// with a half tile at the edge, or with other narrow tiles, they drift apart and lose more.
 llmc_status head_gradients(const Head &head, Chunk chunk, Columns columns, llmc_error *error) {
     bool narrow = llmc_round_up(head.in.width, 224) < llmc_round_up(head.in.width, 256);
     return narrow ? run<224>(head, chunk, columns, error) : run<256>(head, chunk, columns, error);
