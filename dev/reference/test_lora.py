@@ -171,6 +171,14 @@ def test_five_steps_from_pefts_adapter_match(family, recompute, settings):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_adapters_that_are_read_in_several_pieces_merge_as_pefts(monkeypatch):
+    monkeypatch.setitem(MODELS, "llama", shape(45000, 1, 24, (2, 2), 8))
+    theirs = save_adapter("llama", r=25, target_modules=["embed_tokens", "lm_head"])
+    run("bin/llmc", "convert", "adapter", "merged")
+    torch.testing.assert_close(load("merged").state_dict(), theirs.merge_and_unload().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_muon_on_each_a_and_b_matches_pytorchs():
     """PyTorch orthogonalizes in bf16. The head's adapter has AdamW."""
     theirs = save_adapter("llama", target_modules=r"lm_head|.*\.(k|v|gate|down)_proj")

@@ -150,6 +150,37 @@ static bool add_adapter(learner *l) {
     return true;
 }
 
+static bool layers_may_skip_targets(void) {
+    llmc_error error;
+    const llmc_config asked = {
+        sizeof asked,
+        LLMC_FAMILY_GPT2,
+        10,
+        8,
+        3,
+        4,
+        .heads = 1,
+        .lora_rank = 2,
+        .lora_targets = LLMC_LORA_ALL_LINEAR | LLMC_LORA_EMBEDDING | LLMC_LORA_TIED_HEAD,
+        .lora_skipped = {LLMC_LORA_ALL_LINEAR, LLMC_LORA_UP, LLMC_LORA_UP | LLMC_LORA_DOWN}};
+    llmc_config config = asked;
+    CHECK_OK(llmc_config_complete(&config, &error));
+    CHECK(!(config.lora_targets & LLMC_LORA_UP));
+    CHECK(llmc_tensor_find(&config, LLMC_TENSOR_QKV_LORA_A, 0) == -1);
+    CHECK(llmc_tensor_find(&config, LLMC_TENSOR_HEAD_LORA_A, -1) == -1);
+    int64_t first = llmc_tensor_find(&config, LLMC_TENSOR_QKV_LORA_A, 1);
+    CHECK(llmc_tensor_count(&config) == first + 12); // three pairs, two, and the embedding's
+    CHECK(llmc_tensor_find(&config, LLMC_TENSOR_EMBEDDING_LORA_B, -1) == first + 11);
+
+    config = asked;
+    config.lora_skipped[1] = LLMC_LORA_K; // GPT-2 has one matrix for q, k and v
+    CHECK_FAILS(llmc_config_complete(&config, &error), LLMC_ERROR_ARGUMENT, "lora_skipped");
+    config = asked;
+    config.untied_head = true;
+    CHECK_FAILS(llmc_config_complete(&config, &error), LLMC_ERROR_ARGUMENT, "a tied head");
+    return true;
+}
+
 static bool an_adapter_is_trained_saved_and_resumed(void) {
     llmc_error error;
     learner base, whole, resumed, loaded;
@@ -324,8 +355,8 @@ static int tests(void) {
     int failed = RUN(text_makes_a_round_trip_in_buffers_of_any_size);
     failed += RUN(a_resumed_loop_takes_the_same_steps);
     failed += RUN(resuming_drops_a_step_under_way) + RUN(resuming_compares_the_whole_shape);
-    failed +=
-        RUN(an_adapter_is_trained_saved_and_resumed) + RUN(a_quantized_matrix_is_written_whole);
+    failed += RUN(layers_may_skip_targets) + RUN(an_adapter_is_trained_saved_and_resumed) +
+              RUN(a_quantized_matrix_is_written_whole);
     failed += RUN(saving_changes_no_file_of_the_callers);
     failed += RUN(two_models_run_on_two_threads);
     failed += RUN(wrong_calls_give_a_status_and_a_message);

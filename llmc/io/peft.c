@@ -154,10 +154,6 @@ typedef struct adapter {
     llmc_tensor_reader base;
     void (*close_base)(void *user);
     llmc_safetensors file;
-    // While merging: the plain model, and the A and B that were read last.
-    llmc_config merged;
-    int64_t held_a;
-    float *a, *b;
 } adapter;
 
 // Elements [first, stop) of the transpose of a stored matrix.
@@ -202,8 +198,6 @@ static void close_weights(void *user) {
     adapter *own = user;
     if (own->close_base) own->close_base(own->base.user);
     llmc_safetensors_close(&own->file);
-    free(own->a);
-    free(own->b);
     free(own);
 }
 
@@ -427,81 +421,4 @@ llmc_status llmc_peft_open(llmc_model_source *source, const char *folder, llmc_e
     llmc_status status = open_adapter(own, source, folder, &document, error);
     llmc_json_free(&document);
     return status;
-}
-
-// ---- Merging
-
-// values += scale * B A, in fp32, for elements [first, stop) of a matrix with that many columns.
-static void add_product(const llmc_config *config, const llmc_modules *modules, const float *a,
-                        const float *b, int64_t columns, int64_t first, int64_t stop,
-                        float *values) {
-    int64_t rank = config->lora_rank;
-    float scale = (float)(config->lora_alpha / (double)rank);
-    for (const llmc_module *module = modules->at; module < modules->at + modules->count; module++) {
-        int64_t first_row = llmc_max(module->first_row, first / columns);
-        int64_t stop_row = llmc_min(module->first_row + module->rows, llmc_ceil_div(stop, columns));
-#pragma omp parallel for if (stop - first > 1 << 16)
-        for (int64_t row = first_row; row < stop_row; row++) {
-            int64_t start = row * columns;
-            int64_t from = llmc_max(first - start, 0), to = llmc_min(stop - start, columns);
-            for (int64_t k = 0; k < rank; k++) {
-                float factor = scale * b[(row - module->first_row) * rank + k];
-                for (int64_t i = from; i < to; i++)
-                    values[start - first + i] += factor * a[k * columns + i];
-            }
-        }
-        a += rank * columns;
-        b += module->rows * rank;
-    }
-}
-
-static llmc_status read_whole(adapter *own, int64_t tensor, float **values, llmc_error *error) {
-    llmc_tensor_info info = {.size = sizeof info};
-    LLMC_TRY(llmc_tensor_describe(&own->config, tensor, &info, error));
-    free(*values);
-    *values = calloc((size_t)(info.rows * info.columns), sizeof **values);
-    if (!*values) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory");
-    return read_weights(own, tensor, 0, info.rows * info.columns, *values, error);
-}
-
-static llmc_status read_merged(void *user, int64_t tensor, int64_t first, int64_t count,
-                               float *values, llmc_error *error) {
-    adapter *own = user;
-    const llmc_config *config = &own->config;
-    llmc_tensor_info info = {.size = sizeof info};
-    LLMC_TRY(llmc_tensor_describe(&own->merged, tensor, &info, error));
-    bool is_new_head = info.role == LLMC_TENSOR_HEAD && !config->untied_head;
-    int64_t in_base =
-        llmc_tensor_find(config, is_new_head ? LLMC_TENSOR_TOKEN_EMBEDDING : info.role, info.layer);
-    LLMC_TRY(read_weights(own, in_base, first, count, values, error));
-
-    int layer = llmc_linear_layer_of(info.role);
-    int64_t a = layer < 0 ? -1 : llmc_tensor_find(config, llmc_linear_layers[layer].a, info.layer);
-    if (a < 0) return LLMC_OK;
-    if (a != own->held_a) {
-        own->held_a = -1;
-        LLMC_TRY(read_whole(own, a, &own->a, error));
-        LLMC_TRY(read_whole(own, a + 1, &own->b, error));
-        own->held_a = a;
-    }
-    llmc_modules modules = llmc_adapted_modules(config, layer, info.layer);
-    add_product(config, &modules, own->a, own->b, info.columns, first, first + count, values);
-    return LLMC_OK;
-}
-
-llmc_status llmc_peft_merge(llmc_model_source *source, llmc_error *error) {
-    LLMC_TRY(llmc_source_check_base(source, error));
-    adapter *own = source->weights.user;
-    own->merged = llmc_without_adapter(source->config);
-    // Unless they share an adapter, the two ends of a tied model now differ.
-    uint32_t targets = source->config.lora_targets;
-    own->merged.untied_head |=
-        (targets & (LLMC_LORA_EMBEDDING | LLMC_LORA_HEAD)) && !(targets & LLMC_LORA_TIED_HEAD);
-    own->held_a = -1;
-    source->config = own->merged;
-    source->weights.read = read_merged;
-    for (int32_t i = 0; i < source->generation_tokens.eos_count; i++) {
-        llmc_add_end_token(&source->tokens, source->generation_tokens.eos[i]);
-    }
-    return LLMC_OK;
 }
