@@ -116,7 +116,7 @@ void close_nccl(llmc_transport *transport, bool together) {
     if (nccl.ready) cudaEventDestroy(nccl.ready);
     if (nccl.done) cudaEventDestroy(nccl.done);
     if (nccl.stream) cudaStreamDestroy(nccl.stream);
-    cudaFreeHost(nccl.finished);
+    free_host(nccl.device, nccl.finished);
     delete &nccl;
 }
 

@@ -39,8 +39,8 @@ void close_device(llmc_device *base) {
         for (cudaEvent_t event : device->staging.copied) {
             if (event) cudaEventDestroy(event);
         }
-        cudaFreeHost(device->staging.memory);
-        cudaFreeHost(device->fault);
+        free_host(&device->base, device->staging.memory);
+        free_host(&device->base, device->fault);
         if (device->cublas) cublasLtDestroy(device->cublas);
     }
     free(device);

@@ -67,7 +67,7 @@ llmc_status add_to_output(const llmc_context *context, const llmc_linear_forward
 
 llmc_status output_side_gradients(const llmc_context *context, const llmc_linear_backward *op,
                                   llmc_error *error) {
-        if (one_pass_serves(context, op)) return gradients_in_one_pass(context, op, error);
+    if (one_pass_serves(context, op)) return gradients_in_one_pass(context, op, error);
     const llmc_lora &lora = op->lora;
     int64_t R = llmc_lora_width(&lora);
     for (int i = 0; i < lora.parts; i++) {

@@ -1,5 +1,8 @@
 #include "llmc/cuda/memory.cuh"
 
+#include <pthread.h>
+#include <sys/mman.h>
+
 #include <cstring>
 
 namespace llmc {
@@ -35,16 +38,89 @@ void free_memory(llmc_device *device, void *memory) {
     cudaFree(memory);
 }
 
+// ---- Pinned host memory. cudaHostAlloc takes small pages one by one, at 2 GB/s. Huge pages that
+// many threads touch, and CUDA then pins, come six times as fast.
+
+namespace {
+
+constexpr size_t PAGE_BYTES = 4096, LEAST_MAPPED_BYTES = 64 * LLMC_MIB;
+
+// It fills the page before the caller's bytes.
+struct HostHeader {
+    size_t mapped_bytes; // 0: from cudaHostAlloc
+};
+
+struct Pages {
+    char *first, *stop;
+};
+
+void *touch(void *pages) {
+    auto [first, stop] = *static_cast<Pages *>(pages);
+    for (volatile char *page = first; page < stop; page += PAGE_BYTES) *page = 0;
+    return nullptr;
+}
+
+// Only for speed: pinning takes any pages that a thread could not.
+void touch_in_parallel(char *memory, size_t bytes) {
+    constexpr int THREADS = 16;
+    Pages shares[THREADS];
+    pthread_t threads[THREADS];
+    int started = 0;
+    for (int i = 0; i < THREADS; i++) {
+        shares[i] = {memory + bytes / THREADS * i, memory + bytes / THREADS * (i + 1)};
+        started += pthread_create(&threads[started], nullptr, touch, &shares[i]) == 0;
+    }
+    while (started > 0) pthread_join(threads[--started], nullptr);
+}
+
+// Null where kernels could not use such memory by its host address.
+void *map_and_pin(const Device &device, size_t bytes) {
+    int is_usable = 0;
+    cudaDeviceGetAttribute(&is_usable, cudaDevAttrCanUseHostPointerForRegisteredMem, device.index);
+    if (!is_usable) return nullptr;
+    void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return nullptr;
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    touch_in_parallel(static_cast<char *>(memory), bytes);
+    if (cudaHostRegister(memory, bytes, cudaHostRegisterMapped) == cudaSuccess) return memory;
+    cudaGetLastError();
+    munmap(memory, bytes);
+    return nullptr;
+}
+
+} // namespace
+
 llmc_status allocate_host(llmc_device *device, size_t bytes, void **memory, llmc_error *error) {
     Current current(device);
-    return check_allocation(cudaHostAlloc(memory, bytes, cudaHostAllocMapped), bytes, "pinned host",
-                            error);
+    size_t whole = PAGE_BYTES + bytes;
+    void *start = nullptr;
+    if (bytes >= LEAST_MAPPED_BYTES)
+        start = map_and_pin(*reinterpret_cast<Device *>(device), whole);
+    HostHeader header = {start ? whole : 0};
+    if (!start) {
+        LLMC_TRY(check_allocation(cudaHostAlloc(&start, whole, cudaHostAllocMapped), bytes,
+                                  "pinned host", error));
+    }
+    *static_cast<HostHeader *>(start) = header;
+    *memory = static_cast<char *>(start) + PAGE_BYTES;
+    return LLMC_OK;
 }
 
 void free_host(llmc_device *device, void *memory) {
+    if (!memory) return;
     Current current(device);
-    cudaFreeHost(memory);
+    void *start = static_cast<char *>(memory) - PAGE_BYTES;
+    size_t mapped_bytes = static_cast<HostHeader *>(start)->mapped_bytes;
+    if (mapped_bytes == 0) {
+        cudaFreeHost(start);
+        return;
+    }
+    cudaDeviceSynchronize(); // as cudaFreeHost does
+    cudaHostUnregister(start);
+    munmap(start, mapped_bytes);
 }
+
+// ---- Copies
 
 llmc_status upload(const llmc_context *context, void *to, const void *from, size_t bytes,
                    llmc_error *error) {
