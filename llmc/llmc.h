@@ -196,12 +196,20 @@ typedef enum llmc_precision {
 } llmc_precision;
 
 typedef enum llmc_optimizer {
-    LLMC_OPTIMIZER_ADAMW = 0,
+    LLMC_OPTIMIZER_DEFAULT = 0, // AdamW; with a recipe, Muon
+    LLMC_OPTIMIZER_ADAMW = 1,
     // torch.optim.Muon with adjust_lr_fn="match_rms_adamw" on the blocks' matrices, each as
     // transformers or PEFT holds it, and AdamW on the rest. Those matrices have no second moment:
     // it reads as zeros, and writes to it are dropped.
-    LLMC_OPTIMIZER_MUON = 1,
+    LLMC_OPTIMIZER_MUON = 2,
 } llmc_optimizer;
+
+typedef enum llmc_recipe {
+    LLMC_RECIPE_NONE = 0,
+    // For pretraining from scratch. It sets llmc_model_randomize's initial weights, and each
+    // tensor's multiple of an update's rate and decay. llmc_recipe_update gives the rest.
+    LLMC_RECIPE_FAST = 1,
+} llmc_recipe;
 
 typedef enum llmc_quantization {
     LLMC_QUANTIZE_NONE = 0,
@@ -238,6 +246,7 @@ typedef struct llmc_model_options {
     // no gradient, master copy or moments: those read as zeros, and writes to them are dropped.
     const bool *frozen;
     llmc_optimizer optimizer;
+    llmc_recipe recipe;
 
     uint64_t adapter_seed; // for the A of a new adapter, whose B starts as zeros
     // Of the blocks' matrices, which must be frozen unless the model is inference_only. Write each
@@ -282,7 +291,8 @@ LLMC_API void llmc_model_destroy(llmc_model *model);
 // The completed config and options; they live as long as the model.
 LLMC_API const llmc_config *llmc_model_config(const llmc_model *model);
 LLMC_API const llmc_model_options *llmc_model_settings(const llmc_model *model);
-// GPT-2's initialization. A seed gives the same weights on every device.
+// The family's usual initialization, or the recipe's. A seed gives the same weights on every
+// device.
 LLMC_API llmc_status llmc_model_randomize(llmc_model *model, uint64_t seed, llmc_error *error);
 
 typedef enum llmc_tensor_state {
@@ -387,6 +397,12 @@ typedef struct llmc_update {
     uint64_t seed;       // for stochastic rounding
     float muon_momentum; // 0: 0.95
 } llmc_update;
+
+// Fills `update` as the model's recipe has it, for step `step`, from 1, of `steps` steps of
+// `step_tokens` tokens over all ranks. Any field may then be changed.
+LLMC_API llmc_status llmc_recipe_update(const llmc_model *model, int64_t step, int64_t steps,
+                                        int64_t step_tokens, llmc_update *update,
+                                        llmc_error *error);
 
 // Clips, applies the optimizer and ends the step. With a non-finite loss or gradient it ends the
 // step too, but changes nothing and returns LLMC_ERROR_NUMERIC.

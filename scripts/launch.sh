@@ -6,6 +6,14 @@
 #   PROGRAM   by default, train_gpt2cu
 set -euo pipefail
 
+# require PROGRAM
+require() {
+    if [[ ! -x $1 ]]; then
+        echo "$1 is absent: run make first" >&2
+        exit 1
+    fi
+}
+
 count_gpus() {
     if [[ ${CUDA_VISIBLE_DEVICES:-} ]]; then
         tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | wc -l
@@ -31,10 +39,7 @@ drop_default_data() {
 # launch FLAGS...
 launch() {
     local program=${PROGRAM:-$(dirname "${BASH_SOURCE[0]}")/../train_gpt2cu} launcher gpus flags
-    if [[ ! -x $program ]]; then
-        echo "$program is absent: run make first" >&2
-        exit 1
-    fi
+    require "$program"
     read -ra launcher <<<"${LAUNCH:-}"
     gpus=${GPUS:-$(count_gpus)}
     # Bound to one core each, ranks would tokenize and save slowly.

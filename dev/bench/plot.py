@@ -28,8 +28,9 @@ LEGEND_PANELS = 4  # the legend is as wide as this many
 LEAST_MIB, MAX_MIB = 0.5, 32768
 MEMORY_TICKS = (1, 16, 256, 4096)
 CURVES = {  # label and colour
+    "llmc-fast-fp8": ("llmc, recipe fast, FP8", "#8250df"),
+    "llmc-fast": ("llmc, recipe fast", "#1a7f37"),
     "llmc-muon": ("llmc, Muon", "#0969da"),
-    "llmc-muon-fp8": ("llmc, Muon, FP8", "#1a7f37"),
     "llmc-adamw": ("llmc, AdamW", "#9a6700"),
     "compile": ("PyTorch, Muon", "#cf222e"),
 }

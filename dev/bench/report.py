@@ -90,6 +90,8 @@ TARGETS = [
     Target("loss", "llmc-muon", "val_loss", 1.62),
     Target("loss", "llmc-muon", "time", 0.59, "compile"),
     Target("loss", "llmc-muon", "time", 1.04, "llmc-adamw"),
+    Target("loss", "llmc-fast", "val_loss", 1.593),
+    Target("loss", "llmc-fast", "time", 0.44, "compile"),
     Target("lora", "llmc", "speed", 1.2, "peft-compile"),
     Target("lora", "llmc", "peak_mib", 1, "peft-compile"),
     Target("lora", "llmc-nf4", "time", 1.15, "llmc"),

@@ -1,8 +1,10 @@
-"""Time to a validation loss: the trainer with each optimizer, beside PyTorch with torch.optim.Muon.
+"""Time to a validation loss: our optimizers and recipe, beside PyTorch with torch.optim.Muon.
 
-All train one shape on the installed Python packages' sources, which need no download, with a
-warm-up over 5% of the steps and then a linear fall to 0. `ms` is the time in steps: it leaves out
-compiling and validation. The tokenizer is SmolLM2's from the Hugging Face cache, or $TOKENIZER.
+All train one shape on the installed Python packages' sources, which need no download. The recipe
+is given fewer steps and nothing else; the others warm up over 5% of the steps and then fall in a
+line to 0. `ms` is the time in steps: it leaves out compiling and validation.
+
+The tokenizer is SmolLM2's from the Hugging Face cache, or $TOKENIZER.
 """
 
 import gc
@@ -14,7 +16,9 @@ import sysconfig
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +37,13 @@ class Shape(NamedTuple):
     batch: int
     length: int
     steps: int
+    recipe_steps: int
 
 
-SHAPES = {"123m": Shape(768, 2048, 12, 6, 32, 1024, 800), "tiny": Shape(16, 32, 1, 2, 2, 16, 20)}
+SHAPES = {
+    "123m": Shape(768, 2048, 12, 6, 32, 1024, 800, 580),
+    "tiny": Shape(16, 32, 1, 2, 2, 16, 40, 20),
+}
 MUON_RATE, ADAMW_RATE, WEIGHT_DECAY = 6e-3, 7e-4, 0.1  # AdamW's beat 1.5e-3 and 3e-3
 VOCABULARY, VALIDATION_BATCHES, CURVE_POINTS = 49152, 16, 20
 LLMC = Path(__file__).resolve().parents[2] / "bin/llmc"
@@ -80,17 +88,16 @@ def write_corpus(folder: Path, sources: Path) -> None:
 
 def result(seconds: list[float], losses: list[float], validation_loss: float) -> Row:
     """The curve has the seconds so far, and the mean training loss since its last point."""
-    every = len(losses) // CURVE_POINTS
+    bounds = [len(losses) * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)]
     curve = [
-        [round(sum(seconds[:stop]), 2), round(sum(losses[stop - every : stop]) / every, 4)]
-        for stop in range(every, len(losses) + 1, every)
+        [round(sum(seconds[:stop]), 2), round(fmean(losses[first:stop]), 4)]
+        for first, stop in pairwise(bounds)
     ]
     return {"ms": 1e3 * sum(seconds), "val_loss": validation_loss, "curve": curve}
 
 
 def trainer(shape: Shape, folder: Path, device: str, flags: str) -> Row:
-    flags += f" -b {shape.batch} -t {shape.length} -x {shape.steps} -u {shape.steps // 20}"
-    flags += f" -k linear -q 0 -c {WEIGHT_DECAY} -v {shape.steps} -m {VALIDATION_BATCHES}"
+    flags += f" -b {shape.batch} -t {shape.length} -v {shape.steps} -m {VALIDATION_BATCHES}"
     flags += f" -s 0 -r 0 --device {device}"
     config = folder / "config.json"
     config.write_text(json.dumps(config_of(shape)))
@@ -171,10 +178,15 @@ def pytorch(shape: Shape, folder: Path, settings: Settings) -> Row:
 
 
 def run(name: str, settings: Settings) -> dict[str, Row]:
-    shape, muon = SHAPES[name], f"--optimizer muon -l {MUON_RATE}"
-    flags = {"llmc-adamw": f"-l {ADAMW_RATE}", "llmc-muon": muon}
+    shape = SHAPES[name]
+    schedule = f"-x {shape.steps} -u {shape.steps // 20} -k linear -q 0 -c {WEIGHT_DECAY}"
+    flags = {
+        "llmc-adamw": f"{schedule} -l {ADAMW_RATE}",
+        "llmc-muon": f"{schedule} -l {MUON_RATE} --optimizer muon",
+        "llmc-fast": f"-x {shape.recipe_steps} --recipe fast",
+    }
     if settings.device == "cuda":
-        flags["llmc-muon-fp8"] = f"{muon} --precision fp8"
+        flags["llmc-fast-fp8"] = flags["llmc-fast"] + " --precision fp8"
     packages = Path(sysconfig.get_path("purelib"))
     rows = {}
     with tempfile.TemporaryDirectory() as scratch:

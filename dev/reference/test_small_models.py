@@ -151,11 +151,13 @@ def test_export_loads_in_transformers(name, tmp_path, caplog):
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "smollm3", "gemma3"])
-def test_a_trained_checkpoint_scores_alike_in_transformers(name, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("qwen3", "fast"), ("smollm3", "none"), ("gemma3", "none")]
+)
+def test_a_trained_checkpoint_scores_alike_in_transformers(name, recipe, tmp_path, caplog):
     source, text, out = saved(name, tmp_path / "source"), tmp_path / "text.txt", tmp_path / "run"
     text.write_bytes((ROOT / "LICENSE").read_bytes() * 4)
-    flags = ["-b", 2, "-t", 32, "-x", 3, "-s", 0, "-l", 1e-2]
+    flags = ["-b", 2, "-t", 32, "-x", 3, "-s", 0, "-l", 1e-2, "--recipe", recipe]
     run("bin/llmc", "train", "-e", source / "config.json", "-i", text, "-o", out, *flags)
     load_without_warning(out / "step_00000003", caplog)
     check_parity(out / "step_00000003", steps=0)

@@ -351,6 +351,43 @@ static bool wrong_calls_give_a_status_and_a_message(void) {
     return true;
 }
 
+static bool a_recipe_gives_the_optimizer_and_each_update(void) {
+    enum { STEPS = 20 };
+    llmc_error error;
+    learner l, plain;
+    CHECK(start(&l, "demo") && start(&plain, "demo"));
+    llmc_model_destroy(l.model);
+    llmc_model_options options = {sizeof options, .length = LENGTH, .recipe = LLMC_RECIPE_FAST};
+    CHECK_OK(llmc_model_create(l.device, l.info.config, &options, &l.model, &error));
+    CHECK(llmc_model_settings(l.model)->optimizer == LLMC_OPTIMIZER_MUON);
+    CHECK_OK(llmc_model_randomize(l.model, 7, &error));
+    llmc_batch batch = {sizeof batch, 1, LENGTH, l.ids, .targets = l.ids + 1};
+    llmc_update update = {.size = sizeof update};
+    llmc_step_summary summary = {.size = sizeof summary};
+    while (l.at.step < STEPS) {
+        CHECK_OK(llmc_model_accumulate(l.model, &batch, 0, &error));
+        CHECK_OK(llmc_model_summarize_step(l.model, &summary, &error));
+        CHECK_OK(llmc_recipe_update(l.model, ++l.at.step, STEPS, LENGTH, &update, &error));
+        CHECK_OK(llmc_model_update(l.model, &update, &error));
+    }
+    CHECK(summary.loss < 0.1);
+    CHECK_FAILS(llmc_recipe_update(l.model, STEPS + 1, STEPS, LENGTH, &update, &error),
+                LLMC_ERROR_ARGUMENT, "from 1 to 20");
+    CHECK_FAILS(llmc_recipe_update(plain.model, 1, STEPS, LENGTH, &update, &error),
+                LLMC_ERROR_ARGUMENT, "no recipe");
+
+    CHECK_OK(llmc_model_save(l.model, l.bundle, "fast", &l.at, &error));
+    CHECK_OK(llmc_model_resume(l.model, "fast", &l.at, &error));
+    CHECK_FAILS(llmc_model_resume(plain.model, "fast", &plain.at, &error), LLMC_ERROR_ARGUMENT,
+                "its recipe is fast");
+    finish(&plain);
+    CHECK(start(&plain, "fast"));
+    CHECK_FAILS(llmc_model_load(l.model, plain.bundle, &error), LLMC_ERROR_ARGUMENT, "has weights");
+    finish(&plain);
+    finish(&l);
+    return true;
+}
+
 static int tests(void) {
     int failed = RUN(text_makes_a_round_trip_in_buffers_of_any_size);
     failed += RUN(a_resumed_loop_takes_the_same_steps);
@@ -358,6 +395,7 @@ static int tests(void) {
     failed += RUN(layers_may_skip_targets) + RUN(an_adapter_is_trained_saved_and_resumed) +
               RUN(a_quantized_matrix_is_written_whole);
     failed += RUN(saving_changes_no_file_of_the_callers);
+    failed += RUN(a_recipe_gives_the_optimizer_and_each_update);
     failed += RUN(two_models_run_on_two_threads);
     failed += RUN(wrong_calls_give_a_status_and_a_message);
     return failed;

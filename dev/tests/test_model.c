@@ -106,7 +106,8 @@ static bool refuses_bad_options(void) {
     IS_WRONG(options.head = (llmc_head_mode)3, "LLMC_HEAD_FUSED");
     IS_WRONG(options.head_workspace_limit = 1, "smallest tiles");
     IS_WRONG(options.label_smoothing = 2, "label_smoothing");
-    IS_WRONG(options.optimizer = (llmc_optimizer)2, "LLMC_OPTIMIZER_ADAMW");
+    IS_WRONG(options.optimizer = (llmc_optimizer)3, "LLMC_OPTIMIZER_ADAMW");
+    IS_WRONG(options.recipe = (llmc_recipe)2, "LLMC_RECIPE_NONE");
     IS_WRONG(options.z_loss = -1, "z_loss");
     IS_WRONG(options.softcap = NAN, "softcap");
     REFUSES(options.precision = LLMC_PRECISION_BF16, CPU, LLMC_ERROR_UNSUPPORTED, "fp32 only");

@@ -177,7 +177,7 @@ wrong_calls_name_the_flag() {
     refused 2 '-x is 99999999999999999999, and must be at most' train -x 99999999999999999999
     refused 2 '-r is 4' train -r 4
     refused 2 '--beta2 is 1' train --beta2 1
-    refused 2 '-k takes cosine|linear|constant|wsd' train -k step
+    refused 2 '-k takes cosine|linear|constant|wsd|trapezoid' train -k step
     refused 2 '-y takes 0|1' train -y yes
     refused 2 '-d is 33, and must be a multiple' train -d 33
     refused 2 '-d is 0' train -d 0

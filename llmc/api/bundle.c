@@ -219,5 +219,9 @@ llmc_status llmc_model_load(llmc_model *model, const llmc_bundle *bundle, llmc_e
     const llmc_model_source *source = &bundle->checkpoint.source;
     LLMC_REQUIRE(source->has_weights, error,
                  "%s is a shape with no weights: call llmc_model_randomize", source->path);
+    LLMC_REQUIRE(!llmc_model_settings(model)->recipe, error,
+                 "%s has weights, and the recipe's rates suit its own initial weights alone: call "
+                 "llmc_model_randomize or llmc_model_resume, or use no recipe",
+                 source->path);
     return llmc_source_load(source, model, error);
 }

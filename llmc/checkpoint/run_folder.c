@@ -242,14 +242,24 @@ llmc_status llmc_run_open(const char *folder, int64_t before, bool weights_only,
     }
 }
 
-llmc_status llmc_run_load(const char *folder, llmc_checkpoint *checkpoint, llmc_model *model,
-                          llmc_notice *notice, llmc_error *error) {
-    llmc_optimizer saved = checkpoint->state.optimizer,
-                   asked = llmc_model_settings(model)->optimizer;
-    LLMC_REQUIRE(saved == asked, error,
+static llmc_status check_same_method(const char *folder, const llmc_trainer_state *saved,
+                                     const llmc_model_options *asked, llmc_error *error) {
+    LLMC_REQUIRE(saved->recipe == asked->recipe, error,
+                 "%s: its recipe is %s, and cannot become %s, since a recipe's rates suit its own "
+                 "initial weights alone",
+                 folder, llmc_recipe_name(saved->recipe), llmc_recipe_name(asked->recipe));
+    const char *was = llmc_optimizer_name(saved->optimizer);
+    const char *now = llmc_optimizer_name(asked->optimizer);
+    LLMC_REQUIRE(strcmp(was, now) == 0, error,
                  "%s: its optimizer is %s, whose state %s cannot go on from. Keep the optimizer, "
                  "or begin a new run from this folder's weights",
-                 folder, llmc_optimizer_name(saved), llmc_optimizer_name(asked));
+                 folder, was, now);
+    return LLMC_OK;
+}
+
+llmc_status llmc_run_load(const char *folder, llmc_checkpoint *checkpoint, llmc_model *model,
+                          llmc_notice *notice, llmc_error *error) {
+    LLMC_TRY(check_same_method(folder, &checkpoint->state, llmc_model_settings(model), error));
     while (checkpoint->source.kind == LLMC_SOURCE_LEGACY) {
         int64_t step = checkpoint->state.step;
         llmc_error cause;

@@ -136,6 +136,7 @@ static llmc_status start_writing(llmc_saver *saver, const llmc_trainer_state *st
                                  llmc_error *error) {
     saver->contents.state = *state;
     saver->contents.state.optimizer = llmc_model_settings(saver->options.model)->optimizer;
+    saver->contents.state.recipe = llmc_model_settings(saver->options.model)->recipe;
     atomic_store(&saver->written, false);
     if (saver->snapshot) {
         LLMC_TRY(take_snapshot(saver, error));

@@ -60,6 +60,7 @@ llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char
         llmc_buffer_printf(&out, "  \"%s\": %" PRId64 ",\n", COUNTS[i].key, count);
     }
     llmc_buffer_printf(&out, "  \"optimizer\": \"%s\",\n", llmc_optimizer_name(state->optimizer));
+    llmc_buffer_printf(&out, "  \"recipe\": \"%s\",\n", llmc_recipe_name(state->recipe));
     write_window(&out, "recent_losses", &state->losses);
     write_window(&out, "recent_gradient_norms", &state->norms);
     llmc_buffer_printf(&out, "  \"settings\": ");
@@ -88,6 +89,16 @@ static llmc_status read_window(llmc_window *window, const llmc_json *root, const
     return LLMC_OK;
 }
 
+// An absent key counts as `usual`.
+static llmc_status read_choice(bool *is_other, const llmc_json *root, const char *key,
+                               const char *usual, const char *other, const char *path,
+                               llmc_error *error) {
+    const llmc_json *value = llmc_json_get(root, key);
+    const char *name = value ? llmc_json_string(value, "") : usual;
+    *is_other = strcmp(name, other) == 0;
+    return *is_other || strcmp(name, usual) == 0 ? LLMC_OK : bad_field(path, key, error);
+}
+
 static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root, const char *path,
                                llmc_error *error) {
     int64_t format = llmc_json_integer(llmc_json_get(root, "format_version"), 0);
@@ -104,12 +115,11 @@ static llmc_status read_fields(llmc_trainer_state *state, const llmc_json *root,
         if (count < 0 || count > LLMC_LARGEST_COUNT) return bad_field(path, COUNTS[i].key, error);
         *(int64_t *)((char *)state + COUNTS[i].offset) = count;
     }
-    const llmc_json *optimizer = llmc_json_get(root, "optimizer");
-    const char *name = optimizer ? llmc_json_string(optimizer, "") : "adamw";
-    state->optimizer = strcmp(name, "muon") == 0 ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
-    if (strcmp(name, llmc_optimizer_name(state->optimizer)) != 0) {
-        return bad_field(path, "optimizer", error);
-    }
+    bool is_muon, is_fast;
+    LLMC_TRY(read_choice(&is_muon, root, "optimizer", "adamw", "muon", path, error));
+    LLMC_TRY(read_choice(&is_fast, root, "recipe", "none", "fast", path, error));
+    state->optimizer = is_muon ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
+    state->recipe = is_fast ? LLMC_RECIPE_FAST : LLMC_RECIPE_NONE;
     LLMC_TRY(read_window(&state->losses, root, "recent_losses", path, error));
     LLMC_TRY(read_window(&state->norms, root, "recent_gradient_norms", path, error));
     if (format >= 2 &&

@@ -24,6 +24,7 @@ typedef struct llmc_trainer_state {
     int64_t first_step_tokens; // the size of a step when the run began
     llmc_buffer settings;      // a "--flag=value" for each, with a NUL after it; owned
     llmc_optimizer optimizer;  // whose moments are saved; AdamW if the file does not say
+    llmc_recipe recipe;        // none if it does not say
 } llmc_trainer_state;
 
 llmc_status llmc_trainer_state_write(const llmc_trainer_state *state, const char *path,

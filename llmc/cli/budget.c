@@ -90,7 +90,9 @@ llmc_status llmc_make_budget(const llmc_train_flags *flags, const llmc_config *c
     options->adapter_seed = (uint64_t)flags->seed;
     LLMC_TRY(llmc_choose_length(config, flags->length, &options->length, error));
     options->batch = flags->batch;
-    options->optimizer = (llmc_optimizer)flags->optimizer;
+    options->optimizer =
+        flags->optimizer == LLMC_USE_MUON ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
+    options->recipe = (llmc_recipe)flags->recipe;
     options->recompute = (int32_t)flags->recompute;
     options->head = (llmc_head_mode)flags->head;
     options->head_workspace_limit = (size_t)flags->head_workspace * LLMC_MIB;

@@ -4,6 +4,7 @@
 #include "llmc/cli/train_flags.h"
 
 #include <float.h>
+#include <string.h>
 
 #include "llmc/api/bundle.h"
 #include "llmc/base/common.h"
@@ -64,6 +65,8 @@ static const llmc_option OPTIMIZER[] = {
      "the run's length in steps; -1: one pass over the data"},
     {NULL, "--epochs", NUMBER(epochs, 1e-9, 1e9), NULL,
      "the run's length in passes over the data, in place of -x"},
+    {NULL, "--recipe", CHOICE(recipe, "none|fast"), "none",
+     "fast: tuned initial weights, rates and schedule for pretraining, with Muon"},
     {NULL, "--optimizer", CHOICE(optimizer, "adamw|muon"), "adamw",
      "muon: Muon on the blocks' matrices, and AdamW on the rest"},
     {"-l", "--learning-rate", AMOUNT(schedule.peak), "3e-4",
@@ -72,7 +75,7 @@ static const llmc_option OPTIMIZER[] = {
      "steps over which the rate rises to its peak"},
     {"-q", "--final-lr-fraction", AMOUNT(schedule.final_fraction), "1",
      "the final rate as a fraction of the peak; 1: no decay"},
-    {"-k", "--schedule", CHOICE(schedule_kind, "cosine|linear|constant|wsd"), "cosine",
+    {"-k", "--schedule", CHOICE(schedule_kind, "cosine|linear|constant|wsd|trapezoid"), "cosine",
      "how the learning rate decays"},
     {"-c", "--weight-decay", AMOUNT(weight_decay), "0",
      "decoupled weight decay, on matrices and embeddings"},
@@ -157,11 +160,12 @@ static const llmc_option PLANNING[] = {
 };
 
 // The demo's defaults. Its sample is as long as a sequence, since later positions are never
-// trained.
+// trained. The rate and its schedule are for --recipe none.
 static const char DEMO_WORDS[] = "--model=" LLMC_DEMO_MODEL "\0"
                                  "--sequence-length=128\0"
                                  "--recompute=0\0"
                                  "--steps=1000\0"
+                                 "--recipe=fast\0"
                                  "--learning-rate=1.5e-3\0"
                                  "--warmup-steps=100\0"
                                  "--final-lr-fraction=0.05\0"
@@ -281,11 +285,25 @@ static llmc_status take_default_files(llmc_train_flags *flags, llmc_error *error
     return LLMC_OK;
 }
 
+static bool has_word(const llmc_buffer *words, const char *word) {
+    for (size_t at = 0; at < words->size; at += strlen(words->bytes + at) + 1) {
+        if (strcmp(words->bytes + at, word) == 0) return true;
+    }
+    return false;
+}
+
 llmc_status llmc_complete_train_flags(llmc_train_flags *flags, const llmc_buffer *stored,
                                       llmc_error *error) {
+    if (stored->size) {
+        LLMC_TRY(llmc_recall_train_flags(flags, stored, error));
+        flags->is_demo = !flags->train_data.count && !flags->validation_data.count;
+    } else {
+        LLMC_TRY(take_default_files(flags, error));
+    }
     flags->schedule.kind = (llmc_schedule_kind)flags->schedule_kind;
-    if (!stored->size) return take_default_files(flags, error);
-    LLMC_TRY(llmc_recall_train_flags(flags, stored, error));
-    flags->is_demo = !flags->train_data.count && !flags->validation_data.count;
+    flags->starts_recipe = flags->recipe && !has_word(stored, "--recipe=fast");
+    if (flags->starts_recipe && !LLMC_IS_GIVEN(flags, optimizer)) {
+        flags->optimizer = LLMC_USE_MUON;
+    }
     return LLMC_OK;
 }

@@ -7,6 +7,8 @@
 #include "llmc/cli/launch.h"
 #include "llmc/optim/schedule.h"
 
+enum { LLMC_USE_ADAMW, LLMC_USE_MUON }; // --optimizer
+
 // Grouped as in --help, whose texts in train_flags.c say what each means.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 typedef struct llmc_train_flags {
@@ -20,9 +22,9 @@ typedef struct llmc_train_flags {
     double lora_alpha;
     const char *lora_targets;
 
-    int optimizer, schedule_kind;
-    llmc_schedule schedule; // but for its kind
-    double epochs;          // 0 when not given
+    int recipe, optimizer, schedule_kind; // places in their lists of choices
+    llmc_schedule schedule;               // but for its kind
+    double epochs;                        // 0 when not given
     double weight_decay, beta1, beta2, muon_momentum, gradient_clip;
     double loss_z_limit, gradient_z_limit, label_smoothing, z_loss;
 
@@ -47,7 +49,8 @@ typedef struct llmc_train_flags {
 
     bool json; // these two are of `plan` alone
     double gpu_memory;
-    bool is_demo; // no model or data was named, and llm.c's default files are absent
+    bool is_demo;       // no model or data was named, and llm.c's default files are absent
+    bool starts_recipe; // --recipe is new to this run, so it sets the flags that were not given
     llmc_given given;
 } llmc_train_flags;
 

@@ -60,6 +60,10 @@ llmc_status llmc_job_plan(llmc_train_job *job, llmc_error *error) {
     llmc_inputs *inputs = &job->inputs;
     const llmc_model_source *source = &inputs->bundle.checkpoint.source;
     if (!job->resumes && source->has_weights) {
+        LLMC_REQUIRE(!flags->recipe, error,
+                     "--recipe is for pretraining from scratch, and %s has weights. Leave it out "
+                     "to fine-tune them, or give -e their config.json to start anew",
+                     source->path);
         LLMC_TRY(llmc_bundle_open_tokenizer(&inputs->bundle, flags->tokenizer, error));
     }
     LLMC_TRY(llmc_make_budget(flags, &source->config, &inputs->device_info, &job->budget, error));

@@ -9,6 +9,7 @@
 #include "llmc/base/staging.h"
 #include "llmc/checkpoint/shape.h"
 #include "llmc/cli/train_job.h"
+#include "llmc/model/recipe.h"
 
 // Pretraining's rate undoes in a few steps much of what a trained model knows.
 #define FINE_TUNING_RATE 2e-5
@@ -107,6 +108,11 @@ static llmc_status resume_without_settings(llmc_train_job *job, llmc_error *erro
     llmc_note("this checkpoint holds no settings, so a flag that is left out has its default%s",
               job->recalled.size ? ", unless run.json shows its value" : "");
     LLMC_TRY(llmc_recall_train_flags(flags, &job->recalled, error));
+    if (!LLMC_IS_GIVEN(flags, recipe)) flags->recipe = (int)saved->recipe;
+    if (!LLMC_IS_GIVEN(flags, optimizer)) {
+        flags->optimizer = saved->optimizer == LLMC_OPTIMIZER_MUON ? LLMC_USE_MUON : LLMC_USE_ADAMW;
+    }
+    flags->starts_recipe = flags->recipe != LLMC_RECIPE_NONE;
     if (!saved->fingerprint || !saved->fingerprint[0]) return LLMC_OK;
     if (!LLMC_IS_GIVEN(flags, length)) flags->length = saved->length;
     if (!LLMC_IS_GIVEN(flags, seed)) flags->seed = saved->seed;
@@ -205,7 +211,7 @@ static void adapter_row(llmc_buffer *json, const llmc_config *config) {
 }
 
 static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
-    static const char *const SCHEDULES[] = {"cosine", "linear", "constant", "wsd"};
+    static const char *const SCHEDULES[] = {"cosine", "linear", "constant", "wsd", "trapezoid"};
     const llmc_train_flags *flags = &job->flags;
     const llmc_config *config = &job->budget.config;
     const llmc_schedule *schedule = &job->schedule;
@@ -227,11 +233,13 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
         job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
         job->budget.options.length);
     if (job->group) row(json, "ranks", "%d", (int)job->budget.options.ranks);
+    if (flags->recipe)
+        row(json, "recipe", "fast: the embeddings and vectors have rates of their own");
     row(json, "learning rate", "%g, %s, warm-up %" PRId64 ", final fraction %g", schedule->peak,
         SCHEDULES[schedule->kind], schedule->warmup, schedule->final_fraction);
     row(json, "AdamW", "betas %g and %g, weight decay %g, clip %g", flags->beta1, flags->beta2,
         flags->weight_decay, flags->gradient_clip);
-    if (flags->optimizer == LLMC_OPTIMIZER_MUON) {
+    if (job->budget.options.optimizer == LLMC_OPTIMIZER_MUON) {
         row(json, "Muon", "on the blocks' matrices, momentum %g", flags->muon_momentum);
     }
     row(json, "seed", "%" PRId64, flags->seed);
@@ -292,6 +300,24 @@ static void choose_fine_tuning_rate(llmc_train_job *job) {
               schedule->peak, schedule->warmup, schedule->final_fraction);
 }
 
+static void take_recipe_settings(llmc_train_job *job) {
+    llmc_train_flags *flags = &job->flags;
+    llmc_recipe_settings recipe = llmc_fast_settings(&job->budget.config, job->schedule.steps,
+                                                     llmc_step_tokens(&job->budget));
+#define TAKE(field) flags->field = LLMC_IS_GIVEN(flags, field) ? flags->field : recipe.field
+    TAKE(schedule.peak);
+    TAKE(schedule.warmup);
+    TAKE(schedule.final_fraction);
+    TAKE(weight_decay);
+    TAKE(beta1);
+    TAKE(beta2);
+    TAKE(muon_momentum);
+    TAKE(gradient_clip);
+#undef TAKE
+    if (LLMC_IS_GIVEN(flags, schedule_kind)) return;
+    flags->schedule_kind = (int)(flags->schedule.kind = recipe.schedule.kind);
+}
+
 static const char *recalled_model(const llmc_train_job *job) {
     static const char PREFIX[] = "--model=";
     const llmc_buffer *words = &job->recalled;
@@ -339,6 +365,7 @@ llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error) {
     const llmc_checkpoint *checkpoint = &job->inputs.bundle.checkpoint;
     LLMC_TRY(llmc_job_settle_length(job, error));
     choose_fine_tuning_rate(job);
+    if (flags->starts_recipe) take_recipe_settings(job);
     int64_t steps = job->schedule.steps, step_tokens = llmc_step_tokens(&job->budget);
     job->schedule = flags->schedule;
     job->schedule.steps = steps;

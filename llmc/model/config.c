@@ -159,6 +159,8 @@ static llmc_status check_fine_tuning(const llmc_model_options *options, const ll
                          "an adapter on the embedding or the LM head needs the whole vocabulary on "
                          "each rank: leave out --vocab-parallel");
     }
+    LLMC_REQUIRE(!config->lora_rank || !options->recipe, error,
+                 "the recipe is for pretraining from scratch, and cannot train a LoRA adapter");
     bool trains_in_fp8 = options->precision == LLMC_PRECISION_FP8 && !options->inference_only;
     if (trains_in_fp8 && (config->lora_rank || options->quantize)) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED, "LoRA and NF4 do not run in FP8: use bf16");
@@ -172,6 +174,9 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
     if (!options->precision) options->precision = gpu ? LLMC_PRECISION_BF16 : LLMC_PRECISION_FP32;
     if (options->group || !options->ranks) options->ranks = llmc_group_ranks(options->group);
     if (!options->batch) options->batch = 1;
+    if (!options->optimizer) {
+        options->optimizer = options->recipe ? LLMC_OPTIMIZER_MUON : LLMC_OPTIMIZER_ADAMW;
+    }
     if (!options->length) options->length = config->max_length;
 
     LLMC_REQUIRE(options->precision >= LLMC_PRECISION_FP32 &&
@@ -194,6 +199,8 @@ llmc_status llmc_complete_options(llmc_model_options *options, const llmc_config
                  "the recompute level is %d; it must be 0, 1, 2 or 3", (int)options->recompute);
     LLMC_REQUIRE((unsigned)options->optimizer <= LLMC_OPTIMIZER_MUON, error,
                  "the optimizer is %d: use LLMC_OPTIMIZER_ADAMW or _MUON", (int)options->optimizer);
+    LLMC_REQUIRE((unsigned)options->recipe <= LLMC_RECIPE_FAST, error,
+                 "the recipe is %d: use LLMC_RECIPE_NONE or _FAST", (int)options->recipe);
     LLMC_REQUIRE(options->ranks > 0 && options->ranks <= LLMC_MAX_RANKS, error,
                  "there are %d ranks; a group has 1 to %d", (int)options->ranks, LLMC_MAX_RANKS);
     LLMC_REQUIRE(!options->vocabulary_parallel || config->vocabulary >= options->ranks, error,

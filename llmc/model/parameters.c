@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "llmc/model/internal.h"
+#include "llmc/model/recipe.h"
 
 enum { ALIGNED_ELEMENTS = 128 }; // the gaps between tensors hold zeros
 
@@ -224,6 +225,7 @@ static llmc_optimizer_tensor updated_part(const llmc_model *model,
     int64_t skipped = (rows.first - llmc_held_rows(model, parameter, model->rank).first) * columns;
     const int64_t *muon_rows = parameter->muon_rows;
     bool is_whole = rows.count == parameter->stored_rows;
+    llmc_tensor_recipe recipe = llmc_recipe_of(&model->config, &model->options, &parameter->info);
     return (llmc_optimizer_tensor){
         .info = &parameter->info,
         .rows = rows.count,
@@ -235,6 +237,8 @@ static llmc_optimizer_tensor updated_part(const llmc_model *model,
         .first_moment = floats_at(model->first_moment, parameter->state_offset),
         .second_moment =
             floats_at(muon_rows[0] ? NULL : model->second_moment, parameter->second_moment_offset),
+        .rate = recipe.rate,
+        .decay = recipe.decay,
         .muon_rows = {muon_rows[0], muon_rows[1], muon_rows[2]},
     };
 }

@@ -1,6 +1,7 @@
 // Setting and reading weights, gradients and moments.
 #include "llmc/base/random.h"
 #include "llmc/model/internal.h"
+#include "llmc/model/recipe.h"
 
 enum { STAGED_ELEMENTS = 16384 };
 
@@ -189,15 +190,33 @@ static llmc_status fill_span(llmc_model *model, span to, llmc_fill fill, llmc_er
     return model->backend->fill(&model->context, &fill, error);
 }
 
+static llmc_status write_formula(llmc_model *model, int64_t tensor, const llmc_tensor_info *info,
+                                 llmc_weight_formula *formula, llmc_error *error) {
+    float values[STAGED_ELEMENTS];
+    int64_t columns = info->columns, count = info->rows * columns;
+    for (int64_t first = 0; first < count; first += STAGED_ELEMENTS) {
+        int64_t piece = llmc_min(STAGED_ELEMENTS, count - first);
+        for (int64_t i = first; i < first + piece; i++) {
+            values[i - first] = (float)formula(&model->config, i / columns, i % columns);
+        }
+        LLMC_TRY(llmc_model_write(model, LLMC_STATE_WEIGHT, tensor, first, piece, values, error));
+    }
+    return LLMC_OK;
+}
+
 llmc_status llmc_initialize(llmc_model *model, int64_t first_tensor, uint64_t seed,
                             llmc_error *error) {
     for (int64_t i = 0; i < model->parameter_count; i++) {
         const llmc_tensor_info *info = &model->parameters[i].info;
-        llmc_role role = llmc_role_of(&model->config, info->role);
+        llmc_tensor_recipe recipe = llmc_recipe_of(&model->config, &model->options, info);
         int64_t tensor = llmc_tensor_find(&model->config, info->role, info->layer);
         if (tensor < first_tensor) continue;
-        llmc_fill fill = {.mean = role.mean,
-                          .deviation = role.deviation,
+        if (recipe.formula) {
+            LLMC_TRY(write_formula(model, tensor, info, recipe.formula, error));
+            continue;
+        }
+        llmc_fill fill = {.mean = recipe.mean,
+                          .deviation = recipe.deviation,
                           .key =
                               llmc_random(llmc_random(seed, LLMC_KEY_WEIGHTS), (uint64_t)tensor)};
         request all = {.parameter = &model->parameters[i], .stop = info->rows * info->columns};

@@ -40,7 +40,7 @@ static uint64_t rounding_key(const llmc_update *update) {
     return llmc_random(llmc_random(update->seed, LLMC_KEY_ROUNDING), (uint64_t)update->step);
 }
 
-// ---- AdamW (Loshchilov and Hutter, 2019). Matrices alone take weight decay.
+// ---- AdamW (Loshchilov and Hutter, 2019)
 
 static llmc_status adamw(const llmc_context *context, const llmc_update *update,
                          float gradient_scale, llmc_dtype dtype,
@@ -53,13 +53,13 @@ static llmc_status adamw(const llmc_context *context, const llmc_update *update,
         .gradients = tensor->gradient,
         .first_moment = tensor->first_moment,
         .second_moment = tensor->second_moment,
-        .learning_rate = update->learning_rate,
+        .learning_rate = update->learning_rate * tensor->rate,
         .beta1 = update->beta1,
         .beta2 = update->beta2,
         .correction1 = (float)(1 - pow(update->beta1, (double)update->step)),
         .correction2 = (float)(1 - pow(update->beta2, (double)update->step)),
         .epsilon = update->epsilon,
-        .weight_decay = tensor->info->is_matrix ? update->weight_decay : 0,
+        .weight_decay = update->weight_decay * tensor->decay,
         .gradient_scale = gradient_scale,
         .rounding_key = rounding_key(update),
         .first_index = tensor->first_index,
@@ -69,8 +69,8 @@ static llmc_status adamw(const llmc_context *context, const llmc_update *update,
 
 // AdamW works element by element, so one launch serves tensors that lie end to end.
 static bool continues(const llmc_optimizer_tensor *run, const llmc_optimizer_tensor *next) {
-    return next->rows > 0 && !next->muon_rows[0] && next->info->is_matrix == run->info->is_matrix &&
-           next->first_index == run->first_index + run->elements &&
+    return next->rows > 0 && !next->muon_rows[0] && next->rate == run->rate &&
+           next->decay == run->decay && next->first_index == run->first_index + run->elements &&
            next->gradient == run->gradient + run->elements &&
            next->first_moment == run->first_moment + run->elements &&
            next->second_moment == run->second_moment + run->elements;

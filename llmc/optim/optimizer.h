@@ -10,6 +10,10 @@ static inline const char *llmc_optimizer_name(llmc_optimizer optimizer) {
     return optimizer == LLMC_OPTIMIZER_MUON ? "muon" : "adamw";
 }
 
+static inline const char *llmc_recipe_name(llmc_recipe recipe) {
+    return recipe == LLMC_RECIPE_FAST ? "fast" : "none";
+}
+
 // Such a tensor has no second moment.
 static inline bool llmc_uses_muon(llmc_optimizer optimizer, const llmc_tensor_info *info) {
     return optimizer == LLMC_OPTIMIZER_MUON && info->is_matrix && info->layer >= 0;
@@ -26,6 +30,7 @@ typedef struct llmc_optimizer_tensor {
     float *gradient;
     float *master; // optional: the weights in fp32, for mixed precision
     float *first_moment, *second_moment;
+    float rate, decay; // AdamW's multiples of the update's learning rate and weight decay
     // The rows of the matrices that Muon takes apart, such as q, k and v. All 0: AdamW.
     int64_t muon_rows[LLMC_MAX_MUON_PARTS];
 } llmc_optimizer_tensor;

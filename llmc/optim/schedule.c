@@ -13,6 +13,7 @@ static double height(const llmc_schedule *schedule, int64_t step) {
         return step < decay_start ? 1 : 1 - sqrt(share_done(step, decay_start, schedule->steps));
     }
     double done = share_done(step, schedule->warmup, schedule->steps);
+    if (schedule->kind == LLMC_SCHEDULE_TRAPEZOID) return fmin(1, (1 - done) / 0.7);
     return schedule->kind == LLMC_SCHEDULE_LINEAR ? 1 - done : (1 + cos(M_PI * done)) / 2;
 }
 

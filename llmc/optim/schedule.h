@@ -1,4 +1,4 @@
-// Learning-rate schedules, with llm.c's formulas.
+// Learning-rate schedules. The first four have llm.c's formulas.
 #ifndef LLMC_OPTIM_SCHEDULE_H
 #define LLMC_OPTIM_SCHEDULE_H
 
@@ -7,8 +7,9 @@
 typedef enum llmc_schedule_kind {
     LLMC_SCHEDULE_COSINE = 0,
     LLMC_SCHEDULE_LINEAR,
-    LLMC_SCHEDULE_CONSTANT, // no warm-up either
-    LLMC_SCHEDULE_WSD,      // warm-up, stable, then a square-root decay over the last fifth
+    LLMC_SCHEDULE_CONSTANT,  // no warm-up either
+    LLMC_SCHEDULE_WSD,       // warm-up, stable, then a square-root decay over the last fifth
+    LLMC_SCHEDULE_TRAPEZOID, // warm-up, level, then a straight fall over the last 70% after it
 } llmc_schedule_kind;
 
 typedef struct llmc_schedule {

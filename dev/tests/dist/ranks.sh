@@ -101,6 +101,19 @@ muon_updates_whole_matrices_on_any_ranks() {
     same_steps one on3
 }
 
+# Each rank draws its own rows, and gives them their tensor's rate.
+the_recipe_resumes_on_any_ranks() {
+    local flags=(--recipe fast -e llama.json -x 6)
+    alone one "${flags[@]}"
+    by_tcp 2 two "${flags[@]}" -n 3 -z 1
+    same_steps one two
+    for run in on1 on2; do go_back two $run 3; done
+    by_tcp 2 on2 "${flags[@]}" -y 1 -z 1
+    same_checkpoint two on2 6
+    alone on1 "${flags[@]}" -y 1
+    same_steps one on1
+}
+
 # In bf16, two runs drift apart once one weight rounds the other way, so each step is compared from
 # the same checkpoint. The last validation follows each side's own update, which lowers it by 0.1.
 each_step_matches_from_the_same_checkpoint() {
@@ -409,7 +422,7 @@ else
     run_tests mpi_ranks_match_one_process tcp_ranks_match_with_every_head hellaswag_is_shared_out \
         adapters_and_offloaded_state_match_one_process a_scaled_embedding_splits_over_ranks \
         checkpoints_move_between_rank_counts each_step_matches_from_the_same_checkpoint \
-        muon_updates_whole_matrices_on_any_ranks \
+        muon_updates_whole_matrices_on_any_ranks the_recipe_resumes_on_any_ranks \
         launchers_are_read_from_the_environment recipes_run a_slurm_job_requeues_until_it_is_done \
         a_pods_variables_yield_to_mpirun a_command_typed_in_a_slurm_shell_runs_alone \
         jobs_on_neighbouring_master_ports_stay_apart a_name_that_other_machines_cannot_reach_is_refused_at_once \
