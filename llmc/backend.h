@@ -97,7 +97,8 @@ typedef struct llmc_lora {
 
 static inline int64_t llmc_lora_width(const llmc_lora *lora) { return lora->parts * lora->rank; }
 
-// out = in * weight^T + bias, then activated = activation(out as stored)
+// out = in * weight^T + bias, and then at most one of: activated = activation(out as stored);
+// out += residual; or rope_forward on out.
 typedef struct llmc_linear_forward {
     llmc_dtype dtype;
     int64_t rows, inputs, outputs;
@@ -105,10 +106,12 @@ typedef struct llmc_linear_forward {
     const void *weight; // [outputs, inputs]
     const void *bias;   // optional
     void *out;          // [rows, outputs]
-    bool out_is_f32;    // for logits; excludes a bias and an activation
+    bool out_is_f32;    // for logits; excludes a bias and those three
     llmc_activation activation;
     void *activated; // [rows, outputs], or half as wide with a gate
     llmc_lora lora;
+    const void *residual;         // [rows, outputs], apart from `out`
+    const struct llmc_rope *rope; // its qkv is `out`
 } llmc_linear_forward;
 
 // The gradients of a linear layer, carried on through the activation that made its input.
@@ -326,6 +329,9 @@ typedef struct llmc_backend {
 
     llmc_status (*attention_forward)(const llmc_context *, const llmc_attention *, llmc_error *);
     llmc_status (*attention_backward)(const llmc_context *, const llmc_attention *, llmc_error *);
+    // Optional: attention_backward on a packed qkv, then rope_backward on its gradient.
+    llmc_status (*attention_rope_backward)(const llmc_context *, const llmc_attention *,
+                                           const llmc_rope *, llmc_error *);
     llmc_status (*softmax_forward)(const llmc_context *, const llmc_softmax *, llmc_error *);
     llmc_status (*softmax_backward)(const llmc_context *, const llmc_softmax *, llmc_error *);
     llmc_status (*cross_entropy)(const llmc_context *, const llmc_stored_logits *,

@@ -1,8 +1,8 @@
-// Which tiles each of Hopper's clusters takes, against integer arithmetic and a simulation.
+// The order and the time of Hopper's tiles, against integer arithmetic and a simulation.
 #include "dev/tests/check.h"
 #include "llmc/cuda/sm90/gemm_schedule.h"
 
-enum { MAX_TILES = (1 << 21) - 1, MAX_SIMULATED = 512 };
+enum { MAX_TILES = (1 << 21) - 1, MAX_CLUSTERS = 66 };
 
 // Down a band's column, then the next column, then the next band.
 static bool is_placed_in_order(int32_t rows, int32_t columns, int32_t band) {
@@ -39,35 +39,24 @@ static bool the_largest_grids_are_placed_in_order(void) {
     return true;
 }
 
-// Walks the two products as the kernel does.
+// Each tile goes to the cluster that comes free first.
 static bool launch_is_sound(int32_t clusters, llmc_tile_load first, llmc_tile_load second) {
-    const llmc_tile_load loads[] = {{0, 0}, first, second};
-    int takers[3][MAX_SIMULATED] = {{0}};
-    int64_t end = 0;
-    for (int32_t cluster = 0; cluster < clusters; cluster++) {
-        int64_t time = 0;
-        for (int i = 1; i < 3; i++) {
-            llmc_tile_turns turns = llmc_turns_after(cluster, clusters, loads[i - 1], loads[i]);
-            for (int32_t tile = llmc_first_turn(turns), last = -1; tile < loads[i].tiles;
-                 last = tile, tile = llmc_next_turn(turns, tile)) {
-                CHECK(tile > last);
-                takers[i][tile]++;
-                time += llmc_tile_time(loads[i]);
-            }
+    int64_t free_at[MAX_CLUSTERS] = {0}, end = 0;
+    for (int32_t tile = 0; tile < first.tiles + second.tiles; tile++) {
+        int32_t taker = 0;
+        for (int32_t cluster = 1; cluster < clusters; cluster++) {
+            if (free_at[cluster] < free_at[taker]) taker = cluster;
         }
-        end = llmc_max(end, time);
-    }
-    for (int i = 1; i < 3; i++) {
-        for (int32_t tile = 0; tile < loads[i].tiles; tile++) CHECK(takers[i][tile] == 1);
+        free_at[taker] += llmc_tile_time(tile < first.tiles ? first : second);
+        end = llmc_max(end, free_at[taker]);
     }
     CHECK(llmc_launch_time(clusters, first, second) == end);
     return true;
 }
 
-static bool each_tile_is_taken_once_in_the_predicted_time(void) {
-    static const int32_t CLUSTERS[] = {1, 2, 3, 7, 57, 66};
-    static const int32_t TILES[] = {0,  1,  2,  5,   6,   21,  56,
-                                    65, 66, 67, 131, 132, 200, MAX_SIMULATED};
+static bool a_launch_takes_the_predicted_time(void) {
+    static const int32_t CLUSTERS[] = {1, 2, 3, 7, 57, MAX_CLUSTERS};
+    static const int32_t TILES[] = {0, 1, 2, 5, 6, 21, 56, 65, 66, 67, 131, 132, 200, 512};
     static const int32_t STEPS[] = {1, 12, 13, 64, 788};
     enum { KINDS = LLMC_COUNT(TILES), LOADS = KINDS * LLMC_COUNT(STEPS) };
     for (size_t i = 0; i < LLMC_COUNT(CLUSTERS); i++) {
@@ -92,6 +81,6 @@ static bool idle_clusters_start_on_the_second_product(void) {
 
 int main(void) {
     int failed = RUN(small_grids_are_placed_in_order) + RUN(the_largest_grids_are_placed_in_order);
-    failed += RUN(each_tile_is_taken_once_in_the_predicted_time);
+    failed += RUN(a_launch_takes_the_predicted_time);
     return failed + RUN(idle_clusters_start_on_the_second_product) != 0;
 }

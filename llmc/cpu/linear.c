@@ -79,6 +79,11 @@ static void lora_backward(const llmc_cpu_kernels *kernels, const llmc_linear_bac
 
 // ---- The layer
 
+static void add(float *values, const float *terms, int64_t count) {
+#pragma omp parallel for if (count > LLMC_PARALLEL_ELEMENTS)
+    for (int64_t i = 0; i < count; i++) values[i] += terms[i];
+}
+
 static void multiply_few_rows(const llmc_cpu_kernels *kernels, const llmc_linear_forward *op) {
     const float *in = op->in, *weight = op->weight, *bias = op->bias;
     float *out = op->out;
@@ -112,7 +117,8 @@ llmc_status llmc_cpu_linear_forward(const llmc_context *context, const llmc_line
     if (op->lora.parts) lora_forward(kernels, op);
     int64_t width = llmc_is_gated(op->activation) ? op->outputs / 2 : op->outputs;
     activate(kernels, op->activation, op->rows, width, op->out, op->activated);
-    return LLMC_OK;
+    if (op->residual) add(op->out, op->residual, op->rows * op->outputs);
+    return op->rope ? llmc_cpu_rope_forward(context, op->rope, error) : LLMC_OK;
 }
 
 static void input_gradient(const llmc_cpu_kernels *kernels, const llmc_linear_backward *op) {

@@ -1,6 +1,6 @@
 // Chooses the fastest attention kernels that serve a call.
 #include "llmc/cuda/attention/portable.cuh"
-#include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/rope.cuh"
 #include "llmc/cuda/sm90/attention.cuh"
 
 namespace llmc {
@@ -29,8 +29,17 @@ llmc_status hopper_attention_forward(const llmc_context *context, const llmc_att
 llmc_status hopper_attention_backward(const llmc_context *context, const llmc_attention *attention,
                                       llmc_error *error) {
     if (sm90::attention_serves(attention, true))
-        return sm90::attention_backward(context, attention, error);
+        return sm90::attention_backward(context, attention, nullptr, error);
     return attention_backward(context, attention, error);
+}
+
+llmc_status hopper_attention_rope_backward(const llmc_context *context,
+                                           const llmc_attention *attention, const llmc_rope *rope,
+                                           llmc_error *error) {
+    if (suits_epilogue(rope) && sm90::attention_serves(attention, true))
+        return sm90::attention_backward(context, attention, rope, error);
+    LLMC_TRY(hopper_attention_backward(context, attention, error));
+    return rope_backward(context, rope, error);
 }
 
 } // namespace llmc

@@ -5,6 +5,7 @@
 #include "llmc/cuda/memory.cuh"
 #include "llmc/cuda/operations.cuh"
 #include "llmc/cuda/softmax.cuh"
+#include "llmc/cuda/tile_counters.cuh"
 #include "llmc/parallel/transport.h"
 
 namespace llmc {
@@ -13,6 +14,16 @@ llmc_status check(cudaError_t result, const char *what, llmc_error *error) {
     if (result == cudaSuccess) return LLMC_OK;
     cudaGetLastError();
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s: %s", what, cudaGetErrorString(result));
+}
+
+// With what only this file needs to see.
+struct OpenDevice : Device {
+    TileCounters tile_counters;
+};
+
+uint32_t *tile_counter(const llmc_context *context) {
+    auto &device = static_cast<OpenDevice &>(device_of(context));
+    return device.tile_counters.of_stream(stream_of(context));
 }
 
 namespace {
@@ -33,9 +44,10 @@ llmc_status report_fault(llmc_device *device, llmc_error *error) {
 }
 
 void close_device(llmc_device *base) {
-    Device *device = reinterpret_cast<Device *>(base);
+    auto *device = reinterpret_cast<OpenDevice *>(base);
     {
         Current current(base);
+        device->tile_counters.close();
         for (cudaEvent_t event : device->staging.copied) {
             if (event) cudaEventDestroy(event);
         }
@@ -108,6 +120,7 @@ constexpr llmc_backend hopper_backend() {
     table.linear_backward = on_device<hopper_linear_backward>;
     table.attention_forward = on_device<hopper_attention_forward>;
     table.attention_backward = on_device<hopper_attention_backward>;
+    table.attention_rope_backward = on_device<hopper_attention_rope_backward>;
     return table;
 }
 
@@ -175,10 +188,13 @@ llmc_status load_driver(Device *device, llmc_error *error) {
     return llmc_load_library("LLMC_CUDA_DRIVER", names, symbols, error);
 }
 
-llmc_status prepare(Device *device, bool portable, llmc_error *error) {
+llmc_status prepare(OpenDevice *device, bool portable, llmc_error *error) {
     Current current(&device->base);
     LLMC_TRY(describe(device, portable, error));
-    if (device->base.info.hopper_kernels) device->base.backend = &HOPPER;
+    if (device->base.info.hopper_kernels) {
+        device->base.backend = &HOPPER;
+        LLMC_TRY(device->tile_counters.open(error));
+    }
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
     }
@@ -206,10 +222,10 @@ llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **ope
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     LLMC_TRY(llmc::find_gpu(own.index, error));
 
-    llmc::Device found = {};
+    llmc::OpenDevice found = {};
     LLMC_TRY(llmc::load_driver(&found, error));
 
-    auto *device = static_cast<llmc::Device *>(malloc(sizeof found));
+    auto *device = static_cast<llmc::OpenDevice *>(malloc(sizeof found));
     if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
     *device = found;
     device->base.backend = &llmc::PORTABLE;

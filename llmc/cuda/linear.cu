@@ -5,7 +5,7 @@
 #include "llmc/cuda/column_sums.cuh"
 #include "llmc/cuda/lora.cuh"
 #include "llmc/cuda/matmul.cuh"
-#include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/rope.cuh"
 #include "llmc/cuda/sm90/linear.cuh"
 
 namespace llmc {
@@ -141,10 +141,13 @@ llmc_status linear_forward(const llmc_context *context, const llmc_linear_forwar
                   .out = op->out,
                   .out_stride = op->outputs,
                   .out_dtype = op->out_is_f32 ? LLMC_F32 : op->dtype,
-                  .bias = op->bias};
+                  .bias = op->bias,
+                  .addend = op->residual,
+                  .beta = op->residual ? 1.0f : 0.0f};
     LLMC_TRY(lora::project_down(context, op, error));
     LLMC_TRY(matmul(context, out, error));
     LLMC_TRY(lora::add_to_output(context, op, error));
+    if (op->rope) return rope_forward(context, op->rope, error);
     ActivationPass pass = {.rows = op->rows,
                            .width = op->outputs / halves_of(op->activation),
                            .preactivation = op->out,
@@ -163,7 +166,11 @@ llmc_status hopper_linear_forward(const llmc_context *context, const llmc_linear
                                   llmc_error *error) {
     if (!sm90::linear_serves(context, op)) return linear_forward(context, op, error);
     LLMC_TRY(lora::project_down(context, op, error));
-    return sm90::linear_forward(context, op, error);
+    if (!op->rope || suits_epilogue(op->rope)) return sm90::linear_forward(context, op, error);
+    llmc_linear_forward product = *op;
+    product.rope = nullptr;
+    LLMC_TRY(sm90::linear_forward(context, &product, error));
+    return rope_forward(context, op->rope, error);
 }
 
 llmc_status hopper_linear_backward(const llmc_context *context, const llmc_linear_backward *op,
@@ -171,6 +178,7 @@ llmc_status hopper_linear_backward(const llmc_context *context, const llmc_linea
     if (!sm90::input_gradient_serves(context, op)) return linear_backward(context, op, error);
     LLMC_TRY(lora::output_side_gradients(context, op, error));
     LLMC_TRY(sm90::input_gradient(context, op, error));
+    if (sm90::makes_weight_gradient(op)) return lora::input_side_gradient(context, op, error);
     return weight_gradient(context, op, error);
 }
 

@@ -44,6 +44,8 @@ llmc_status hopper_linear_backward(const llmc_context *, const llmc_linear_backw
                                    llmc_error *);
 llmc_status hopper_attention_forward(const llmc_context *, const llmc_attention *, llmc_error *);
 llmc_status hopper_attention_backward(const llmc_context *, const llmc_attention *, llmc_error *);
+llmc_status hopper_attention_rope_backward(const llmc_context *, const llmc_attention *,
+                                           const llmc_rope *, llmc_error *);
 
 // Calls `body` with std::integral_constant<int, 8> where every row allows 16-byte accesses, and
 // with 1 otherwise.

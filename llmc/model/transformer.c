@@ -3,8 +3,8 @@
 //     x = x + attention(norm(x))
 //     x = x + mlp(norm(x))
 //
-// and each addition is fused into the norm that follows it. With sandwich norms, each branch is
-// normed again before it is added. Shapes are named in internal.h.
+// and each addition is fused into the matmul before it or the norm after it. With sandwich norms,
+// each branch is normed again before it is added. Shapes are named in internal.h.
 #include "llmc/model/internal.h"
 
 // ---------------------------------------------------------------------------------------------
@@ -18,6 +18,8 @@ typedef struct linear {
     void *preactivation;
     llmc_activation after; // activated = after(out)
     void *activated;
+    const void *residual;  // added to out; not in FP8
+    const llmc_rope *rope; // turns out in place
     const void *dout;
     void *din;
 } linear;
@@ -50,7 +52,9 @@ static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weigh
                                   llmc_error *error) {
     if (model->pass.fp8) {
         llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
-        return model->backend->fp8_forward(&model->context, &op, error);
+        LLMC_TRY(model->backend->fp8_forward(&model->context, &op, error));
+        if (!tensors.rope) return LLMC_OK;
+        return model->backend->rope_forward(&model->context, tensors.rope, error);
     }
     LLMC_TRY(llmc_dequantize(model, weight, error));
     llmc_linear_forward op = {
@@ -65,6 +69,8 @@ static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weigh
         .activation = tensors.after,
         .activated = tensors.activated,
         .lora = llmc_lora_of(model, weight),
+        .residual = tensors.residual,
+        .rope = tensors.rope,
     };
     return model->backend->linear_forward(&model->context, &op, error);
 }
@@ -147,15 +153,30 @@ static llmc_status norm_backward(llmc_model *model, const llmc_parameter *weight
     return model->backend->norm_backward(&model->context, &op, error);
 }
 
+// Where a branch joins the residual stream: norm->input = residual + branch, which is then normed.
+typedef struct junction {
+    const void *residual;
+    const llmc_parameter *norm_weight;
+    const llmc_norm_buffers *norm;
+} junction;
+
 // A branch ends in a linear layer, and then in its sandwich norm if it has one.
 static llmc_status end_branch(llmc_model *model, const llmc_parameter *weight, linear tensors,
                               const llmc_parameter *norm_weight, const llmc_branch_buffers *kept,
-                              llmc_error *error) {
-    if (!kept->unnormed) return linear_forward(model, weight, tensors, error);
-    llmc_norm_buffers norm = {kept->unnormed, tensors.out, kept->statistics};
-    tensors.out = kept->unnormed;
+                              junction next, llmc_error *error) {
+    if (!kept->unnormed && !model->pass.fp8) { // the matmul can do the addition
+        tensors.residual = next.residual;
+        tensors.out = next.norm->input;
+        LLMC_TRY(linear_forward(model, weight, tensors, error));
+        return norm_forward(model, next.norm_weight, next.norm, error);
+    }
+    // Only the next norm reads the branch, so it borrows that norm's output buffer.
+    void *branch = next.norm->out;
+    tensors.out = kept->unnormed ? kept->unnormed : branch;
     LLMC_TRY(linear_forward(model, weight, tensors, error));
-    return norm_forward(model, norm_weight, &norm, error);
+    llmc_norm_buffers sandwich = {kept->unnormed, branch, kept->statistics};
+    if (kept->unnormed) LLMC_TRY(norm_forward(model, norm_weight, &sandwich, error));
+    return add_and_norm(model, next.norm_weight, next.residual, branch, next.norm, error);
 }
 
 // The gradient between the two goes through `dunnormed`, (B, T, C).
@@ -278,23 +299,37 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
 // ---------------------------------------------------------------------------------------------
 // Forward
 
-// From the output of the block's first norm to its MLP's, which goes to `mlp_out`. If that is
-// NULL, the MLP's last layer is left out.
-static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out,
+static const llmc_parameter *attention_norm_weight(const llmc_model *model, int64_t layer) {
+    return llmc_parameters_of(model, layer)[LLMC_TENSOR_ATTENTION_NORM_WEIGHT];
+}
+
+static const llmc_parameter *final_norm_weight(const llmc_model *model) {
+    return llmc_parameters_of(model, -1)[LLMC_TENSOR_FINAL_NORM_WEIGHT];
+}
+
+// A block is followed by the next one's first norm, or by the final norm.
+static junction after_block(const llmc_model *model, int64_t layer) {
+    const void *residual = model->blocks[layer].mlp_norm.input;
+    if (layer == model->config.layers - 1)
+        return (junction){residual, final_norm_weight(model), &model->final_norm};
+    return (junction){residual, attention_norm_weight(model, layer + 1),
+                      &model->blocks[layer + 1].attention_norm};
+}
+
+// From the output of the block's first norm to that of the norm after the block. A block that is
+// `recomputed` stops once it has made what its backward pass needs.
+static llmc_status block_forward(llmc_model *model, int64_t layer, bool recomputed,
                                  llmc_error *error) {
     const llmc_family_traits *family = llmc_family_of(&model->config);
     const llmc_parameter **w = llmc_parameters_of(model, layer);
     const llmc_block *block = &model->blocks[layer];
 
-    // (B, T, C) -> (B, T, NH + 2 NKV, HS)
-    linear qkv = {.in = block->attention_norm.out, .out = block->qkv};
-    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_QKV_WEIGHT], qkv, error));
-
-    // RoPE turns q and k in place, after their norm if they have one
+    // (B, T, C) -> (B, T, NH + 2 NKV, HS). RoPE then turns q and k, after their norm if any.
     llmc_rope rope = rope_of(model, layer, block->qkv);
-    if (llmc_has_rope(&model->config, layer)) {
-        LLMC_TRY(model->backend->rope_forward(&model->context, &rope, error));
-    }
+    linear qkv = {.in = block->attention_norm.out,
+                  .out = block->qkv,
+                  .rope = llmc_has_rope(&model->config, layer) ? &rope : NULL};
+    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_QKV_WEIGHT], qkv, error));
 
     // (B, T, NH + 2 NKV, HS) -> (B, T, NH, HS). The causal masked softmax is inside this kernel,
     // and the (B, NH, T, T) scores are never stored.
@@ -302,16 +337,13 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out
     if (model->pass.decoding) LLMC_TRY(use_kv_cache(model, layer, &attention, error));
     LLMC_TRY(model->backend->attention_forward(&model->context, &attention, error));
 
-    // (B, T, NH, HS) -> (B, T, C). Only the next norm reads a branch, so it borrows that norm's
-    // output buffer.
-    void *branch = block->mlp_norm.out;
-    linear projection = {.in = block->attention, .out = branch};
+    // (B, T, NH, HS) -> (B, T, C), added to the residual stream, and normed
+    linear projection = {.in = block->attention};
+    junction middle = {block->attention_norm.input, w[LLMC_TENSOR_MLP_NORM_WEIGHT],
+                       &block->mlp_norm};
     LLMC_TRY(end_branch(model, w[LLMC_TENSOR_ATTENTION_OUT_WEIGHT], projection,
-                        w[LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT], &block->attention_out, error));
-
-    // (B, T, C) + (B, T, C) -> (B, T, C)
-    LLMC_TRY(add_and_norm(model, w[LLMC_TENSOR_MLP_NORM_WEIGHT], block->attention_norm.input,
-                          branch, &block->mlp_norm, error));
+                        w[LLMC_TENSOR_ATTENTION_OUT_NORM_WEIGHT], &block->attention_out, middle,
+                        error));
 
     // (B, T, C) -> (B, T, F), or 2F with a gate; then the activation -> (B, T, F)
     linear up = {.in = block->mlp_norm.out,
@@ -319,23 +351,21 @@ static llmc_status block_forward(llmc_model *model, int64_t layer, void *mlp_out
                  .after = family->activation,
                  .activated = block->activated};
     LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_MLP_UP_WEIGHT], up, error));
-    if (!mlp_out) return LLMC_OK;
 
-    // (B, T, F) -> (B, T, C)
-    linear down = {.in = block->activated,
-                   .out = mlp_out,
-                   .before = family->activation,
-                   .preactivation = block->up};
-    return end_branch(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down,
-                      w[LLMC_TENSOR_MLP_OUT_NORM_WEIGHT], &block->mlp_out, error);
-}
-
-static const llmc_parameter *attention_norm_weight(const llmc_model *model, int64_t layer) {
-    return llmc_parameters_of(model, layer)[LLMC_TENSOR_ATTENTION_NORM_WEIGHT];
-}
-
-static const llmc_parameter *final_norm_weight(const llmc_model *model) {
-    return llmc_parameters_of(model, -1)[LLMC_TENSOR_FINAL_NORM_WEIGHT];
+    // (B, T, F) -> (B, T, C), likewise
+    linear down = {
+        .in = block->activated, .before = family->activation, .preactivation = block->up};
+    if (!recomputed) {
+        return end_branch(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down,
+                          w[LLMC_TENSOR_MLP_OUT_NORM_WEIGHT], &block->mlp_out,
+                          after_block(model, layer), error);
+    }
+    // Only a sandwich norm's gradient needs the MLP's output.
+    down.out = block->mlp_out.unnormed;
+    if (!down.out) return LLMC_OK;
+    LLMC_TRY(linear_forward(model, w[LLMC_TENSOR_MLP_DOWN_WEIGHT], down, error));
+    llmc_norm_buffers sandwich = {down.out, model->dhidden, block->mlp_out.statistics};
+    return norm_forward(model, w[LLMC_TENSOR_MLP_OUT_NORM_WEIGHT], &sandwich, error);
 }
 
 llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
@@ -347,20 +377,8 @@ llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error) {
     LLMC_TRY(
         add_and_norm(model, attention_norm_weight(model, 0), first->input, adapted, first, error));
 
-    for (int64_t layer = 0; layer < model->config.layers; layer++) {
-        // A block is followed by the next one's first norm, or by the final norm.
-        bool is_last = layer == model->config.layers - 1;
-        const llmc_norm_buffers *next =
-            is_last ? &model->final_norm : &model->blocks[layer + 1].attention_norm;
-        const llmc_parameter *next_weight =
-            is_last ? final_norm_weight(model) : attention_norm_weight(model, layer + 1);
-
-        void *branch = next->out;
-        LLMC_TRY(block_forward(model, layer, branch, error));
-        // (B, T, C) + (B, T, C) -> (B, T, C)
-        const void *residual = model->blocks[layer].mlp_norm.input;
-        LLMC_TRY(add_and_norm(model, next_weight, residual, branch, next, error));
-    }
+    for (int64_t layer = 0; layer < model->config.layers; layer++)
+        LLMC_TRY(block_forward(model, layer, false, error));
     return LLMC_OK;
 }
 
@@ -418,12 +436,16 @@ static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_err
     attention.dq = heads_in(model, dqkv, 0, QKV);
     attention.dk = heads_in(model, dqkv, Q, QKV);
     attention.dv = heads_in(model, dqkv, Q + KV, QKV);
-    LLMC_TRY(model->backend->attention_backward(&model->context, &attention, error));
 
-    // RoPE turns dq and dk back, in place
+    // RoPE then turns dq and dk back, in place
+    const llmc_backend *backend = model->backend;
     llmc_rope rope = rope_of(model, layer, dqkv);
-    if (llmc_has_rope(config, layer)) {
-        LLMC_TRY(model->backend->rope_backward(&model->context, &rope, error));
+    bool has_rope = llmc_has_rope(config, layer);
+    if (has_rope && backend->attention_rope_backward) {
+        LLMC_TRY(backend->attention_rope_backward(&model->context, &attention, &rope, error));
+    } else {
+        LLMC_TRY(backend->attention_backward(&model->context, &attention, error));
+        if (has_rope) LLMC_TRY(backend->rope_backward(&model->context, &rope, error));
     }
 
     // (B, T, NH + 2 NKV, HS) -> (B, T, C)
@@ -451,9 +473,7 @@ llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error) {
         if (model->options.recompute == LLMC_RECOMPUTE_BLOCKS) { // only its input was kept
             const llmc_norm_buffers *norm = &model->blocks[layer].attention_norm;
             LLMC_TRY(norm_forward(model, attention_norm_weight(model, layer), norm, error));
-            // Only a sandwich norm's gradient needs the MLP's output.
-            void *mlp_out = model->blocks[layer].mlp_out.unnormed ? model->dhidden : NULL;
-            LLMC_TRY(block_forward(model, layer, mlp_out, error));
+            LLMC_TRY(block_forward(model, layer, true, error));
         }
         LLMC_TRY(mlp_backward(model, layer, error));
         LLMC_TRY(attention_backward(model, layer, error));

@@ -184,6 +184,43 @@ static void check_hidden_keys_do_not_matter(op_suite *suite, const attention_cas
     }
 }
 
+// Against the backward pass alone, whose dq and dk are turned back here.
+static void check_rope(op_suite *suite, const attention_case *c, llmc_attention attention) {
+    const attention_spec *spec = c->spec;
+    int64_t size = spec->head_size, half = size / 2;
+    op_tensor *rotations = op_rotations(suite, spec->length, size);
+    op_tensor *dq = c->gradients[ATTENTION_Q], *dk = c->gradients[ATTENTION_K];
+    op_tensor *dv = c->gradients[ATTENTION_V], *results[] = {dq, dk, dv};
+    double *wanted[] = {op_fetch(suite, dq), op_fetch(suite, dk), op_fetch(suite, dv)};
+    for (int i = 0; i < 2; i++) {
+        for (int64_t row = 0; row < results[i]->rows; row++) {
+            int64_t token = row / (i ? spec->kv_heads : spec->heads);
+            int64_t start = c->document_starts ? c->document_starts[token] : 0;
+            op_rotate(wanted[i] + row * size, half,
+                      rotations->values + (token % spec->length - start) * size, -1);
+        }
+    }
+
+    attention.key_length = spec->length; // a back end fills in no defaults
+    attention.kv_heads = spec->kv_heads;
+    attention.scale = (float)c->scale;
+    llmc_rope rope = {attention.dtype,
+                      spec->batch * spec->length,
+                      spec->heads,
+                      spec->kv_heads,
+                      size,
+                      .positions = {spec->length, 0, attention.document_starts},
+                      .rotations = rotations->data,
+                      .qkv = dq->data};
+    OP_RUN(
+        suite, "with RoPE",
+        suite->backend->attention_rope_backward(&suite->context, &attention, &rope, &suite->error),
+        dq, dk, dv);
+    op_limits two_roundings = {.tolerance = 1.5 * op_rounding(attention.dtype)};
+    for (int i = 0; i < 3; i++)
+        op_expect(suite, results[i], wanted[i], i < 2 ? two_roundings : (op_limits){0});
+}
+
 static void check_no_queries(op_suite *suite, const attention_case *c, llmc_attention attention) {
     op_tensor *dk = c->gradients[ATTENTION_K], *dv = c->gradients[ATTENTION_V];
     const double *zeros = op_doubles(suite, dk->rows * dk->columns);
@@ -226,6 +263,7 @@ static void check_attention(op_suite *suite, const void *untyped) {
     }
     run_both_ways(suite, &c, &attention);
     expect_results(suite, &c);
+    if (spec->rope && suite->backend->attention_rope_backward) check_rope(suite, &c, attention);
     if (spec->mask && !suite->now.failure[0])
         check_hidden_keys_do_not_matter(suite, &c, &attention);
 }
@@ -241,6 +279,7 @@ void op_add_attention(op_suite *suite, op_tier tier, llmc_dtype dtype, attention
     if (spec.mask) op_append(&text, " mask=%s", MASKS[spec.mask]);
     op_number(&text, "documents", (double)spec.document_length);
     op_number(&text, "window", (double)spec.window);
+    op_flag(&text, "rope", spec.rope);
     op_number(&text, "scale", spec.scale);
     op_number(&text, "score_mean", spec.score_mean);
     op_number(&text, "score_deviation", spec.score_deviation);

@@ -35,6 +35,7 @@ typedef struct attention_spec {
     int64_t lead;                       // more sequences, which are not checked
     int runs;                           // of the backward pass, beyond the usual two
     bool no_queries;                    // calls leave out the queries, and then their heads
+    bool rope;                          // the backward pass is run again, on through RoPE
 } attention_spec;
 
 enum { ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_OUT, ATTENTION_TENSORS };

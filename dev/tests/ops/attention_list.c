@@ -133,6 +133,16 @@ static void add_fused_backward(op_suite *suite) {
     ADD(OP_SMALL, LLMC_BF16, "fused_backward", 1, 1025, 4, 1, 72, .document_length = 400);
 }
 
+// Hopper's kernels turn dq and dk back at head sizes 64 and 128, and a second pass does at others.
+static void add_rope(op_suite *suite) {
+    ADD(OP_SMALL, LLMC_BF16, "through_rope", 2, 70, 2, 1, 64, .document_length = 30, .rope = true);
+    ADD(OP_GPU, LLMC_BF16, "through_rope", 2, 450, 7, 1, 64, .rope = true);
+    ADD(OP_GPU, LLMC_BF16, "through_rope", 2, 300, 2, 2, 128, .window = 100, .rope = true);
+    ADD(OP_GPU, LLMC_BF16, "through_rope", 2, 1100, 4, 1, 128, .document_length = 700,
+        .rope = true);
+    ADD(OP_GPU, LLMC_BF16, "through_rope", 1, 130, 2, 1, 80, .rope = true);
+}
+
 static void add_random(op_suite *suite) {
     static const int64_t SIZES[] = {64, 64, 128, 128, 80, 96, 24, 256, 192};
     op_dice dice = {.key = 4};
@@ -176,5 +186,6 @@ void op_attention_cases(op_suite *suite) {
             .lead = 920);
     }
     add_fused_backward(suite);
+    add_rope(suite);
     add_random(suite);
 }

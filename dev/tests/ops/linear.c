@@ -161,6 +161,92 @@ static void check_linear(op_suite *suite, const void *untyped) {
     if (spec->activation && !follows) check_recomputation(suite, &c, kept);
 }
 
+// ---- The forward pass with a residual to add, or with RoPE
+
+typedef struct fused_spec {
+    op_tier tier;
+    int64_t sequences, length, inputs;
+    int64_t heads, kv_heads, head_size; // they give the outputs
+    int64_t document_length;
+    bool bias, rope;
+} fused_spec;
+
+// Fills in the positions and angles, and turns the q and k heads of `wanted` by them.
+static void expect_rope(op_suite *suite, const fused_spec *spec, llmc_rope *rope, double *wanted) {
+    int64_t size = spec->head_size, turned = spec->heads + spec->kv_heads;
+    const int64_t *positions =
+        op_positions(suite, &rope->positions, rope->rows, spec->document_length);
+    op_tensor *rotations = op_rotations(suite, spec->length, size);
+    rope->rotations = rotations->data;
+    for (int64_t at = 0; at < rope->rows * turned; at++) {
+        int64_t row = at / turned, head = row * (turned + spec->kv_heads) + at % turned;
+        op_rotate(wanted + head * size, size / 2, rotations->values + positions[row] * size, 1);
+    }
+}
+
+static void check_fused(op_suite *suite, const void *untyped) {
+    const fused_spec *spec = untyped;
+    llmc_dtype dtype = suite->now.dtype;
+    int64_t rows = spec->sequences * spec->length, inputs = spec->inputs;
+    int64_t wide = (spec->heads + 2 * spec->kv_heads) * spec->head_size;
+    op_reserve_layer_workspace(suite, (llmc_layer_shape){.rows = rows, .width = inputs});
+    op_tensor *in = op_input(suite, "in", dtype, rows, inputs, 1);
+    op_tensor *weight = op_input(suite, "weight", dtype, wide, inputs, 1 / sqrt((double)inputs));
+    op_tensor *bias = spec->bias ? op_input(suite, "bias", dtype, 1, wide, 0.5) : NULL;
+    op_tensor *residual = spec->rope ? NULL : op_input(suite, "residual", dtype, rows, wide, 1);
+    op_tensor *out = op_output(suite, "out", dtype, rows, wide);
+
+    double *wanted = op_project(suite, in, weight, bias);
+    for (int64_t i = 0; residual && i < rows * wide; i++) wanted[i] += residual->values[i];
+    llmc_rope rope = {dtype,           rows,
+                      spec->heads,     spec->kv_heads,
+                      spec->head_size, .positions = {spec->length, 0, NULL},
+                      .qkv = out->data};
+    if (spec->rope) expect_rope(suite, spec, &rope, wanted);
+    llmc_linear_forward forward = {dtype,
+                                   rows,
+                                   inputs,
+                                   wide,
+                                   .in = in->data,
+                                   .weight = weight->data,
+                                   .bias = op_data(bias),
+                                   .out = out->data,
+                                   .residual = op_data(residual),
+                                   .rope = spec->rope ? &rope : NULL};
+    OP_RUN_SLOT(suite, linear_forward, &forward, out);
+    // The product may be rounded before the addition or the rotation too.
+    double tolerance = 1e-6 + op_summing(suite, inputs) + 1.4 * op_rounding(dtype);
+    op_expect(suite, out, wanted, (op_limits){.tolerance = tolerance, .floor = 1});
+}
+
+static void add_fused_cases(op_suite *suite) {
+    static const fused_spec SPECS[] = {
+        {OP_SMALL, 2, 7, 13, 3, 1, 6, .bias = true},
+        {OP_USUAL, 1, 1, 96, 4, 2, 64, .bias = true},
+        {OP_USUAL, 3, 43, 72, 2, 2, 32, .document_length = 9},
+        // Hopper's own products: ragged tiles, half a tile, and several tiles for each processor
+        {OP_SMALL, 2, 130, 712, 4, 1, 64, .document_length = 50, .bias = true},
+        {OP_GPU, 1, 300, 704, 3, 2, 128, .document_length = 100},
+        {OP_GPU, 1, 260, 704, 3, 1, 40, .bias = true},
+        {OP_GPU, 5, 790, 704, 14, 2, 64, .bias = true},
+        {OP_GPU, 3, 1100, 768, 8, 1, 128, .bias = false},
+    };
+    for (size_t i = 0; i < 2 * LLMC_COUNT(SPECS); i++) {
+        fused_spec spec = SPECS[i / 2];
+        spec.rope = i % 2;
+        op_text text = {{0}};
+        op_append(&text, "%s rows=%lld inputs=%lld heads=%lld:%lld size=%lld",
+                  spec.rope ? "then RoPE" : "residual", (long long)(spec.sequences * spec.length),
+                  (long long)spec.inputs, (long long)spec.heads, (long long)spec.kv_heads,
+                  (long long)spec.head_size);
+        op_number(&text, "documents", (double)spec.document_length);
+        op_flag(&text, "bias", spec.bias);
+        op_layer_case(suite, spec.tier, check_fused, &spec, &text);
+    }
+}
+
+// ---- The list
+
 static void add_case(op_suite *suite, op_tier tier, const linear_spec *spec) {
     op_text text = {{0}};
     op_append(&text, "%s rows=%lld width=%lld hidden=%lld", op_activation_name(spec->activation),
@@ -200,6 +286,10 @@ void op_linear_cases(op_suite *suite) {
         {OP_GPU, 3400, 704, 1288, 1},
         {OP_GPU, 2000, 704, 1096, 2},
         {OP_GPU, 5600, 704, 632, 3},
+        // And its weight gradient: in parts, whole, and whole but transposed
+        {OP_GPU, 8200, 720, 248, 3},
+        {OP_LARGE, 8200, 2296, 888, 1},
+        {OP_LARGE, 8200, 888, 2296, 1},
     };
     static const linear_spec VARIANTS[] = {
         {.activation = LLMC_ACTIVATION_GELU, .bias = true, .accumulate = true},
@@ -228,4 +318,5 @@ void op_linear_cases(op_suite *suite) {
         linear_spec spec = {6, 64, 128, (llmc_activation)activation, .bias = true, .extreme = true};
         add_case(suite, OP_USUAL, &spec);
     }
+    add_fused_cases(suite);
 }

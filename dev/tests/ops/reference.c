@@ -152,6 +152,26 @@ int32_t *op_document_starts(op_suite *suite, int64_t rows, int64_t length,
     return starts;
 }
 
+op_tensor *op_rotations(op_suite *suite, int64_t positions, int64_t head_size) {
+    op_tensor *rotations = op_input(suite, "rotations", LLMC_F32, positions, head_size, 3);
+    for (int64_t i = 0; i < positions * head_size; i += 2) {
+        double *pair = rotations->values + i;
+        pair[1] = sin(pair[0]);
+        pair[0] = cos(pair[0]);
+    }
+    op_store(suite, rotations);
+    return rotations;
+}
+
+void op_rotate(double *head, int64_t pairs, const double *rotations, double direction) {
+    for (int64_t i = 0; i < pairs; i++) {
+        double cosine = rotations[2 * i], sine = direction * rotations[2 * i + 1];
+        double a = head[i], b = head[pairs + i];
+        head[i] = a * cosine - b * sine;
+        head[pairs + i] = a * sine + b * cosine;
+    }
+}
+
 int64_t *op_positions(op_suite *suite, llmc_positions *positions, int64_t rows,
                       int64_t document_length) {
     const int32_t *starts = NULL;

@@ -51,4 +51,9 @@ int32_t *op_document_starts(op_suite *suite, int64_t rows, int64_t length, int64
 int64_t *op_positions(op_suite *suite, llmc_positions *positions, int64_t rows,
                       int64_t document_length);
 
+// RoPE's table with random angles; and a head, turned by one position's row of it or, with a
+// direction of -1, turned back.
+op_tensor *op_rotations(op_suite *suite, int64_t positions, int64_t head_size);
+void op_rotate(double *head, int64_t pairs, const double *rotations, double direction);
+
 #endif

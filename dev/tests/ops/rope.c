@@ -38,12 +38,7 @@ static op_tensor *make_heads(op_suite *suite, rope_case *c, const char *name, do
 static void rotate(const rope_case *c, double *head, int64_t index, double direction) {
     int64_t half = c->spec->head_size / 2;
     const double *rotation = c->rotations->values + c->positions[index / c->turned] * 2 * half;
-    for (int64_t i = 0; i < half; i++) {
-        double cosine = rotation[2 * i], sine = direction * rotation[2 * i + 1];
-        double a = head[i], b = head[half + i];
-        head[i] = a * cosine - b * sine;
-        head[half + i] = a * sine + b * cosine;
-    }
+    op_rotate(head, half, rotation, direction);
 }
 
 static void check_forward(op_suite *suite, rope_case *c) {
@@ -119,13 +114,7 @@ static void check_rope(op_suite *suite, const void *untyped) {
                          .epsilon = EPSILON,
                          .accumulate = spec->accumulate};
     c.positions = op_positions(suite, &c.rope.positions, rows, spec->document_length);
-    c.rotations = op_input(suite, "rotations", LLMC_F32, spec->first + spec->length, size, 3);
-    for (int64_t i = 0; i < c.rotations->rows * size; i += 2) {
-        double *pair = c.rotations->values + i;
-        pair[1] = sin(pair[0]);
-        pair[0] = cos(pair[0]);
-    }
-    op_store(suite, c.rotations);
+    c.rotations = op_rotations(suite, spec->first + spec->length, size);
     c.rope.rotations = c.rotations->data;
     for (int k = 0; spec->norm && k < 2; k++) {
         op_tensor *weight = op_output(suite, k ? "k_weight" : "q_weight", dtype, 1, size);

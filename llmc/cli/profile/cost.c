@@ -1,5 +1,6 @@
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "llmc/base/dtype.h"
 #include "llmc/cli/profile/profile.h"
@@ -94,8 +95,11 @@ llmc_cost llmc_cost_of_linear_forward(const llmc_linear_forward *op) {
     llmc_cost cost =
         linear("linear", op->rows, op->inputs, op->outputs, op->activation, LLMC_FORWARD, false);
     int64_t activated = op->activation ? activated_width(op->activation, op->outputs) : 0;
-    cost.bytes = bytes_of(op->dtype, op->rows, op->inputs + op->outputs + activated) +
+    int64_t residual = op->residual ? op->outputs : 0;
+    cost.bytes = bytes_of(op->dtype, op->rows, op->inputs + op->outputs + activated + residual) +
                  bytes_of(op->dtype, op->outputs, op->inputs);
+    const char *fused = op->residual ? " + residual" : op->rope ? " + rope" : "";
+    strncat(cost.name, fused, sizeof cost.name - strlen(cost.name) - 1);
     return cost;
 }
 

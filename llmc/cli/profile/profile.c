@@ -1,5 +1,6 @@
 #include "llmc/cli/profile/profile.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -127,9 +128,18 @@ static llmc_status head(const llmc_context *context, const llmc_linear_logits *l
                  error);
 }
 
+static llmc_status attention_rope_backward(const llmc_context *context, const llmc_attention *op,
+                                           const llmc_rope *rope, llmc_error *error) {
+    llmc_cost cost = llmc_cost_of_attention(op, LLMC_BACKWARD);
+    snprintf(cost.name, sizeof cost.name, "attention backward + rope");
+    LLMC_TRY(enter(context, cost, error));
+    return leave(context, inner(context)->attention_rope_backward(context, op, rope, error), error);
+}
+
 static void wrap(llmc_backend *table) {
     table->set_bytes = set_bytes;
     table->linear_cross_entropy = head;
+    if (table->attention_rope_backward) table->attention_rope_backward = attention_rope_backward;
     OPERATIONS(USE_TIMED)
 }
 

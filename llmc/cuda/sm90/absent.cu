@@ -13,6 +13,7 @@ static llmc_status absent(llmc_error *error) {
 
 bool attention_serves(const llmc_attention *, bool) { return false; }
 bool linear_serves(const llmc_context *, const llmc_linear_forward *) { return false; }
+bool makes_weight_gradient(const llmc_linear_backward *) { return false; }
 bool input_gradient_serves(const llmc_context *, const llmc_linear_backward *) { return false; }
 
 // clang-format off
@@ -20,7 +21,7 @@ bool input_gradient_serves(const llmc_context *, const llmc_linear_backward *) {
 // clang-format on
 
 ABSENT(attention_forward, const llmc_context *, const llmc_attention *)
-ABSENT(attention_backward, const llmc_context *, const llmc_attention *)
+ABSENT(attention_backward, const llmc_context *, const llmc_attention *, const llmc_rope *)
 ABSENT(muon_product, const llmc_context *, const llmc_newton_schulz &, const llmc_muon_product &)
 ABSENT(linear_forward, const llmc_context *, const llmc_linear_forward *)
 ABSENT(input_gradient, const llmc_context *, const llmc_linear_backward *)

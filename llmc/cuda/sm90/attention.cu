@@ -73,15 +73,10 @@ bool fusing_wins(const llmc_context *context, const llmc_attention *op) {
            llmc_window_of(op) == op->key_length;
 }
 
-llmc_status prepare(const llmc_context *context, const llmc_attention *op, bool masks,
-                    llmc_error *error) {
-    llmc_attention_space space = space_of(context, op);
-    LLMC_TRY(check(cudaMemsetAsync(space.tiles_taken, 0, 2 * sizeof(uint32_t), stream_of(context)),
-                   "attention", error));
-    if (!masks) return LLMC_OK;
+llmc_status make_masks(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
     int64_t blocks = llmc_ceil_div(op->key_length, KEYS);
     return launch(context, error, "attention's masks", masks_kernel,
-                  {unsigned(op->batch * blocks), KEYS}, *op, space, int(blocks));
+                  {unsigned(op->batch * blocks), KEYS}, *op, space_of(context, op), int(blocks));
 }
 
 // The TMA does not broadcast.
@@ -103,18 +98,18 @@ bool attention_serves(const llmc_attention *op, bool backward) {
 
 llmc_status attention_forward(const llmc_context *context, const llmc_attention *op,
                               llmc_error *error) {
-    LLMC_TRY(prepare(context, op, op->key_mask, error));
+    if (op->key_mask) LLMC_TRY(make_masks(context, op, error));
     return attention_out(context, op, error);
 }
 
 llmc_status attention_backward(const llmc_context *context, const llmc_attention *op,
-                               llmc_error *error) {
-    LLMC_TRY(prepare(context, op, op->key_mask || op->document_starts, error));
+                               const llmc_rope *rope, llmc_error *error) {
+    if (op->key_mask || op->document_starts) LLMC_TRY(make_masks(context, op, error));
     bool fused = fusing_wins(context, op);
     if (fused || op->head_size > 128) LLMC_TRY(make_row_terms(context, op, fused, error));
-    if (fused) return attention_fused(context, op, error);
-    LLMC_TRY(attention_dq(context, op, error));
-    return attention_dkdv(context, op, error);
+    if (fused) return attention_fused(context, op, rope, error);
+    LLMC_TRY(attention_dq(context, op, rope, error));
+    return attention_dkdv(context, op, rope, error);
 }
 
 } // namespace llmc::sm90

@@ -11,7 +11,7 @@ namespace {
 
 struct Tiling64 : KeyTiling {
     static constexpr int HEAD_DIM = 64, STAGES = 6, SLOTS = 2;
-    static constexpr bool IN_REGISTERS = true;
+    static constexpr bool IN_REGISTERS = true, PING_PONG = true;
 };
 struct Tiling128 : KeyTiling {
     static constexpr int HEAD_DIM = 128, STAGES = 4;
@@ -25,10 +25,81 @@ template <typename T, typename Tiles>
 struct KeyGradients : KeyPipeline<T, Tiles> {
     using Base = KeyPipeline<T, Tiles>;
     using Base::BLOCK_N, Base::HEAD_DIM, Base::in;
+    using Resident = typename Base::Resident;
+
+    // Takes the blocks in [query, end), and returns the next. A turn has a block's first two
+    // matmuls and the last two of the block before, which then run beside the softmax.
+    __device__ int take_blocks_in_turns(int query, int end, const llmc_span (&spans)[2],
+                                        Resident &k, Resident &v, float (&dk)[HEAD_DIM / 2],
+                                        float (&dv)[HEAD_DIM / 2]) {
+        if (query >= end) return query;
+        float p[BLOCK_N / 2], dp[BLOCK_N / 2];
+        Fragment weights[BLOCK_N / 16], ds[BLOCK_N / 16];
+        typename Base::KeptBlock queries, douts;
+        auto fence_sums = [&] {
+            fence_operand(weights), fence_operand(ds), fence_operand(dk), fence_operand(dv);
+        };
+        auto issue_scores = [&] {
+            this->take_turn();
+            this->issue_scores(p, k, QUERIES); // S^T = k * q^T
+            this->issue_scores(dp, v, DOUTS);  // dP^T = v * dout^T
+        };
+        auto issue_sums = [&] {
+            fence_sums();
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < BLOCK_N / 16; step++) {
+                multiply<T>(dv, weights, douts.rows(), step, true); // dv += P^T * dout
+                multiply<T>(dk, ds, queries.rows(), step, true);    // dk += dS^T * q
+            }
+            wgmma_commit();
+        };
+        auto wait_for_sums = [&] {
+            wgmma_wait<0>();
+            fence_sums();
+            this->release_kept(QUERIES, queries);
+            this->release_kept(DOUTS, douts);
+        };
+        auto keep = [&] {
+            this->pack(weights, p);
+            this->pack(ds, dp);
+            queries = this->keep_block(QUERIES), douts = this->keep_block(DOUTS);
+        };
+
+        issue_scores();
+        this->pass_turn();
+        wgmma_wait<0>();
+        fence_operand(p), fence_operand(dp);
+        this->softmax(p, spans, query);
+        this->softmax_backward(p, dp);
+        keep();
+        while ((query += BLOCK_N) < end) {
+            issue_scores();
+            issue_sums();
+            this->pass_turn();
+            wgmma_wait<2>();
+            fence_operand(p);
+            this->softmax(p, spans, query);
+            fence_operand(p);
+            this->scheduling_fence(QUERIES);
+            wgmma_wait<1>();
+            fence_operand(dp);
+            this->softmax_backward(p, dp);
+            fence_operand(dp);
+            k.renew(in.zero);
+            v.renew(in.zero);
+            this->scheduling_fence(QUERIES);
+            wait_for_sums();
+            keep();
+        }
+        issue_sums();
+        wait_for_sums();
+        return query;
+    }
 
     __device__ void consume(const Work &work) {
         llmc_span spans[2] = {this->queries_seeing(work, 0), this->queries_seeing(work, 1)};
-        typename Base::Resident k(*this, K), v(*this, V);
+        Resident k(*this, K), v(*this, V);
         this->resident_copied();
 
         float dk[HEAD_DIM / 2] = {}, dv[HEAD_DIM / 2] = {};
@@ -38,15 +109,20 @@ struct KeyGradients : KeyPipeline<T, Tiles> {
         for (int head = in.heads_per_kv_head(); head > 0; head--) {
             int query = work.begin;
             for (; query < end && query + BLOCK_N <= begin; query += BLOCK_N) this->skip_block();
-            for (; query < end; query += BLOCK_N) {
-                this->issue_block(query, spans, k, v, dk, dv, [](auto &) {});
-                this->finish_block();
+            if constexpr (Tiles::PING_PONG) {
+                query = take_blocks_in_turns(query, end, spans, k, v, dk, dv);
+            } else {
+                for (; query < end; query += BLOCK_N) {
+                    this->issue_block(query, spans, k, v, dk, dv, [](auto &) {});
+                    this->finish_block();
+                }
             }
             for (; query < work.end; query += BLOCK_N) this->skip_block();
         }
         fence_operand(dk);
         fence_operand(dv);
         this->resident_used();
+        this->turn_back(work.batch, this->warp_row(work), dk);
         this->write_result(0, work, dk, {in.op.scale, in.op.scale});
         this->write_result(1, work, dv, {1, 1});
     }
@@ -118,7 +194,7 @@ struct SplitKeyGradients : KeyPipeline<T, Tiles> {
         fence_operand(dp);
         this->release_block(DOUTS);
         this->softmax_backward(p, dp);
-        this->pack(ds, p);
+        this->pack(ds, dp);
         this->issue_sums(dk, ds, QUERIES);
         wgmma_wait<0>();
         fence_operand(dk);
@@ -156,14 +232,14 @@ struct SplitKeyGradients : KeyPipeline<T, Tiles> {
 } // namespace
 
 llmc_status attention_dkdv(const llmc_context *context, const llmc_attention *op,
-                           llmc_error *error) {
+                           const llmc_rope *rope, llmc_error *error) {
     return with_tiling<Tiling64, Tiling128, Tiling256>(op, [&](auto zero, auto tiles) {
         using T = decltype(zero);
         using Tiles = decltype(tiles);
         using Kernel = std::conditional_t<Tiles::BLOCK_M == GROUP_ROWS, SplitKeyGradients<T, Tiles>,
                                           KeyGradients<T, Tiles>>;
         return launch_attention<Kernel>(
-            context, op, "attention's dk and dv", {by_key(op->k), by_key(op->v)},
+            context, op, rope, "attention's dk and dv", {by_key(op->k), by_key(op->v)},
             {by_query(op->q), by_query(op->dout)}, {by_key(op->dk), by_key(op->dv)}, error);
     });
 }

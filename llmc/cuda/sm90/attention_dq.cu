@@ -12,8 +12,9 @@ namespace {
 enum { Q, DOUT, OUT }; // the resident tensors
 
 struct Tiling64 : Tiling {
-    static constexpr int HEAD_DIM = 64, WARPGROUPS = 3, BLOCK_M = 192, STAGES = 4, RESIDENTS = 3;
-    static constexpr bool IN_REGISTERS = true;
+    static constexpr int HEAD_DIM = 64, WARPGROUPS = 3, BLOCK_M = 192, RESIDENTS = 3, SLOTS = 2;
+    static constexpr int STAGES = 4, SECOND_STAGES = 3, WARP_BUFFER_BYTES = StoreBuffer::BOX_BYTES;
+    static constexpr bool PING_PONG = true;
 };
 struct Tiling128 : Tiling {
     static constexpr int HEAD_DIM = 128, STAGES = 3, RESIDENTS = 3;
@@ -89,59 +90,137 @@ struct QueryGradient : QueryPipeline<T, Tiles> {
         return terms;
     }
 
-    __device__ void consume(const Work &work) {
-        llmc_span spans[2] = {this->keys_seen(work, 0), this->keys_seen(work, 1)};
-        RowTerms terms = MAKES_TERMS ? make_terms(work) : read_terms(work);
-        typename Base::Resident q(*this, Q), dout(*this, DOUT);
-        this->resident_copied();
+    // What a tile's steps work on.
+    struct State {
+        const Work &work;
+        llmc_span spans[2];
+        RowTerms terms;
+        typename Base::Resident q, dout;
+    };
 
-        float dq[HEAD_DIM / 2] = {};
-        int key = this->skip_to_window(work);
-        for (int end = this->group_end(work); key < end;
-             key = this->next_block(work, key + BLOCK_N)) {
-            float p[BLOCK_N / 2], dp[BLOCK_N / 2];
-            uint32_t allowed = this->allowed_keys(work, key);
-            this->issue_scores(p, q, KEYS);       // S = q * k^T
-            this->issue_scores(dp, dout, VALUES); // dP = dout * v^T
-            wgmma_wait<1>();
-            fence_operand(p);
-            mask_scores(p, spans, key, allowed);
+    // S -> P = exp(scale * S - log_sum_exp)
+    __device__ void softmax(const State &tile, float (&p)[BLOCK_N / 2], int key,
+                            uint32_t allowed) const {
+        fence_operand(p);
+        mask_scores(p, tile.spans, key, allowed);
 #pragma unroll
-            for (int i = 0; i < BLOCK_N / 2; i++)
-                p[i] = fast_exp2(fmaf(p[i], in.scale_log2, -terms.log2_sum[i / 2 % 2]));
+        for (int i = 0; i < BLOCK_N / 2; i++)
+            p[i] = fast_exp2(fmaf(p[i], in.scale_log2, -tile.terms.log2_sum[i / 2 % 2]));
+    }
+
+    // dS = P * (dP - delta)
+    __device__ void softmax_backward(const State &tile, float (&p)[BLOCK_N / 2],
+                                     float (&dp)[BLOCK_N / 2], Fragment (&ds)[BLOCK_N / 16]) const {
+        fence_operand(dp);
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 2; i++) p[i] *= dp[i] - tile.terms.delta[i / 2 % 2];
+        this->pack(ds, p);
+    }
+
+    // Takes the blocks in [key, end), and returns the next. dP's matmul runs beside the softmax.
+    __device__ int take_blocks(State &tile, int key, int end, float (&dq)[HEAD_DIM / 2]) {
+        for (; key < end; key = this->next_block(tile.work, key + BLOCK_N)) {
+            float p[BLOCK_N / 2], dp[BLOCK_N / 2];
+            Fragment ds[BLOCK_N / 16];
+            uint32_t allowed = this->allowed_keys(tile.work, key);
+            this->issue_scores(p, tile.q, KEYS);       // S = q * k^T
+            this->issue_scores(dp, tile.dout, VALUES); // dP = dout * v^T
+            wgmma_wait<1>();
+            softmax(tile, p, key, allowed);
             fence_operand(p);
             this->scheduling_fence(VALUES);
 
             wgmma_wait<0>();
-            fence_operand(dp);
             this->release_block(VALUES);
-#pragma unroll
-            for (int i = 0; i < BLOCK_N / 2; i++) p[i] *= dp[i] - terms.delta[i / 2 % 2];
-            Fragment ds[BLOCK_N / 16];
-            this->pack(ds, p);
+            softmax_backward(tile, p, dp, ds);
             this->issue_sums(dq, ds, KEYS); // dq += dS * k
-            q.renew(in.zero);
-            dout.renew(in.zero);
+            tile.q.renew(in.zero);
+            tile.dout.renew(in.zero);
             this->scheduling_fence(KEYS);
             wgmma_wait<0>();
             fence_operand(dq);
             this->release_block(KEYS);
         }
+        return key;
+    }
+
+    // The same in turns, of which each has a block's last matmul and the next block's first two.
+    __device__ int take_blocks_in_turns(State &tile, int key, int end, float (&dq)[HEAD_DIM / 2]) {
+        if (key >= end) return key;
+        float p[BLOCK_N / 2], dp[BLOCK_N / 2];
+        Fragment ds[BLOCK_N / 16];
+        auto make_ds = [&](uint32_t allowed) {
+            this->release_kept(VALUES, this->keep_block(VALUES));
+            softmax(tile, p, key, allowed);
+            softmax_backward(tile, p, dp, ds);
+            fence_operand(ds);
+        };
+        auto issue_dq = [&] {
+            this->take_turn();
+            this->issue_sums(dq, ds, KEYS);
+            return this->keep_block(KEYS);
+        };
+        auto wait_for_all = [&](auto keys) {
+            wgmma_wait<0>();
+            fence_operand(ds);
+            fence_operand(dq);
+            this->release_kept(KEYS, keys);
+        };
+
+        uint32_t allowed = this->allowed_keys(tile.work, key);
+        this->issue_scores(p, tile.q, KEYS);
+        this->issue_scores(dp, tile.dout, VALUES);
+        wgmma_wait<0>();
+        make_ds(allowed);
+        while ((key = this->next_block(tile.work, key + BLOCK_N)) < end) {
+            allowed = this->allowed_keys(tile.work, key);
+            auto keys = issue_dq();
+            this->issue_scores(p, tile.q, KEYS);
+            this->pass_turn(); // early, to cover the barrier's latency
+            this->issue_scores(dp, tile.dout, VALUES);
+            wait_for_all(keys);
+            make_ds(allowed);
+        }
+        auto keys = issue_dq();
+        this->pass_turn();
+        wait_for_all(keys);
+        return key;
+    }
+
+    __device__ void consume(const Work &work) {
+        State tile = {work,
+                      {this->keys_seen(work, 0), this->keys_seen(work, 1)},
+                      MAKES_TERMS ? make_terms(work) : read_terms(work),
+                      {*this, Q},
+                      {*this, DOUT}};
+        this->resident_copied();
+
+        float dq[HEAD_DIM / 2] = {};
+        int key = this->skip_to_window(work), end = this->group_end(work);
+        if constexpr (Tiles::PING_PONG) {
+            key = take_blocks_in_turns(tile, key, end, dq);
+            this->skip_from(work, key); // first, since the others wait for these turns
+        } else {
+            key = take_blocks(tile, key, end, dq);
+        }
         constexpr bool LEAVES_THROUGH_Q = Tiles::WARP_BUFFER_BYTES == 0;
         if (LEAVES_THROUGH_Q) named_sync(1 + this->group(), WARPGROUP);
+        this->turn_back(work.batch, this->warp_row(work), dq);
         this->write_result(0, work, dq, {in.op.scale, in.op.scale});
         if (LEAVES_THROUGH_Q) this->store_buffer.drain();
         this->resident_used();
-        this->skip_from(work, key);
+        if (!Tiles::PING_PONG) this->skip_from(work, key);
     }
 };
 
 } // namespace
 
-llmc_status attention_dq(const llmc_context *context, const llmc_attention *op, llmc_error *error) {
+llmc_status attention_dq(const llmc_context *context, const llmc_attention *op,
+                         const llmc_rope *rope, llmc_error *error) {
     return with_tiling<Tiling64, Tiling128, Tiling256>(op, [&](auto zero, auto tiles) {
         return launch_attention<QueryGradient<decltype(zero), decltype(tiles)>>(
-            context, op, "attention's dq", {by_query(op->q), by_query(op->dout), by_query(op->out)},
+            context, op, rope, "attention's dq",
+            {by_query(op->q), by_query(op->dout), by_query(op->out)},
             {by_key(op->k), by_key(op->v)}, {by_query(op->dq)}, error);
     });
 }

@@ -5,6 +5,8 @@
 //
 //     tensor cores   S(j) = q * k(j)^T | out += P(j - 1) * v(j - 1) |
 //     CUDA cores                       | P(j) = exp(S(j) - row max) | rescale out
+//
+// With three warpgroups, one's softmax runs beside the others' matmuls instead.
 #include "llmc/cuda/sm90/attention_kernel.cuh"
 #include "llmc/cuda/sm90/attention_queries.cuh"
 
@@ -87,13 +89,21 @@ struct Forward : QueryPipeline<T, Tiles> {
         this->pack(p, scores);
         while ((key = this->next_block(work, key + BLOCK_N)) < end) {
             allowed = this->allowed_keys(work, key);
-            this->issue_scores(scores, q, KEYS);
-            issue_out();
-            wgmma_wait<1>();
-            take_softmax(key, allowed);
-            fence_operand(scores);
-            this->scheduling_fence(VALUES);
-            wait_for_out();
+            if constexpr (Tiles::WARPGROUPS == 3) { // the other two keep the tensor cores busy
+                issue_out();
+                this->issue_scores(scores, q, KEYS);
+                wait_for_out();
+                take_softmax(key, allowed);
+                __syncwarp();
+            } else {
+                this->issue_scores(scores, q, KEYS);
+                issue_out();
+                wgmma_wait<1>();
+                take_softmax(key, allowed);
+                fence_operand(scores);
+                this->scheduling_fence(VALUES);
+                wait_for_out();
+            }
 #pragma unroll
             for (int i = 0; i < HEAD_DIM / 2; i++) out[i] *= softmax.rescale[i / 2 % 2];
             this->pack(p, scores);
@@ -134,7 +144,7 @@ llmc_status attention_out(const llmc_context *context, const llmc_attention *op,
                           llmc_error *error) {
     return with_tiling<Tiling64, Tiling128, Tiling256>(op, [&](auto zero, auto tiles) {
         return launch_attention<Forward<decltype(zero), decltype(tiles)>>(
-            context, op, "attention", {by_query(op->q)}, {by_key(op->k), by_key(op->v)},
+            context, op, nullptr, "attention", {by_query(op->q)}, {by_key(op->k), by_key(op->v)},
             {by_query(op->out)}, error);
     });
 }

@@ -245,6 +245,7 @@ struct FusedBackward : KeyPipeline<T, Tiles> {
         if (last) {
             // No tile should come later, but with invalid document_starts one may: let it pass.
             if (threadIdx.x % WARPGROUP == 0) atomicMax(in.space.dq_turns + term.block, ~0u);
+            this->turn_back(work.batch, query + warp % 4 * 16, dq);
             this->write_rows(2, work.batch, head, query + warp % 4 * 16, dq,
                              {in.op.scale, in.op.scale});
             return;
@@ -277,6 +278,7 @@ struct FusedBackward : KeyPipeline<T, Tiles> {
         fence_operand(dv);
         this->release_slot();
         wait_for_writer();
+        this->turn_back(work.batch, this->warp_row(work), dk);
         this->write_result(0, work, dk, {in.op.scale, in.op.scale});
         this->write_result(1, work, dv, {1, 1});
     }
@@ -308,11 +310,11 @@ llmc_tile_order order_for(const llmc_context *context, const llmc_attention *op)
 } // namespace
 
 llmc_status attention_fused(const llmc_context *context, const llmc_attention *op,
-                            llmc_error *error) {
+                            const llmc_rope *rope, llmc_error *error) {
     llmc_tile_order order = order_for(context, op);
     return with_tiling<Tiling128>(op, [&](auto zero, auto tiles) {
         return launch_attention<FusedBackward<decltype(zero), decltype(tiles)>>(
-            context, op, "attention's gradients", {by_key(op->k), by_key(op->v)},
+            context, op, rope, "attention's gradients", {by_key(op->k), by_key(op->v)},
             {by_query(op->q), by_query(op->dout)},
             {by_key(op->dk), by_key(op->dv), by_query(op->dq)}, error, &order);
     });

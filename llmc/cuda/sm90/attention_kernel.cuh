@@ -5,6 +5,7 @@
 
 #include "llmc/cuda/sm90/attention.cuh"
 #include "llmc/cuda/sm90/attention_pipeline.cuh"
+#include "llmc/cuda/tile_counters.cuh"
 
 namespace llmc::sm90 {
 
@@ -15,11 +16,13 @@ constexpr int SECTION_TILES_PER_PROCESSOR = 3; // see llmc_tile_order
 template <typename Kernel>
 __device__ void produce(Kernel &kernel) {
     const AttentionParameters &in = kernel.in;
+    // The launch's last draw sets the counter back to 0.
+    uint32_t tiles = in.order.heads * in.order.tiles;
+    auto draw = [&](uint32_t draws) { return atomicInc(in.tiles_taken, draws - 1); };
     auto send = [&](uint32_t tile) {
         Work work = {};
         work.batch = -1;
-        if (tile < in.order.heads * in.order.tiles)
-            work = kernel.describe(llmc_tile_at(in.order, tile));
+        if (tile < tiles) work = kernel.describe(llmc_tile_at(in.order, tile));
         kernel.send_work(work);
         return work;
     };
@@ -27,7 +30,7 @@ __device__ void produce(Kernel &kernel) {
         // Once a tile's blocks have gone round the ring, every warpgroup has begun it. A slot is
         // then free, and the next tile's rows can come in long before they are needed.
         for (Work work = send(blockIdx.x), next; work.batch >= 0; work = next) {
-            uint32_t taken = atomicAdd(in.tiles_taken, 1);
+            uint32_t taken = draw(tiles);
             int blocks = 0;
             kernel.stream(work, [&] {
                 if (blocks++ == Kernel::STAGES) next = send(gridDim.x + taken);
@@ -37,7 +40,7 @@ __device__ void produce(Kernel &kernel) {
     } else {
         // A tile is taken only when the last is all but done, so tiles start in their order.
         for (;;) {
-            Work work = send(atomicAdd(in.tiles_taken, 1));
+            Work work = send(draw(tiles + gridDim.x));
             if (work.batch < 0) break;
             kernel.stream(work, [] {});
         }
@@ -62,6 +65,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, 1)
         }
     } else {
         grow_registers<Kernel::CONSUMER_REGISTERS>();
+        kernel.start();
         for (;;) {
             kernel.slots.wait_until_full();
             Work work = kernel.work_slot();
@@ -92,11 +96,11 @@ inline Tensor by_key(const llmc_heads &heads) { return {heads, true}; }
 
 // The first resident tensor's rows make the tiles.
 template <typename Kernel>
-llmc_status launch_attention(const llmc_context *context, const llmc_attention *op,
-                             const char *name, std::initializer_list<Tensor> resident,
-                             std::initializer_list<Tensor> streamed,
-                             std::initializer_list<Tensor> results, llmc_error *error,
-                             const llmc_tile_order *own_order = nullptr) {
+llmc_status
+launch_attention(const llmc_context *context, const llmc_attention *op, const llmc_rope *rope,
+                 const char *name, std::initializer_list<Tensor> resident,
+                 std::initializer_list<Tensor> streamed, std::initializer_list<Tensor> results,
+                 llmc_error *error, const llmc_tile_order *own_order = nullptr) {
     auto map_all = [&](CUtensorMap *maps, std::initializer_list<Tensor> tensors, int box_rows) {
         for (const Tensor &tensor : tensors) {
             const llmc_heads &heads = tensor.heads;
@@ -121,7 +125,16 @@ llmc_status launch_attention(const llmc_context *context, const llmc_attention *
                                 llmc_ceil_div(tiled.length(op), Kernel::BLOCK_M),
                                 SECTION_TILES_PER_PROCESSOR * processors_of(context));
     if (own_order) in.order = *own_order;
-    in.tiles_taken = in.space.tiles_taken + tiled.of_keys;
+    in.tiles_taken = tile_counter(context);
+    if (!in.tiles_taken) {
+        in.tiles_taken = in.space.tiles_taken;
+        LLMC_TRY(check(cudaMemsetAsync(in.tiles_taken, 0, sizeof(uint32_t), stream_of(context)),
+                       name, error));
+    }
+    if (rope) {
+        in.rotations = reinterpret_cast<const float4 *>(rope->rotations);
+        in.positions = rope->positions;
+    }
     in.window = llmc_window_of(op);
     in.scale_log2 = op->scale * LOG2_E;
     int64_t blocks = llmc_min(processors_of(context), int64_t(in.order.heads) * in.order.tiles);

@@ -83,13 +83,13 @@ struct KeyPipeline : Pipeline<T, Tiles> {
         }
     }
 
-    // P^T -> dS^T = P^T * (dP^T - delta)
-    __device__ void softmax_backward(float (&p)[BLOCK_N / 2],
-                                     const float (&dp)[BLOCK_N / 2]) const {
+    // dP^T -> dS^T = P^T * (dP^T - delta)
+    __device__ void softmax_backward(const float (&p)[BLOCK_N / 2],
+                                     float (&dp)[BLOCK_N / 2]) const {
 #pragma unroll
         for (int i = 0; i < BLOCK_N / 2; i++) {
             float2 delta = deltas()[i / 4 * 4];
-            p[i] *= dp[i] - (i % 2 ? delta.y : delta.x);
+            dp[i] = p[i] * (dp[i] - (i % 2 ? delta.y : delta.x));
         }
     }
 
@@ -112,7 +112,7 @@ struct KeyPipeline : Pipeline<T, Tiles> {
         wgmma_wait<1>();
         fence_operand(dp);
         softmax_backward(p, dp);
-        this->pack(ds, p);
+        this->pack(ds, dp);
         see_ds(ds);
         this->issue_sums(dk, ds, QUERIES); // dk += dS^T * q
         k.renew(in.zero);

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "llmc/cuda/attention/visibility.h"
+#include "llmc/cuda/rope.cuh"
 #include "llmc/cuda/sizing.h"
 #include "llmc/cuda/sm90/store_buffer.cuh"
 
@@ -32,6 +33,9 @@ struct Tiling {
     // what the matmuls read from shared memory.
     static constexpr bool IN_REGISTERS = false;
     static constexpr bool WITH_TERMS = false; // row_terms travel with the first stream
+    // The warpgroups take turns at the tensor cores, one turn for each streamed block. A warp
+    // stalls while it issues matmuls, so this puts one's softmax beside another's matmuls.
+    static constexpr bool PING_PONG = false;
     // With 0, results leave through the first resident tensor's place.
     static constexpr int WARP_BUFFER_BYTES = StoreBuffer::BYTES;
     static constexpr int SCRATCH_BYTES = 0; // for the kernel's own use
@@ -45,6 +49,8 @@ struct AttentionParameters {
     uint32_t *tiles_taken;
     int window; // in [1, key_length]
     float scale_log2;
+    const float4 *rotations; // optional, of RoPE: [positions, head_size / 4], two pairs each
+    llmc_positions positions;
     uint32_t zero; // a 0 that the compiler cannot fold; see Resident::renew
 
     __device__ int earlier_keys() const { return int(op.key_length - op.query_length); }
@@ -195,7 +201,13 @@ struct Pipeline : Tiles {
 
     // A kernel may give the producer warpgroup's warps 1 to 3 a job, and end it in finish().
     __device__ void run_spare_warp(int) {}
-    __device__ void finish() { store_buffer.drain(); }
+    __device__ void start() const {
+        if (warp / 4 == WARPGROUPS - 1) pass_turn();
+    }
+    __device__ void finish() {
+        if (warp / 4 == 0) take_turn();
+        store_buffer.drain();
+    }
 
     // ---- The producer
 
@@ -244,18 +256,46 @@ struct Pipeline : Tiles {
         return warp_row(work) + lane_index() / 4 + 8 * half;
     }
 
+    __device__ void take_turn() const {
+        if (Tiles::PING_PONG) named_sync(1 + warp / 4, 2 * WARPGROUP);
+    }
+    __device__ void pass_turn() const {
+        if (Tiles::PING_PONG) named_arrive(1 + (warp / 4 + 1) % WARPGROUPS, 2 * WARPGROUP);
+    }
+
     __device__ void release_block(int stream) {
         if (read_by_lanes(stream) || lane_index() == 0) streams[stream].empty().arrive();
         advance(stream);
     }
 
+    // A block that is still in use once its stream has moved on.
+    struct KeptBlock {
+        uint32_t at;
+        Barrier empty;
+
+        __device__ SharedOperand<Major::MN> rows() const { return {at, STREAMED_BOX}; }
+    };
+    __device__ KeptBlock keep_block(int stream) {
+        KeptBlock kept = {stage_at(stream), streams[stream].empty()};
+        advance(stream);
+        return kept;
+    }
+    // Unless the lanes meet again here, ptxas takes the rings' state out of its uniform registers.
+    __device__ static void release_kept(int stream, KeptBlock kept) {
+        if (read_by_lanes(stream) || lane_index() == 0) kept.empty.arrive();
+        __syncwarp();
+    }
+
     // For a block that is hidden from this warpgroup's rows.
     __device__ void skip_block() {
+        take_turn();
+        pass_turn();
 #pragma unroll
         for (int stream = 0; stream < 2; stream++) {
             streams[stream].wait_until_full();
             release_block(stream);
         }
+        if (Tiles::PING_PONG) __syncwarp();
     }
 
     // This warp's fragment of a resident tensor: columns [16 * step, 16 * step + 16).
@@ -332,6 +372,26 @@ struct Pipeline : Tiles {
             weights[step] = fragment_of<T>(scores + 8 * step);
     }
 
+    // RoPE's gradient, on this warp's 16 rows of dq or dk. A lane holds both halves of its pairs.
+    __device__ void turn_back(int batch, int first_row, float (&sums)[HEAD_DIM / 2]) const {
+        if (HEAD_DIM > 128 || !in.rotations || first_row < 0) return;
+        int length = int(in.op.query_length);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int row = batch * length + min(first_row + lane_index() / 4 + 8 * half, length - 1);
+            const float4 *table = in.rotations + lane_index() % 4 +
+                                  int64_t(position_of(in.positions, row)) * (HEAD_DIM / 4);
+#pragma unroll
+            for (int j = 0; j < HEAD_DIM / 16; j++) {
+                float4 rotation = __ldg(table + 4 * j);
+                float *low = sums + 4 * j + 2 * half, *high = low + HEAD_DIM / 4;
+                float2 first = rotate_pair(low[0], high[0], rotation.x, -rotation.y);
+                float2 second = rotate_pair(low[1], high[1], rotation.z, -rotation.w);
+                low[0] = first.x, high[0] = first.y, low[1] = second.x, high[1] = second.y;
+            }
+        }
+    }
+
     // Scales and stores this warp's 16 rows of a result, which start at (batch, head, row).
     __device__ void write_rows(int result, int batch, int head, int row,
                                float (&sums)[HEAD_DIM / 2], float2 scale_by_half) {
@@ -344,6 +404,10 @@ struct Pipeline : Tiles {
             const float *d = sums + 32 * box;
             Fragment columns[] = {fragment_of<T>(d), fragment_of<T>(d + 8), fragment_of<T>(d + 16),
                                   fragment_of<T>(d + 24)};
+            if (WARP_BUFFER_BYTES == StoreBuffer::BOX_BYTES) { // it has the first box alone
+                store_buffer.drain();
+                store_buffer.turn = StoreBuffer::BOX_BYTES;
+            }
             store_buffer.fill(columns);
             store_buffer.send([&](uint32_t from) {
                 tma_store(in.results[result], {64 * box, row, head, batch}, from);

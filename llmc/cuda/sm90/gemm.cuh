@@ -79,7 +79,9 @@ struct GemmInputs {
     int second_half;
     // Above 0, A is stored in panels of 64 columns and this many rows; see set_a_panels.
     int panel_rows;
-    // Optional, for a K-major A and an MN-major B; [m padded to tiles / 64, k]: each 64 rows' sums.
+    int split_rows; // see split_k
+    // Optional, for a launch's last product, with a K-major A and an MN-major B;
+    // [m padded to tiles / 64, k]: each 64 rows' sums.
     float *a_sums;
 };
 
@@ -89,6 +91,7 @@ struct Gemm {
     static constexpr int COLUMNS = COLUMNS_, PIECES = Out::PIECES;
     static constexpr int EDGE_COLUMNS = Out::HALVES_EDGE ? COLUMNS / 2 : COLUMNS;
     static constexpr bool STAGGERED = Out::STAGGERED;
+    static constexpr bool MAY_SUM = A == Major::K && B == Major::MN; // see a_sums
     using Element = bf16;
     using Held = typename Out::Held;
     GemmInputs in;
@@ -125,6 +128,13 @@ struct Gemm {
         in.tail_steps = int(llmc_ceil_div(k, TILE_DEPTH));
         LLMC_TRY(map_operand(context, &in.a_tail, A, a, in.m.most, k, error));
         return map_operand(context, &in.b_tail, B, b, in.n, k, error);
+    }
+
+    // Cuts k into `parts`. Their products lie one below the other, each padded to whole tiles.
+    void split_k(int parts) {
+        in.split_rows = int(llmc_ceil_div(in.m.most, TILE_ROWS));
+        in.m.most = parts * in.split_rows * TILE_ROWS;
+        in.k.most = int(llmc_ceil_div(in.k.most, parts));
     }
 
     // A's columns [64 * p, 64 * p + 64) are panel p. Each box is then one run of memory, where the

@@ -1,9 +1,14 @@
 // The kernel of gemm.cuh. In each block one warp feeds a ring of stages by TMA, sharing B with the
 // cluster's other block by multicast, and two warpgroups multiply 64 rows each.
+//
+// A cluster draws its next tile from a counter when it needs one, so a launch loses only their
+// share of its speed when another kernel, such as NCCL's, holds some SMs. Which cluster computes a
+// tile changes no bit.
 #pragma once
 
 #include "llmc/cuda/sm90/gemm.cuh"
 #include "llmc/cuda/sm90/gemm_schedule.h"
+#include "llmc/cuda/tile_counters.cuh"
 
 namespace llmc::sm90 {
 namespace gemm {
@@ -13,39 +18,104 @@ constexpr int BOX_BYTES = 64 * BOX_ROW_BYTES, STAGE_BYTES = 6 * BOX_BYTES; // tw
 constexpr int STORE_BUFFERS_AT = STAGES * STAGE_BYTES;
 constexpr int BARRIERS_AT = STORE_BUFFERS_AT + CONSUMER_WARPS * StoreBuffer::BYTES;
 constexpr int ARRIVALS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
-constexpr int SHARED_BYTES = ARRIVALS_AT + CONSUMER_WARPS * StoreBuffer::ARRIVALS * 8;
+
+// The first block's producer draws the cluster's tiles, and posts each one's place to all the other
+// roles. A negative row ends a product.
+struct TileQueue : Ring<2> {
+    static constexpr int SLOT_BYTES = sizeof(llmc_tile_place), BYTES = Ring::BYTES + 2 * SLOT_BYTES;
+
+    __device__ uint32_t slot() const { return barriers + Ring::BYTES + stage * SLOT_BYTES; }
+
+    __device__ void post(llmc_tile_place place) {
+        wait_until_empty();
+#pragma unroll
+        for (int block = 0; block < 2; block++) {
+            asm volatile("{ .reg .b32 slot, full;\n"
+                         "mapa.shared::cluster.u32 slot, %0, %2;\n"
+                         "mapa.shared::cluster.u32 full, %1, %2;\n"
+                         "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [full], 8;\n"
+                         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.u32"
+                         " [slot], {%3, %4}, [full]; }"
+                         :
+                         : "r"(slot()), "r"(full().address), "r"(block), "r"(place.row),
+                           "r"(place.column)
+                         : "memory");
+        }
+        advance();
+    }
+
+    // Only the `reader` among a warp's lanes gets the place.
+    __device__ llmc_tile_place receive(bool reader) {
+        llmc_tile_place place = {};
+        wait_until_full();
+        if (reader) {
+            asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                         : "=r"(place.row), "=r"(place.column)
+                         : "r"(slot())
+                         : "memory");
+            empty().arrive_in(0);
+        }
+        advance();
+        return place;
+    }
+
+    __device__ llmc_tile_place receive_in_warp() {
+        llmc_tile_place place = receive(lane_index() == 0);
+        return {uniform(place.row), uniform(place.column)};
+    }
+};
+
+constexpr int QUEUE_AT = ARRIVALS_AT + CONSUMER_WARPS * StoreBuffer::ARRIVALS * 8;
+constexpr int SHARED_BYTES = QUEUE_AT + TileQueue::BYTES;
+
+__device__ inline int steps_of(const GemmInputs &in) {
+    return (in.k.get() + TILE_DEPTH - 1) / TILE_DEPTH + in.tail_steps;
+}
+
+template <typename G>
+__device__ llmc_tile_grid grid_of(const G &product) {
+    const GemmInputs &in = product.in;
+    int rows = steps_of(in) ? (in.m.get() + TILE_ROWS - 1) / TILE_ROWS : 0;
+    return llmc_tile_grid_of(rows, (in.n + G::COLUMNS - 1) / G::COLUMNS, max(in.band, 1));
+}
+
+template <typename G>
+__device__ int tiles_of(const G &product) {
+    llmc_tile_grid grid = grid_of(product);
+    return grid.rows * grid.columns;
+}
+__device__ inline int tiles_of(Nothing) { return 0; }
 
 struct Worker {
     uint32_t shared;
     Ring<STAGES> ring;
     int block; // within the cluster
-    llmc_tile_load earlier = {};
+    TileQueue queue = {{shared + QUEUE_AT}};
 
     __device__ uint32_t stage() const { return shared + ring.stage * STAGE_BYTES; }
 
     __device__ static void release(Barrier empty) {
         if (lane_index() < 2) empty.arrive_in(lane_index());
     }
+};
 
-    // Calls body(place, steps along k) for this cluster's tiles of the product.
-    template <typename G, typename Body>
-    __device__ __forceinline__ void for_tiles(const G &product, Body body) {
-        const GemmInputs &in = product.in;
-        int steps = (in.k.get() + TILE_DEPTH - 1) / TILE_DEPTH + in.tail_steps;
-        if (steps == 0) return;
-        llmc_tile_grid grid = llmc_tile_grid_of((in.m.get() + TILE_ROWS - 1) / TILE_ROWS,
-                                                (in.n + G::COLUMNS - 1) / G::COLUMNS, in.band);
-        llmc_tile_load load = {grid.rows * grid.columns, steps};
-        llmc_tile_turns turns = llmc_turns_after(blockIdx.x / 2, gridDim.x / 2, earlier, load);
-        for (int tile = llmc_first_turn(turns); tile < load.tiles;
-             tile = llmc_next_turn(turns, tile)) {
-            body(llmc_place_tile(grid, tile), steps);
-        }
-        earlier = load;
+// Hands out the numbers of a launch's tiles. With no counter, the clusters take turns.
+struct TileDealer {
+    uint32_t *counter;
+    int tiles, turn = blockIdx.x / 2;
+
+    // Each cluster draws one number too many, and the last draw of all sets the counter back to 0.
+    __device__ int draw() {
+        int clusters = gridDim.x / 2;
+        return counter ? atomicInc(counter, tiles + clusters - 1) : (turn += clusters) - clusters;
     }
 };
 
 struct Producer : Worker {
+    TileDealer dealer;
+    int tile = block == 0 ? dealer.draw() : 0;
+    int first_tile = 0; // of the product under way
+
     template <typename G>
     __device__ void load(const G &product, const CUtensorMap &a, const CUtensorMap &b,
                          llmc_tile_place place, int depth) {
@@ -68,18 +138,41 @@ struct Producer : Worker {
     }
 
     template <typename G>
-    __device__ void run(const G &product) {
+    __device__ void load_tile(const G &product, llmc_tile_place place, int steps) {
         const GemmInputs &in = product.in;
-        for_tiles(product, [&](llmc_tile_place place, int steps) {
-            uint32_t live = ~0u;
-            for (int step = 0; step < steps - in.tail_steps; step++) {
-                if (in.live && step % 32 == 0)
-                    live = in.live[place.row * in.live_words + step / 32];
-                if (live >> step % 32 & 1) load(product, in.a, in.b, place, step * TILE_DEPTH);
+        int first = 0;
+        if (in.split_rows) {
+            first = place.row / in.split_rows * steps;
+            place.row %= in.split_rows;
+        }
+        uint32_t live = ~0u;
+        for (int step = 0; step < steps - in.tail_steps; step++) {
+            if (in.live && step % 32 == 0) live = in.live[place.row * in.live_words + step / 32];
+            if (live >> step % 32 & 1)
+                load(product, in.a, in.b, place, (first + step) * TILE_DEPTH);
+        }
+        for (int step = 0; step < in.tail_steps; step++)
+            load(product, in.a_tail, in.b_tail, place, step * TILE_DEPTH);
+    }
+
+    // A tile is drawn only once the last one's loads are all on their way.
+    template <typename G>
+    __device__ void run(const G &product) {
+        llmc_tile_grid grid = grid_of(product);
+        int tiles = grid.rows * grid.columns, steps = steps_of(product.in);
+        for (;;) {
+            llmc_tile_place place = {-1, 0};
+            if (block == 0) {
+                if (tile < first_tile + tiles) place = llmc_place_tile(grid, tile - first_tile);
+                queue.post(place);
+            } else {
+                place = queue.receive(true);
             }
-            for (int step = 0; step < in.tail_steps; step++)
-                load(product, in.a_tail, in.b_tail, place, step * TILE_DEPTH);
-        });
+            if (place.row < 0) break;
+            load_tile(product, place, steps);
+            if (block == 0) tile = dealer.draw();
+        }
+        first_tile += tiles;
     }
 };
 
@@ -118,18 +211,19 @@ struct BiasReducer : Worker {
     template <typename G>
     __device__ void run(const G &product) {
         int k = product.in.k.most, tiles_in_row = (product.in.n + G::COLUMNS - 1) / G::COLUMNS;
-        for_tiles(product, [&](llmc_tile_place place, int steps) {
+        int steps = steps_of(product.in);
+        for (llmc_tile_place place; (place = queue.receive_in_warp()).row >= 0;) {
             float *sums = product.in.a_sums + int64_t(4 * place.row + 2 * block + box) * k;
             for (int step = 0, own_step = place.column; step < steps; step++, ring.advance()) {
                 ring.wait_until_full();
-                if (step == own_step) {
+                if (G::MAY_SUM && step == own_step) {
                     sum_box(sums + step * TILE_DEPTH, k - step * TILE_DEPTH);
                     own_step += tiles_in_row;
                 } else {
                     release(ring.empty());
                 }
             }
-        });
+        }
     }
 };
 
@@ -161,43 +255,52 @@ struct Consumer : Worker {
         ring.advance();
     }
 
-    // The first COLUMNS of a tile, beside the pieces of the `last` one, if there is one.
+    // The first COLUMNS of a tile, beside the pieces of the `last` one, if there is one. Returns
+    // the next tile's place, which it reads while the last step runs.
     template <int COLUMNS, typename G>
-    __device__ __forceinline__ void compute(const G &product, WarpTile tile, int steps,
-                                            WarpTile last, typename G::Held &held) {
+    __device__ __forceinline__ llmc_tile_place compute(const G &product, WarpTile tile, int steps,
+                                                       WarpTile last, typename G::Held &held) {
         float d[COLUMNS / 2];
         // In a tile no longer than the ring, the first warpgroup could lap the second.
         bool staggered = G::STAGGERED && steps >= 2 * STAGES;
         if (staggered && warp >= 4) named_sync(1, 2 * WARPGROUP);
-        unroll<0, G::PIECES>([&](auto piece) {
+        // The first step stands outside the loop, or ptxas would keep d's registers from the start.
+        constexpr int UNROLLED = G::PIECES ? G::PIECES : 1;
+        unroll<0, UNROLLED>([&](auto piece) {
             multiply_step<G>(d, piece() == 0);
             if (piece() == 0 && staggered && warp < 4) named_arrive(1, 2 * WARPGROUP);
             if (last.row >= 0) product.out.template piece<piece()>(held, last, store_buffer);
         });
         auto prepared = product.out.prepare(tile, store_buffer);
-        for (int step = G::PIECES; step < steps; step++) multiply_step<G>(d, step == 0);
+        for (int step = UNROLLED; step < steps; step++) multiply_step<G>(d, false);
+        llmc_tile_place next = queue.receive_in_warp();
         wgmma_wait<0>();
         fence_operand(d);
         release(in_use);
         product.out.finish(d, tile, prepared, held, store_buffer);
+        return next;
     }
 
     template <typename G>
     __device__ __forceinline__ void run(const G &product) {
         typename G::Held held = {};
         WarpTile last = {-1, 0};
-        for_tiles(product, [&](llmc_tile_place place, int all_steps) {
+        int all_steps = steps_of(product.in);
+        for (llmc_tile_place place = queue.receive_in_warp(); place.row >= 0;) {
             int steps = G::PIECES ? all_steps : live_steps(product.in, place.row, all_steps);
-            if (steps == 0) return;
+            if (!G::PIECES && steps == 0) {
+                place = queue.receive_in_warp();
+                continue;
+            }
             WarpTile tile = {place.row * TILE_ROWS + block * TILE_ROWS / 2 + 16 * warp,
                              place.column * G::COLUMNS};
             if (G::EDGE_COLUMNS < G::COLUMNS && product.in.n - tile.column <= G::EDGE_COLUMNS) {
-                compute<G::EDGE_COLUMNS>(product, tile, steps, last, held);
+                place = compute<G::EDGE_COLUMNS>(product, tile, steps, last, held);
             } else {
-                compute<G::COLUMNS>(product, tile, steps, last, held);
+                place = compute<G::COLUMNS>(product, tile, steps, last, held);
             }
             last = tile;
-        });
+        }
         if (last.row < 0) return;
         unroll<0, G::PIECES>(
             [&](auto piece) { product.out.template piece<piece()>(held, last, store_buffer); });
@@ -212,17 +315,24 @@ __device__ __forceinline__ void run_both(Role role, const First &first, const Se
 
 template <typename First, typename Second>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
-    kernel(const int32_t *only_if, const __grid_constant__ First first,
+    kernel(const int32_t *only_if, uint32_t *counter, const __grid_constant__ First first,
            const __grid_constant__ Second second) {
     extern __shared__ __align__(1024) char memory[];
-    constexpr bool MAY_SUM =
-        First::A == Major::K && First::B == Major::MN && std::is_same_v<Second, Nothing>;
-    bool sums = MAY_SUM && first.in.a_sums;
+    bool sums;
+    if constexpr (std::is_same_v<Second, Nothing>) {
+        sums = First::MAY_SUM && first.in.a_sums;
+    } else {
+        sums = Second::MAY_SUM && second.in.a_sums;
+    }
     uint32_t shared = shared_address(memory);
     Worker worker = {shared, {shared + BARRIERS_AT}, int(blockIdx.x % 2)};
     if (threadIdx.x < CONSUMER_WARPS * StoreBuffer::ARRIVALS)
         Barrier{shared + ARRIVALS_AT + 8 * threadIdx.x}.init(1);
-    if (threadIdx.x == 0) worker.ring.init(2 * (CONSUMER_WARPS + (sums ? SUMMING_WARPS : 0)));
+    if (threadIdx.x == 0) {
+        int readers = 2 * (CONSUMER_WARPS + (sums ? SUMMING_WARPS : 0));
+        worker.ring.init(readers);
+        worker.queue.init(readers + 1); // and the second block's producer
+    }
     fence_shared();
     cluster_sync();
     grid_dependency_sync();
@@ -231,8 +341,12 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
     int warp = warp_index(), spare = warp - CONSUMER_WARPS - 1;
     if (warp >= CONSUMER_WARPS) {
         shrink_registers<40>();
-        if (warp == CONSUMER_WARPS && elect_one()) run_both(Producer{worker}, first, second);
-        if (sums && spare >= 0 && spare < SUMMING_WARPS) BiasReducer{worker, spare}.run(first);
+        if (warp == CONSUMER_WARPS && elect_one()) {
+            TileDealer dealer = {counter, tiles_of(first) + tiles_of(second)};
+            run_both(Producer{worker, dealer}, first, second);
+        }
+        if (sums && spare >= 0 && spare < SUMMING_WARPS)
+            run_both(BiasReducer{worker, spare}, first, second);
         __syncwarp();
         cluster_sync(); // neither block may leave while the other still signals its barriers
     } else {
@@ -253,7 +367,8 @@ template <typename First, typename Second = Nothing>
 llmc_status launch_gemms(const llmc_context *context, llmc_error *error, const char *name,
                          const int32_t *only_if, const First &first, const Second &second = {}) {
     Grid grid = {unsigned(processors_of(context) / 2 * 2), gemm::THREADS, gemm::SHARED_BYTES, true};
-    return launch(context, error, name, gemm::kernel<First, Second>, grid, only_if, first, second);
+    return launch(context, error, name, gemm::kernel<First, Second>, grid, only_if,
+                  tile_counter(context), first, second);
 }
 
 } // namespace llmc::sm90

@@ -1,4 +1,5 @@
-// Which tiles of a matrix product each cluster computes. Plain C, so the host can test it.
+// The order of a matrix product's tiles, and the time that they take. Plain C, so the host can test
+// it, and plan with it.
 #ifndef LLMC_CUDA_SM90_GEMM_SCHEDULE_H
 #define LLMC_CUDA_SM90_GEMM_SCHEDULE_H
 
@@ -33,13 +34,6 @@ LLMC_INLINE llmc_tile_place llmc_place_tile(llmc_tile_grid grid, int32_t tile) {
     return place;
 }
 
-// Tiles go round the clusters. When a launch holds two products, the first one's last round leaves
-// some clusters idle; those share out the second one's first `lead` tiles before all go on.
-typedef struct llmc_tile_turns {
-    int32_t cluster, clusters;
-    int32_t busy, lead;
-} llmc_tile_turns;
-
 // A product's tiles, and the steps that each takes along the inner dimension.
 typedef struct llmc_tile_load {
     int32_t tiles, steps;
@@ -48,40 +42,18 @@ typedef struct llmc_tile_load {
 // In steps, the epilogue included.
 LLMC_INLINE int32_t llmc_tile_time(llmc_tile_load load) { return load.steps + 4; }
 
-LLMC_INLINE llmc_tile_turns llmc_turns_after(int32_t cluster, int32_t clusters,
-                                             llmc_tile_load earlier, llmc_tile_load load) {
-    int32_t busy = earlier.tiles % clusters, each = llmc_tile_time(earlier) / llmc_tile_time(load);
-    llmc_tile_turns turns = {cluster, clusters, busy, busy ? (clusters - busy) * each : 0};
-    return turns;
-}
-
-// When the last cluster of a launch ends, in steps.
+// When the last cluster of a launch ends, in steps, if each takes the next tile as it comes free.
+// The first product's last round keeps some clusters busy, and the others get a lead on the second.
 LLMC_INLINE int64_t llmc_launch_time(int32_t clusters, llmc_tile_load first,
                                      llmc_tile_load second) {
-    llmc_tile_turns turns = llmc_turns_after(0, clusters, first, second);
-    int64_t idle = clusters - turns.busy, common = llmc_max(0, second.tiles - turns.lead);
-    int64_t rounds = llmc_ceil_div(second.tiles - common, idle) + llmc_ceil_div(common, clusters);
+    int64_t first_time = llmc_tile_time(first), time = llmc_tile_time(second);
+    int64_t busy = first.tiles % clusters, idle = clusters - busy;
+    int64_t lead = busy ? llmc_min(second.tiles, idle * (first_time / time)) : 0;
+    int64_t common = second.tiles - lead;
+    int64_t idle_rounds = llmc_ceil_div(lead, idle) + llmc_ceil_div(common, clusters);
     int64_t busy_rounds = llmc_ceil_div(llmc_max(0, common - idle), clusters);
-    int64_t time = llmc_tile_time(second),
-            busy_time = turns.busy ? llmc_tile_time(first) + busy_rounds * time : 0;
-    return (int64_t)(first.tiles / clusters) * llmc_tile_time(first) +
-           llmc_max(rounds * time, busy_time);
-}
-
-LLMC_INLINE int32_t llmc_first_common_turn(llmc_tile_turns turns) {
-    return turns.lead + turns.cluster - turns.busy +
-           (turns.cluster < turns.busy ? turns.clusters : 0);
-}
-
-LLMC_INLINE int32_t llmc_first_turn(llmc_tile_turns turns) {
-    return turns.lead && turns.cluster >= turns.busy ? turns.cluster - turns.busy
-                                                     : llmc_first_common_turn(turns);
-}
-
-LLMC_INLINE int32_t llmc_next_turn(llmc_tile_turns turns, int32_t tile) {
-    if (tile >= turns.lead) return tile + turns.clusters;
-    tile += turns.clusters - turns.busy;
-    return tile < turns.lead ? tile : llmc_first_common_turn(turns);
+    return first.tiles / clusters * first_time +
+           llmc_max(idle_rounds * time, busy ? first_time + busy_rounds * time : 0);
 }
 
 #endif

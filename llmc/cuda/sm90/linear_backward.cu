@@ -1,7 +1,8 @@
-// dout * weight, carried through the activation, with the bias's gradient summed on the way.
+// dout * weight, carried through the activation, with the bias's gradient summed on the way. The
+// weight's gradient shares the launch where it can.
 #include "llmc/cuda/activation.cuh"
 #include "llmc/cuda/column_sums.cuh"
-#include "llmc/cuda/sm90/linear_product.cuh"
+#include "llmc/cuda/sm90/linear_weight_gradient.cuh"
 
 namespace llmc::sm90 {
 namespace {
@@ -121,22 +122,40 @@ struct ActivationGradient : Epilogue {
 template <typename Out>
 llmc_status run(const llmc_context *context, const llmc_linear_backward *op, const Out &out,
                 llmc_error *error) {
-    Gemm<Major::K, Major::MN, COLUMNS, Out> product = {{}, out};
-    LLMC_TRY(product.set_inputs(context, {op->dout, op->outputs}, {op->weight, op->inputs},
-                                {int(op->rows)}, op->inputs, {int(op->outputs)}, error));
-    if (int64_t R = llmc_lora_width(&op->lora)) {
-        LLMC_TRY(
-            product.set_tail(context, {op->lora.dhidden, R}, {op->lora.a, op->inputs}, R, error));
-    }
+    Gemm<Major::K, Major::MN, COLUMNS, Out> din = {{}, out};
+    LLMC_TRY(din.set_inputs(context, {op->dout, op->outputs}, {op->weight, op->inputs},
+                            {int(op->rows)}, op->inputs, {int(op->outputs)}, error));
+    if (int64_t R = llmc_lora_width(&op->lora))
+        LLMC_TRY(din.set_tail(context, {op->lora.dhidden, R}, {op->lora.a, op->inputs}, R, error));
+
+    // The workspace has the bias's partial sums, and then the weight's.
     int64_t parts = llmc_round_up(op->rows, TILE_ROWS) / 64;
     bool sums_fit = size_t(parts * op->outputs) * sizeof(float) <= context->workspace_bytes;
-    if (op->dbias && sums_fit) product.in.a_sums = static_cast<float *>(context->workspace);
-    LLMC_TRY(launch_gemms(context, error, "linear backward", nullptr, product));
+    llmc_carver carver = {static_cast<char *>(context->workspace), 0};
+    if (op->dbias && sums_fit)
+        din.in.a_sums =
+            static_cast<float *>(llmc_carve(&carver, parts * op->outputs, sizeof(float)));
+    WeightGradient dweight;
+    if (makes_weight_gradient(op)) LLMC_TRY(dweight.set(context, op, carver, error));
+
+    // The weight's few long tiles go first, and the input's fill the time beside them; but a
+    // recomputed input must be written before it is read. A zeroed product has no tiles.
+    auto launch_both = [&](const auto &first, const auto &second) {
+        return launch_gemms(context, error, "linear backward", nullptr, first, second);
+    };
+    if (op->recompute_in) {
+        LLMC_TRY(launch_both(WeightGradient::Product{}, din));
+        if (makes_weight_gradient(op)) LLMC_TRY(launch_both(dweight.product, decltype(din){}));
+    } else {
+        LLMC_TRY(launch_both(dweight.product, din));
+    }
+    LLMC_TRY(dweight.add_parts(context, op, error));
+
     if (!op->dbias) return LLMC_OK;
     ColumnSums sums = {LLMC_BF16,   op->dout,  op->rows,      op->outputs,
                        op->outputs, op->dbias, op->accumulate};
     if (!sums_fit) return column_sums(context, sums, error);
-    sums.dtype = LLMC_F32, sums.values = product.in.a_sums, sums.rows = parts;
+    sums.dtype = LLMC_F32, sums.values = din.in.a_sums, sums.rows = parts;
     return short_column_sums(context, sums, error);
 }
 
@@ -166,12 +185,16 @@ llmc_status with_activation(const llmc_context *context, const llmc_linear_backw
 
 } // namespace
 
+bool makes_weight_gradient(const llmc_linear_backward *op) {
+    return op->dweight && is_aligned(op->dweight, 16) && WeightGradient::pays(op);
+}
+
 bool input_gradient_serves(const llmc_context *context, const llmc_linear_backward *op) {
     double tolerated = op->dbias ? TOLERATED_WASTE_WITH_SUMS : TOLERATED_WASTE;
     return suits_tma(op->dtype, op->inputs | op->outputs, op->dout, op->in, op->weight,
                      op->preactivation, op->din) &&
            suits_tma(op->lora) && fills_tiles(op->rows, op->outputs) &&
-           (op->activation != LLMC_ACTIVATION_NONE || op->lora.parts ||
+           (op->activation != LLMC_ACTIVATION_NONE || op->lora.parts || makes_weight_gradient(op) ||
             wasted_share(context, op->rows, op->inputs) < tolerated);
 }
 
