@@ -13,6 +13,7 @@ Results = dict[tuple[str, str], dict[str, Row]]  # by benchmark and shape, then 
 BASELINES = {
     "head": "floor",
     "filter": "floor",
+    "held": "llmc",
     "attention": "cudnn",
     "softmax": "compile",
     "step": "compile",
@@ -80,13 +81,17 @@ TARGETS = [
     ),
     Target("attention", "llmc-portable", "speed", 0.85, "flash2"),
     Target("softmax", "llmc", "speed", 1.4, "compile"),
-    Target("step", "llmc", "speed", {"gpt2": 1.15, "gpt2-1.5b": 1.12, "gpt2-b4": 1}, "llm.c"),
-    Target("step", "llmc", "speed", {"qwen0.5b": 1.2, "llama1b": 1.15, "gemma1b": 1.2}, "compile"),
-    Target("step", "llmc-fp8", "speed", {"gpt2-1.5b": 1.2, "llama1b": 1.2}, "llmc"),
-    Target("step", "llmc", "peak_mib", {"gpt2": 23000}),
-    Target("step", "llmc-r1", "peak_mib", 18800),
-    Target("step", "llmc-r2", "peak_mib", 16500),
-    Target("step", "llmc-r3", "peak_mib", 7200),
+    Target("held", "llmc-held", "time", 1.2, "llmc"),  # 116 SMs of 132 alone would be 1.14
+    Target("step", "llmc", "speed", {"gpt2": 1.196, "gpt2-1.5b": 1.12, "gpt2-b4": 1}, "llm.c"),
+    Target(
+        "step", "llmc", "speed", {"qwen0.5b": 1.304, "llama1b": 1.191, "gemma1b": 1.2}, "compile"
+    ),
+    Target("step", "llmc-fp8", "speed", {"gpt2": 1.415, "gpt2-1.5b": 1.562}, "llm.c"),
+    Target("step", "llmc-fp8", "speed", {"qwen0.5b": 1.69, "llama1b": 1.624}, "compile"),
+    Target("step", "llmc", "peak_mib", {"gpt2": 22454}),
+    Target("step", "llmc-r1", "peak_mib", 18230),
+    Target("step", "llmc-r2", "peak_mib", 16118),
+    Target("step", "llmc-r3", "peak_mib", 6062),
     Target("loss", "llmc-muon", "val_loss", 1.62),
     Target("loss", "llmc-muon", "time", 0.59, "compile"),
     Target("loss", "llmc-muon", "time", 1.04, "llmc-adamw"),

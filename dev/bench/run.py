@@ -20,6 +20,7 @@ import torch
 import attention
 import finetune
 import head
+import held_sms
 import patched_model
 import report
 import softmax
@@ -39,6 +40,7 @@ BENCHES = {
         head.SHAPES, head.run, (("compile",), ("liger", "cce"), ("cce-exact",), ("quack",))
     ),
     "filter": Bench(head.SHAPES, head.run_filter),
+    "held": Bench(held_sms.SHAPES, held_sms.run),
     "attention": Bench(attention.SHAPES, attention.run),
     "softmax": Bench(softmax.SHAPES, softmax.run, (("compile",),)),
     "step": Bench(step.SHAPES, step.run, (("compile",),)),
