@@ -37,6 +37,13 @@ typedef struct llmc_embedding {
     float *dtoken_table, *dposition_table; // always added to
 } llmc_embedding;
 
+// A matrix in FP8 with one scale: E4M3, but E5M2 for a gradient. Its width is a multiple of 16.
+typedef struct llmc_fp8_matrix {
+    void *values;
+    int64_t stride; // between rows
+    float *unscale; // one value, aligned to 16 bytes: what undoes the scaling
+} llmc_fp8_matrix;
+
 // sum = x + branch, rounded to dtype; out = norm(sum) * (weight_offset + weight) + bias
 typedef struct llmc_norm {
     llmc_dtype dtype;
@@ -57,6 +64,11 @@ typedef struct llmc_norm {
     void *dx;              // may be `dresidual` or `dout`
     float *dweight, *dbias;
     bool accumulate;
+
+    // Optional, with bf16 on a back end that has FP8: for the linear layers around the norm.
+    llmc_fp8_matrix out_fp8; // in place of `out`; a row may start where that of `branch` does
+    llmc_fp8_matrix dx_fp8;  // beside dx, which must then not be `dout`
+    float *dx_sums;          // with dx_fp8, [width]: the gradient of a bias that was added to x
 } llmc_norm;
 
 typedef enum llmc_activation {
@@ -130,23 +142,39 @@ typedef struct llmc_linear_backward {
     llmc_lora lora;
 } llmc_linear_backward;
 
-// A linear layer on bf16 tensors whose products are taken in FP8; widths are multiples of 16. An
-// activation is folded into the cast of the product that follows it, in either direction.
+// out = x, or activation(x), in FP8
+typedef struct llmc_fp8_cast {
+    int64_t rows, columns; // of `out`
+    const void *x;         // bf16
+    bool is_gradient;
+    llmc_fp8_matrix out;
+    // If set, this repeats what fp8_forward left in `activated`, and out.unscale is from then.
+    llmc_activation activation;
+    float *column_sums; // optional: the gradient of the bias, where x is a layer's dout
+    bool accumulate;
+} llmc_fp8_cast;
+
+// A linear layer whose products are taken in FP8. It casts the weight, and its results are bf16
+// except where they go through an activation to the next such layer. A bias's gradient is summed by
+// whatever casts `dout`, before the rounding.
 typedef struct llmc_fp8_linear {
     int64_t rows, inputs, outputs;
-    const void *in; // with `before`, the preactivation of the layer's input
-    llmc_activation before;
-    // Optional, as large as the input in bf16, for 64 rows or more: forward leaves the cast input
-    // here, and backward then does not read `in`.
-    void *kept;
+    llmc_fp8_matrix in;
     const void *weight;
-    const void *bias; // optional
+    float *weight_unscale; // as in llmc_fp8_matrix
+    void *kept_weight;     // optional, a byte for each weight: forward leaves backward its cast
+    const void *bias;      // optional
     void *out;
+    llmc_activation after; // forward also writes activated = after(out as stored)
+    llmc_fp8_matrix activated;
 
-    llmc_activation after; // backward reads `out`, and `dout` is the gradient of after(out)
-    const void *dout;
-    void *din; // [rows, inputs]
-    float *dweight, *dbias;
+    llmc_fp8_matrix dout;
+    void *din;
+    float *dweight;
+    llmc_activation before; // in = before(preactivation); these three then replace `din`
+    const void *preactivation;
+    llmc_fp8_matrix dpreactivation;
+    float *dpreactivation_sums; // optional: the gradient of the bias of the layer before
     bool accumulate;
 } llmc_fp8_linear;
 
@@ -263,7 +291,8 @@ typedef struct llmc_layer_shape {
 // Workspace sizes. They are plain C in every build, so that memory is planned without a GPU.
 typedef struct llmc_sizing {
     size_t (*layers)(const llmc_device_info *, const llmc_layer_shape *);
-    size_t (*fp8_linear)(const llmc_fp8_linear *); // NULL where there is no FP8
+    // NULL where there is no FP8. It covers the casts of the layer's `in` and `dout` too.
+    size_t (*fp8_linear)(const llmc_device_info *, const llmc_fp8_linear *);
     size_t (*attention)(const llmc_device_info *, const llmc_attention *);
     size_t (*cross_entropy)(const llmc_device_info *, const llmc_stored_logits *,
                             const llmc_loss *);
@@ -322,6 +351,7 @@ typedef struct llmc_backend {
     llmc_status (*linear_forward)(const llmc_context *, const llmc_linear_forward *, llmc_error *);
     llmc_status (*linear_backward)(const llmc_context *, const llmc_linear_backward *,
                                    llmc_error *);
+    llmc_status (*fp8_cast)(const llmc_context *, const llmc_fp8_cast *, llmc_error *);
     llmc_status (*fp8_forward)(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
     llmc_status (*fp8_backward)(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
     llmc_status (*rope_forward)(const llmc_context *, const llmc_rope *, llmc_error *);
@@ -338,6 +368,10 @@ typedef struct llmc_backend {
                                  const llmc_loss *, llmc_error *);
     llmc_status (*linear_cross_entropy)(const llmc_context *, const llmc_linear_logits *,
                                         const llmc_loss *, llmc_error *);
+    // Optional: the same with the gradients' two matmuls in FP8, where that fits in the workspace
+    // that was planned for the one above. The loss is as exact.
+    llmc_status (*fp8_linear_cross_entropy)(const llmc_context *, const llmc_linear_logits *,
+                                            const llmc_loss *, llmc_error *);
 
     // For profiles. Setting a mark does not wait; measuring waits for the stream to reach `to`.
     llmc_status (*set_mark)(const llmc_context *, llmc_mark *, llmc_error *);

@@ -191,7 +191,7 @@ typedef enum llmc_precision {
     LLMC_PRECISION_DEFAULT = 0, // bf16 on a GPU, fp32 on a CPU
     LLMC_PRECISION_FP32 = 1,
     LLMC_PRECISION_BF16 = 2, // mixed precision: gradients and moments are fp32; GPU only
-    // As bf16, with the blocks' matmuls in FP8 while training; compute capability 8.9 and up.
+    // As bf16, with most matmuls in FP8 while training; compute capability 8.9 and up.
     LLMC_PRECISION_FP8 = 3,
 } llmc_precision;
 

@@ -66,7 +66,7 @@ else ifeq ($(FOUND_CAPABILITIES),)
 # With no card here, code that runs on every supported one. Ada runs 80's, but for FP8 conversions,
 # which it has in hardware.
 CAPABILITIES := 80 90
-$(BUILD)/llmc/cuda/fp8_linear.cu.o: private GPU_CODE += $(call gpu_code,89,sm)
+$(BUILD)/llmc/cuda/fp8/cast.cu.o $(BUILD)/llmc/cuda/norm.cu.o: private GPU_CODE += $(call gpu_code,89,sm)
 else ifeq ($(filter-out $(NVCC_CAPABILITIES),$(FOUND_CAPABILITIES)),)
 CAPABILITIES := $(FOUND_CAPABILITIES)
 else

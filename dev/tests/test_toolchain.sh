@@ -31,7 +31,7 @@ with_no_card_every_card_is_served() {
     machine 12.4 '75 80 86 89 90' ''
     plan ""
     says out sm90/linear_forward.cu
-    grep fp8_linear.cu out | grep code=sm_80 | grep -q code=sm_89
+    grep fp8/cast.cu out | grep code=sm_80 | grep -q code=sm_89
 }
 
 a_card_newer_than_the_toolkit_gets_ptx() {

@@ -26,12 +26,13 @@ static void find_peak(const llmc_train_job *job, const llmc_profile_totals *tota
     most->flops_are_measured = most->flops == 0;
     for (int i = 0; most->flops_are_measured && i < totals->row_count; i++) {
         const llmc_profile_row *row = &totals->rows[i];
-        most->flops = fmax(most->flops, row->cost.flops / (1 + row->cost.fp8) / row->seconds);
+        most->flops =
+            fmax(most->flops, row->cost.flops * (1 - row->cost.fp8_share / 2) / row->seconds);
     }
 }
 
 static line line_of(const llmc_profile_row *row, const limits *most) {
-    double computing = row->cost.flops / (1 + row->cost.fp8) / most->flops;
+    double computing = row->cost.flops * (1 - row->cost.fp8_share / 2) / most->flops;
     double moving = row->cost.bytes / most->bytes;
     return (line){row, fmax(computing, moving), computing > moving};
 }

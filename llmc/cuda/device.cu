@@ -93,6 +93,7 @@ constexpr llmc_backend portable_backend() {
     table.norm_backward = on_device<norm_backward>;
     table.linear_forward = on_device<linear_forward>;
     table.linear_backward = on_device<linear_backward>;
+    table.fp8_cast = on_device<fp8_cast>;
     table.fp8_forward = on_device<fp8_forward>;
     table.fp8_backward = on_device<fp8_backward>;
     table.rope_forward = on_device<rope_forward>;
@@ -118,6 +119,9 @@ constexpr llmc_backend hopper_backend() {
     table.muon = on_device<hopper_muon>;
     table.linear_forward = on_device<hopper_linear_forward>;
     table.linear_backward = on_device<hopper_linear_backward>;
+    table.fp8_forward = on_device<hopper_fp8_forward>;
+    table.fp8_backward = on_device<hopper_fp8_backward>;
+    table.fp8_linear_cross_entropy = on_device<hopper_fp8_linear_cross_entropy>;
     table.attention_forward = on_device<hopper_attention_forward>;
     table.attention_backward = on_device<hopper_attention_backward>;
     table.attention_rope_backward = on_device<hopper_attention_rope_backward>;

@@ -7,13 +7,18 @@
 //
 // Rows run from the last to the first: the matmul before has just left the last ones in L2, and
 // the matmul after starts with the first.
+//
+// With FP8, both passes cast their results for the linear layer that reads them.
+#include "llmc/base/random.h"
 #include "llmc/cuda/column_sums.cuh"
+#include "llmc/cuda/fp8/cast.cuh"
 #include "llmc/cuda/operations.cuh"
+#include "llmc/cuda/sizing.h"
 
 namespace llmc {
 namespace {
 
-constexpr int MAX_THREADS = 512, MAX_WIDTH = 16384;
+constexpr int MAX_THREADS = 512, MAX_WIDTH = 16384, SUMS = 3;
 
 // A thread holds ITEMS vectors of N elements from each of ROWS rows.
 template <typename Element, int N_, int ITEMS_, int ROWS_>
@@ -74,7 +79,50 @@ __device__ void sum_over_block(float (&values)[COUNT], int turn) {
     for (int i = 0; i < COUNT; i++) values[i] = total[i];
 }
 
+// No normalized value exceeds the root of the width, so `out` has a bound, and its FP8 scale needs
+// no look at the rows. Each warp leaves its columns' bound here; a barrier comes before `scale`.
 template <typename S>
+struct OutputBound {
+    uint32_t *of_warp;
+
+    __device__ void find(const llmc_norm &op) const {
+        __nv_bfloat162 weights = {}, biases = {};
+        auto take_largest = [&](__nv_bfloat162 &largest, const void *vector, int item) {
+            auto values = S::read(vector, op, 0, item);
+            auto *pairs = reinterpret_cast<const __nv_bfloat162 *>(&values);
+#pragma unroll
+            for (int i = 0; i < S::N / 2; i++) largest = __hmax2(largest, __habs2(pairs[i]));
+        };
+#pragma unroll
+        for (int item = 0; item < S::ITEMS; item++) {
+            take_largest(weights, op.weight, item);
+            take_largest(biases, op.bias, item);
+        }
+        float gain = fabsf(op.weight_offset) + float(__hmax(weights.x, weights.y));
+        float root = float(op.width) * rsqrtf(float(op.width));
+        float bound = gain * root + float(__hmax(biases.x, biases.y));
+        uint32_t bits = __reduce_max_sync(ALL_LANES, __float_as_uint(bound));
+        if (lane_index() == 0) of_warp[threadIdx.x / WARP] = bits;
+    }
+
+    __device__ float scale(const llmc_norm &op) const {
+        uint32_t own = lane_index() < int(blockDim.x / WARP) ? of_warp[lane_index()] : 0;
+        float bound = __uint_as_float(__reduce_max_sync(ALL_LANES, own));
+        float scale = fp8::scale_below(__fdividef(fp8::largest_value(false), bound));
+        if (blockIdx.x == 0 && threadIdx.x == 0)
+            *op.out_fp8.unscale = isinf(bound) ? NAN : __frcp_rn(scale);
+        return scale;
+    }
+};
+
+template <typename Value>
+__device__ void write_fp8(const llmc_fp8_matrix &to, int64_t row, int column, bool is_gradient,
+                          Value value) {
+    auto *bytes = static_cast<uint8_t *>(to.values) + row * to.stride + column;
+    *reinterpret_cast<uint2 *>(bytes) = fp8::cast_eight(is_gradient, value);
+}
+
+template <typename S, bool FP8>
 __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
     using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
@@ -86,6 +134,10 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
         x[r][item] = S::read(op.x, op, first_row + r, item);
         branch[r][item] = S::read(op.branch, op, first_row + r, item);
     }
+
+    __shared__ uint32_t bounds[MAX_THREADS / WARP];
+    OutputBound<S> bound = {bounds};
+    if constexpr (FP8) bound.find(op);
 
     float mean[ROWS] = {}, scale[ROWS] = {}, per_column = 1.0f / float(op.width);
 #pragma unroll
@@ -117,6 +169,7 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
         }
     }
 
+    float fp8_scale = FP8 ? bound.scale(op) : 1;
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) {
         auto weight = S::read(op.weight, op, 0, item), bias = S::read(op.bias, op, 0, item);
@@ -126,22 +179,43 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
                 return (x[r][item][i] - mean[r]) * scale[r] * (op.weight_offset + weight[i]) +
                        bias[i];
             };
-            S::write(op.out, op, first_row + r, item, vector_of<T, N>(out));
+            if (!FP8) {
+                S::write(op.out, op, first_row + r, item, vector_of<T, N>(out));
+            } else if (first_row + r < op.rows && S::column(item) < op.width) {
+                write_fp8(op.out_fp8, first_row + r, S::column(item), false,
+                          [&](int i) { return out(i) * fp8_scale; });
+            }
         }
     }
 }
 
+// The FP8 scale of dx, which every block guesses from the same sample. Other blocks may have
+// overwritten dresidual by now, so the sample is of the norm's own term: E5M2 has the range.
+template <typename S>
+__device__ float guess_dx_scale(const llmc_norm &op) {
+    uint64_t bits = llmc_scramble(1 + threadIdx.x);
+    int64_t row = __umulhi(uint32_t(bits), uint32_t(op.rows));
+    auto dout = S::read(op.dout, op, row, 0), weight = S::read(op.weight, op, 0, 0);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < S::N; i++) sum += fabsf(dout[i] * (op.weight_offset + weight[i]));
+    sum = block_sum(sum * op.statistics[2 * row + 1]);
+    return fp8::guess_scale(sum / float(llmc_min(op.width, blockDim.x * S::N)));
+}
+
 // With g = dout * (weight_offset + weight) and n the normalized input:
 // dx = (g - mean(g) - n * mean(g * n)) * scale.
-// partial: [blocks, 2, width], each block's share of dweight and dbias.
+// partial: [blocks, SUMS, width], each block's share of dweight, dbias and dx_sums.
 //
 // Few blocks fit, so the loop is short of instruction slots and cannot hide memory's latency: it
 // moves one offset along, and prefetches the next iteration's rows.
-template <typename S>
-__global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, float *partial) {
+template <typename S, bool FP8>
+__global__ void __launch_bounds__(MAX_THREADS)
+    backward_kernel(llmc_norm op, float *partial, fp8::Notes notes) {
     using T = typename S::T;
     constexpr int N = S::N, ITEMS = S::ITEMS, ROWS = S::ROWS;
-    Vector<float, N> dweight[ITEMS] = {}, dbias[ITEMS] = {};
+    Vector<float, N> dweight[ITEMS] = {}, dbias[ITEMS] = {}, dx_sums[ITEMS] = {};
+    float fp8_scale = FP8 ? guess_dx_scale<S>(op) : 1, amax = 0;
     typename S::Values weight[ITEMS];
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) weight[item] = S::read(op.weight, op, 0, item);
@@ -206,28 +280,45 @@ __global__ void __launch_bounds__(MAX_THREADS) backward_kernel(llmc_norm op, flo
                        (g[r][item][i] - shift - normed[r][item][i] * slope) * scale[r];
             };
             store(static_cast<T *>(op.dx) + at, vector_of<T, N>(result));
+            if (!FP8) return;
+            write_fp8(op.dx_fp8, first_row + r, S::column(item), true, [&](int i) {
+                dx_sums[item].at[i] += result(i);
+                amax = fmaxf(amax, fabsf(result(i))); // the cast keeps a NaN
+                return result(i) * fp8_scale;
+            });
         });
     }
 
 #pragma unroll
     for (int item = 0; item < ITEMS; item++) {
         if (S::column(item) >= op.width) continue;
-        store(partial + 2 * blockIdx.x * op.width + S::column(item), dweight[item]);
-        store(partial + (2 * blockIdx.x + 1) * op.width + S::column(item), dbias[item]);
+        float *own = partial + SUMS * blockIdx.x * op.width + S::column(item);
+        store(own, dweight[item]);
+        store(own + op.width, dbias[item]);
+        if (FP8) store(own + 2 * op.width, dx_sums[item]);
     }
+    if (!FP8) return;
+    uint32_t bits = fp8::block_amax(__float_as_uint(amax));
+    if (threadIdx.x == 0) notes.amaxes[blockIdx.x] = bits;
+    if (threadIdx.x == 0 && blockIdx.x == 0) *notes.guess = fp8_scale;
 }
 
-// Calls body(shape, threads).
+// Calls body(shape, whether it casts to FP8, threads).
 template <typename Body>
-llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
+llmc_status with_shape(const llmc_norm *op, bool casts, llmc_error *error, Body body) {
     if (op->width > MAX_WIDTH) {
         return LLMC_FAIL(error, LLMC_ERROR_UNSUPPORTED,
                          "the GPU's norm takes widths up to %d, not %lld", MAX_WIDTH,
                          (long long)op->width);
     }
     auto run = [&](auto shape) {
-        int64_t threads = llmc_ceil_div(op->width, shape.N * shape.ITEMS);
-        return body(shape, unsigned(llmc_round_up(threads, WARP)));
+        using S = decltype(shape);
+        auto threads = unsigned(llmc_round_up(llmc_ceil_div(op->width, S::N * S::ITEMS), WARP));
+        if constexpr (std::is_same_v<typename S::T, bf16> && S::N == 8) {
+            if (casts) return body(shape, std::true_type{}, threads);
+        }
+        LLMC_REQUIRE(!casts, error, "a norm casts to FP8 only from aligned rows of bf16");
+        return body(shape, std::false_type{}, threads);
     };
     return with_model_dtype(op->dtype, [&](auto zero) {
         using T = decltype(zero);
@@ -247,35 +338,46 @@ llmc_status with_shape(const llmc_norm *op, llmc_error *error, Body body) {
 } // namespace
 
 llmc_status norm_forward(const llmc_context *context, const llmc_norm *op, llmc_error *error) {
-    return with_shape(op, error, [&](auto shape, unsigned threads) {
-        return launch(context, error, "norm", forward_kernel<decltype(shape)>,
+    return with_shape(op, op->out_fp8.values, error, [&](auto shape, auto casts, unsigned threads) {
+        return launch(context, error, "norm", forward_kernel<decltype(shape), casts()>,
                       {unsigned(llmc_ceil_div(op->rows, shape.ROWS)), threads}, *op);
     });
 }
 
 llmc_status norm_backward(const llmc_context *context, const llmc_norm *op, llmc_error *error) {
     const char *name = "norm backward";
-    auto *partial = static_cast<float *>(context->workspace);
-    int64_t blocks = int64_t(context->workspace_bytes / sizeof(float)) / (2 * op->width);
-    LLMC_TRY(with_shape(op, error, [&](auto shape, unsigned threads) {
-        auto kernel = backward_kernel<decltype(shape)>;
-        int resident;
-        LLMC_TRY(check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0),
-                       name, error));
-        blocks = llmc_min(blocks, llmc_min(int64_t(resident) * processors_of(context),
-                                           llmc_ceil_div(op->rows, 4 * shape.ROWS)));
-        return launch(context, error, name, kernel, {unsigned(blocks), threads}, *op, partial);
-    }));
-
-    ColumnSums sums = {LLMC_F32,      partial,     blocks,        op->width,
-                       2 * op->width, op->dweight, op->accumulate};
-    if (op->dweight) {
-        sums.next_out = op->dbias;
-    } else {
-        sums.values = partial + op->width;
-        sums.out = op->dbias;
+    fp8::Notes notes = fp8::notes_in(context->workspace);
+    float *partial = static_cast<float *>(context->workspace) + LLMC_CAST_NOTES;
+    int64_t room = int64_t(context->workspace_bytes / sizeof(float)) - LLMC_CAST_NOTES;
+    int64_t blocks = llmc_min(room / (SUMS * op->width), LLMC_CAST_NOTES - 1);
+    LLMC_TRY(
+        with_shape(op, op->dx_fp8.values, error, [&](auto shape, auto casts, unsigned threads) {
+            auto kernel = backward_kernel<decltype(shape), casts()>;
+            int resident;
+            LLMC_TRY(
+                check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0),
+                      name, error));
+            blocks = llmc_min(blocks, llmc_min(int64_t(resident) * processors_of(context),
+                                               llmc_ceil_div(op->rows, 4 * shape.ROWS)));
+            return launch(context, error, name, kernel, {unsigned(blocks), threads}, *op, partial,
+                          notes);
+        }));
+    if (op->dx_fp8.values) {
+        notes.count = int(blocks);
+        LLMC_TRY(
+            fp8::confirm(context, {true, op->rows, op->width, op->dx, op->dx_fp8}, notes, error));
     }
-    return sums.out ? short_column_sums(context, sums, error) : LLMC_OK;
+
+    // A launch takes two neighbours.
+    float *outs[SUMS + 1] = {op->dweight, op->dbias, op->dx_fp8.values ? op->dx_sums : nullptr};
+    for (int i = 0; i < SUMS; i++) {
+        if (!outs[i]) continue;
+        ColumnSums sums = {LLMC_F32, partial + i * op->width, blocks, op->width, SUMS * op->width,
+                           outs[i],  op->accumulate};
+        sums.next_out = outs[++i];
+        LLMC_TRY(short_column_sums(context, sums, error));
+    }
+    return LLMC_OK;
 }
 
 } // namespace llmc

@@ -18,6 +18,7 @@ llmc_status norm_forward(const llmc_context *, const llmc_norm *, llmc_error *);
 llmc_status norm_backward(const llmc_context *, const llmc_norm *, llmc_error *);
 llmc_status linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
 llmc_status linear_backward(const llmc_context *, const llmc_linear_backward *, llmc_error *);
+llmc_status fp8_cast(const llmc_context *, const llmc_fp8_cast *, llmc_error *);
 llmc_status fp8_forward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
 llmc_status fp8_backward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
 llmc_status rope_forward(const llmc_context *, const llmc_rope *, llmc_error *);
@@ -42,6 +43,10 @@ llmc_status hopper_muon(const llmc_context *, const llmc_muon *, llmc_error *);
 llmc_status hopper_linear_forward(const llmc_context *, const llmc_linear_forward *, llmc_error *);
 llmc_status hopper_linear_backward(const llmc_context *, const llmc_linear_backward *,
                                    llmc_error *);
+llmc_status hopper_fp8_forward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
+llmc_status hopper_fp8_backward(const llmc_context *, const llmc_fp8_linear *, llmc_error *);
+llmc_status hopper_fp8_linear_cross_entropy(const llmc_context *, const llmc_linear_logits *,
+                                            const llmc_loss *, llmc_error *);
 llmc_status hopper_attention_forward(const llmc_context *, const llmc_attention *, llmc_error *);
 llmc_status hopper_attention_backward(const llmc_context *, const llmc_attention *, llmc_error *);
 llmc_status hopper_attention_rope_backward(const llmc_context *, const llmc_attention *,

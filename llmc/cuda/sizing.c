@@ -28,9 +28,9 @@ static size_t linear_cross_entropy(const llmc_device_info *info, const llmc_line
     return llmc_head_plan_of(info, logits, loss, NULL).bytes;
 }
 
-static size_t fp8_linear(const llmc_fp8_linear *op) {
+static size_t fp8_linear(const llmc_device_info *info, const llmc_fp8_linear *op) {
     llmc_carver carver = {0};
-    llmc_fp8_space_in(&carver, op);
+    llmc_fp8_space_in(&carver, info, op);
     return carver.used;
 }
 

@@ -31,30 +31,58 @@ static inline llmc_sort_space llmc_sort_space_in(llmc_carver *carver, int64_t ro
     return space;
 }
 
-enum { LLMC_CAST_TILE = 128, LLMC_CAST_BLOCKS = 512, LLMC_MAX_CASTS = 3 };
+enum { LLMC_CAST_TILE = 128, LLMC_CAST_NOTES = 4096, LLMC_FP8_WARP_ROWS = 16 };
 
-// An FP8 linear layer's operands. Transposed activations have their rows padded to 16.
+// A cast's workspace, and the start of an FP8 linear layer's.
+typedef struct llmc_cast_space {
+    void *notes;        // see fp8/cast.cuh
+    float *column_sums; // [tiles of rows, columns]
+} llmc_cast_space;
+
+static inline llmc_cast_space llmc_cast_space_in(llmc_carver *carver, int64_t rows,
+                                                 int64_t columns) {
+    llmc_cast_space space;
+    space.notes = llmc_carve(carver, LLMC_CAST_NOTES, 4);
+    space.column_sums =
+        (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_CAST_TILE) * columns, sizeof(float));
+    return space;
+}
+
+// Hopper's epilogues take a bias, or its gradient, together with GELU but not with a gate.
+static inline bool llmc_fp8_folds(const llmc_device_info *info, llmc_activation activation,
+                                  bool has_bias) {
+    return info->hopper_kernels && !(llmc_is_gated(activation) && has_bias);
+}
+
 typedef struct llmc_fp8_space {
     void *matmul; // first, so that the context's workspace serves cuBLASLt as it is
-    uint8_t *in, *weight, *dout, *dout_transposed;
-    float *scales;    // [casts, 4]: what undoes each cast's scaling, 16 bytes apart for cuBLASLt
-    float *amaxes;    // [casts, LLMC_CAST_BLOCKS + 1]: each block's largest magnitude; the guess
-    float *bias_sums; // [tiles of rows, outputs]
+    llmc_cast_space cast;
+    uint8_t *weight;
+    // Hopper makes only the narrower one, and so has them in the same bytes.
+    uint8_t *in_transposed, *dout_transposed;
+    // With `before`: din in bf16 on its way to a cast, or each warp's column sums from an epilogue.
+    void *din;
 } llmc_fp8_space;
 
-static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_fp8_linear *op) {
-    int64_t rows = llmc_round_up(op->rows, 16);
+static inline llmc_fp8_space llmc_fp8_space_in(llmc_carver *carver, const llmc_device_info *info,
+                                               const llmc_fp8_linear *op) {
+    int64_t rows = llmc_round_up(op->rows, 16), inputs = op->inputs, outputs = op->outputs;
+    int64_t dpreactivation = (llmc_is_gated(op->before) ? 2 : 1) * inputs;
     llmc_fp8_space space;
     space.matmul = llmc_carve(carver, LLMC_MATMUL_WORKSPACE, 1);
-    space.in = (uint8_t *)llmc_carve(carver, rows * op->inputs, 1);
-    space.weight = (uint8_t *)llmc_carve(carver, op->outputs * op->inputs, 1);
-    space.dout = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
-    space.dout_transposed = (uint8_t *)llmc_carve(carver, rows * op->outputs, 1);
-    space.scales = (float *)llmc_carve(carver, LLMC_MAX_CASTS * 4, sizeof(float));
-    space.amaxes =
-        (float *)llmc_carve(carver, LLMC_MAX_CASTS * (LLMC_CAST_BLOCKS + 1), sizeof(float));
-    space.bias_sums = (float *)llmc_carve(carver, llmc_ceil_div(rows, LLMC_CAST_TILE) * op->outputs,
-                                          sizeof(float));
+    space.cast = llmc_cast_space_in(carver, rows, llmc_max(dpreactivation, outputs));
+    space.weight = (uint8_t *)llmc_carve(carver, outputs * inputs, 1);
+    if (info->hopper_kernels) {
+        bool folds = llmc_fp8_folds(info, op->before, op->dpreactivation_sums);
+        int64_t din_rows = folds ? llmc_round_up(rows, 256) / LLMC_FP8_WARP_ROWS : rows;
+        space.in_transposed = (uint8_t *)llmc_carve(carver, rows * llmc_min(inputs, outputs), 1);
+        space.dout_transposed = space.in_transposed;
+        space.din = llmc_carve(carver, op->before ? din_rows * inputs : 0, folds ? 4 : 2);
+    } else { // din is made once the transposes have served
+        space.din = space.in_transposed = (uint8_t *)llmc_carve(carver, rows * inputs, 1);
+        space.dout_transposed =
+            (uint8_t *)llmc_carve(carver, rows * llmc_max(op->before ? inputs : 0, outputs), 1);
+    }
     return space;
 }
 

@@ -104,10 +104,10 @@ llmc_status llmc_model_read_activations(llmc_model *model, llmc_probe probe, int
     LLMC_REQUIRE(probe == LLMC_PROBE_FINAL_NORM || (is_kept && !options->inference_only), error,
                  "this activation is not kept: make the model with recompute 0, and without "
                  "inference_only");
-    LLMC_REQUIRE(probe != LLMC_PROBE_MLP_ACTIVATED || !model->pass.fp8, error,
-                 "training in FP8 does not keep the MLP's activation: evaluate the batch instead");
     const void *buffer = buffer_of(model, probe, layer);
     LLMC_REQUIRE(buffer, error, "there is no layer %lld", (long long)layer);
+    if (model->pass.fp8 && llmc_fp8_holds(probe))
+        return llmc_fp8_read(model, probe, layer, (llmc_rows){first_row, rows}, values, error);
     int64_t width = llmc_probe_width(&model->config, probe);
     return llmc_model_download(model, llmc_element(buffer, model->dtype, first_row * width),
                                model->dtype, rows * width, values, error);

@@ -160,6 +160,8 @@ struct llmc_model {
     void *dprojected;   // of qkv, of up, or of attention_out.unnormed
     void *dlora_hidden; // and of an adapter's hidden
 
+    void *fp8_scales, *fp8_scratch; // see fp8.c
+
     void *kv_cache; // (layers, decode_length, 2 NKV, HS): a token's keys, then its values
     void *logits;   // (V), fp32
     int64_t cached_tokens;
@@ -350,6 +352,22 @@ llmc_status llmc_head_logits(llmc_model *model, int64_t first_row, int64_t rows,
                              float *logits, llmc_error *error);
 llmc_status llmc_head_workspace(const llmc_model *model, const llmc_device_info *target,
                                 size_t *bytes, llmc_error *error);
+
+// ---- fp8.c: a block's linear layers in a pass that is in FP8
+
+llmc_status llmc_fp8_forward(llmc_model *model, const llmc_parameter *weight, void *out,
+                             llmc_error *error);
+llmc_status llmc_fp8_backward(llmc_model *model, const llmc_parameter *weight, const void *dout,
+                              void *din, llmc_error *error);
+// Has the norm of this weight cast its results for the layers around it.
+void llmc_fp8_join_norm(const llmc_model *model, const llmc_parameter *weight, llmc_norm *op);
+// Whether such a pass keeps an activation in FP8 alone; and some rows of one that it does.
+bool llmc_fp8_holds(llmc_probe probe);
+llmc_status llmc_fp8_read(llmc_model *model, llmc_probe probe, int64_t block, llmc_rows rows,
+                          float *values, llmc_error *error);
+size_t llmc_fp8_workspace(const llmc_model *model, const llmc_device_info *target);
+int64_t llmc_fp8_scales_bytes(const llmc_model *model);
+int64_t llmc_fp8_scratch_bytes(const llmc_model *model);
 
 // ---- transformer.c: from the pass's tokens to the final norm's output, and back from dresidual
 

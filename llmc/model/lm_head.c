@@ -109,7 +109,10 @@ static llmc_status linear_cross_entropy(llmc_model *model, head_call call, int32
     LLMC_REQUIRE(needed <= context->workspace_bytes, error,
                  "the LM head needs %zu bytes for this batch, but %zu were planned", needed,
                  context->workspace_bytes);
-    return model->backend->linear_cross_entropy(context, &call.logits, &call.loss, error);
+    const llmc_backend *backend = model->backend;
+    if (model->pass.fp8 && backend->fp8_linear_cross_entropy)
+        return backend->fp8_linear_cross_entropy(context, &call.logits, &call.loss, error);
+    return backend->linear_cross_entropy(context, &call.logits, &call.loss, error);
 }
 
 // The loss calls this with each token's row max and sum of exponentials over the rank's classes.

@@ -173,6 +173,10 @@ static llmc_status plan_scratch(llmc_model *model, const llmc_device_info *targe
         add(plan, &model->dlora_hidden, LLMC_MAX_LORA_PARTS * config->lora_rank * column,
             HEAD | BACKWARD);
     }
+    if (model->options.precision == LLMC_PRECISION_FP8 && !model->options.inference_only) {
+        keep(plan, &model->fp8_scales, llmc_fp8_scales_bytes(model));
+        add(plan, &model->fp8_scratch, llmc_fp8_scratch_bytes(model), FORWARD | BACKWARD);
+    }
     if (model->options.quantize) {
         int64_t largest = config->width * llmc_max(llmc_qkv_width(config), llmc_up_width(config));
         add(plan, &model->dequantized, largest * bytes, FORWARD | BACKWARD | DECODING);

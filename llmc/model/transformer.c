@@ -24,35 +24,10 @@ typedef struct linear {
     void *din;
 } linear;
 
-// In FP8, the activation is fused into the cast of the next matmul's input.
-static llmc_fp8_linear fp8_linear_of(const llmc_model *model, const llmc_parameter *weight,
-                                     linear tensors) {
-    bool keeps_cast =
-        tensors.before && weight->gradient && model->options.recompute == LLMC_RECOMPUTE_NOTHING;
-    return (llmc_fp8_linear){
-        .rows = model->pass.rows,
-        .inputs = weight->info.columns,
-        .outputs = weight->info.rows,
-        .in = tensors.before ? tensors.preactivation : tensors.in,
-        .before = tensors.before,
-        .kept = keeps_cast ? tensors.in : NULL,
-        .weight = weight->weight,
-        .bias = weight->bias->weight,
-        .out = tensors.out,
-        .after = tensors.after,
-        .dout = tensors.dout,
-        .din = tensors.din,
-        .dweight = weight->gradient,
-        .dbias = weight->bias->gradient,
-        .accumulate = model->micro_batches > 0,
-    };
-}
-
 static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weight, linear tensors,
                                   llmc_error *error) {
     if (model->pass.fp8) {
-        llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
-        LLMC_TRY(model->backend->fp8_forward(&model->context, &op, error));
+        LLMC_TRY(llmc_fp8_forward(model, weight, tensors.out, error));
         if (!tensors.rope) return LLMC_OK;
         return model->backend->rope_forward(&model->context, tensors.rope, error);
     }
@@ -77,10 +52,7 @@ static llmc_status linear_forward(llmc_model *model, const llmc_parameter *weigh
 
 static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weight, linear tensors,
                                    llmc_error *error) {
-    if (model->pass.fp8) {
-        llmc_fp8_linear op = fp8_linear_of(model, weight, tensors);
-        return model->backend->fp8_backward(&model->context, &op, error);
-    }
+    if (model->pass.fp8) return llmc_fp8_backward(model, weight, tensors.dout, tensors.din, error);
     int32_t level = model->options.recompute; // a recomputed block has made `in` again already
     bool lacks_in = level == LLMC_RECOMPUTE_ACTIVATION || level == LLMC_RECOMPUTE_NORMS;
     llmc_lora lora = llmc_lora_of(model, weight);
@@ -107,7 +79,7 @@ static llmc_status linear_backward(llmc_model *model, const llmc_parameter *weig
 
 static llmc_norm norm_of(const llmc_model *model, const llmc_parameter *weight,
                          const llmc_norm_buffers *buffers) {
-    return (llmc_norm){
+    llmc_norm op = {
         .dtype = model->dtype,
         .layer_norm = llmc_family_of(&model->config)->layer_norm,
         .rows = model->pass.rows,
@@ -123,6 +95,8 @@ static llmc_norm norm_of(const llmc_model *model, const llmc_parameter *weight,
         .dbias = weight->bias->gradient,
         .accumulate = model->micro_batches > 0,
     };
+    if (model->pass.fp8) llmc_fp8_join_norm(model, weight, &op);
+    return op;
 }
 
 // buffers->out = norm(buffers->input)
@@ -286,13 +260,8 @@ size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_inf
         attention.key_length = llmc_max(attention.key_length, model->options.decode_length);
         bytes = llmc_max(bytes, (int64_t)sizing->attention(target, &attention));
     }
-    if (model->options.precision != LLMC_PRECISION_FP8) return (size_t)bytes;
-    for (int role = 0; role < LLMC_TENSOR_ROLES; role++) {
-        const llmc_parameter *weight = llmc_parameters_of(model, 0)[role];
-        if (!weight->info.is_matrix) continue;
-        llmc_fp8_linear op = fp8_linear_of(model, weight, (linear){0});
-        bytes = llmc_max(bytes, (int64_t)sizing->fp8_linear(&op));
-    }
+    if (model->options.precision == LLMC_PRECISION_FP8)
+        bytes = llmc_max(bytes, (int64_t)llmc_fp8_workspace(model, target));
     return (size_t)bytes;
 }
 

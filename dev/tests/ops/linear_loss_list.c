@@ -150,6 +150,33 @@ static void add_fast_options(op_suite *suite) {
         .filter_eps = 0x1p-12f, .limit = LEAST, .narrow_dweight = true, .ignored = 0.2);
 }
 
+// The loss keeps its usual tolerance.
+static void add_fp8(op_suite *suite) {
+    static const loss_spec SPECS[] = {
+        {"fast_fp8", 500, 1100, 64, .narrow_dx = true},
+        {"fast_fp8", 1300, 3001, 208, .ignored = 0.3, .accumulate = true,
+         .counted_rows_bound = true},
+        {"fast_fp8", 2000, 4000, 272, .ignored = 0.4, .narrow_dx = true},
+        {"fast_fp8", 1000, 5000, 256, .softcap = 3, .temperature = 0.7f},
+        {"fast_fp8", 4100, 2100, 64, .limit = 4 * LLMC_MIB, .token_weights = 1, .ignored = 0.1},
+        {"fast_fp8", 700, 1100, 64, .label_smoothing = 0.1f, .z_loss = 0.01f},
+        {"fast_fp8", 700, 1100, 64, .label_smoothing = 0.3f, .label_loss = 0.1, .planted_every = 2},
+        {"fast_fp8", 700, 1100, 64, .ignored = 1},
+        {"fast_fp8", 700, 4000, 64, .ranks = 2, .ignored = 0.1},
+        {"fast_fp8_confident", 700, 1100, 64, .label_loss = 0.001, .planted_every = 1},
+        {"fast_fp8_hard_tokens", 700, 1100, 64, .label_loss = 30, .planted_every = 7},
+        {"fast_fp8_hard_tokens", 700, 1100, 64, .label_loss = 100, .planted_every = 7},
+        // Most of each row's probability is in classes under 2^-12.
+        {"fast_fp8_long_tail", 300, 40000, 64, .x_mean = 0.5},
+        {"fast_fp8_peaked", 700, 4096, 128, .peaked = true},
+    };
+    for (size_t i = 0; suite->backend->fp8_linear_cross_entropy && i < LLMC_COUNT(SPECS); i++) {
+        loss_spec spec = SPECS[i];
+        spec.fp8 = true;
+        op_add_loss(suite, i == 0 ? OP_SMALL : OP_GPU, LLMC_BF16, spec);
+    }
+}
+
 static void add_general(op_suite *suite, llmc_dtype dtype) {
     bool narrow = dtype != LLMC_F32;
     ADD_ALL_MODES(OP_SMALL, dtype, "bias", 33, 131, 21, .bias_deviation = 1, .narrow_dx = narrow,
@@ -234,6 +261,7 @@ void op_linear_loss_cases(op_suite *suite) {
     add_fast_kernels(suite);
     add_fast_shapes(suite);
     add_fast_options(suite);
+    add_fp8(suite);
     add_random(suite, true);
     op_add_common_losses(suite, 40);
     for (llmc_dtype dtype = LLMC_F32; dtype <= LLMC_F16; dtype++) add_general(suite, dtype);

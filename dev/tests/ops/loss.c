@@ -115,6 +115,18 @@ static llmc_linear_logits make_linear_logits(const loss_call *call, int rank, in
     return logits;
 }
 
+// The public function fills in the call's defaults, so it runs with the FP8 entry in its slot.
+static llmc_status call_in_fp8(const llmc_context *context, const llmc_linear_logits *logits,
+                               const llmc_loss *loss, llmc_error *error) {
+    const llmc_backend *own = context->device->backend;
+    llmc_backend table = *own;
+    if (own->fp8_linear_cross_entropy) table.linear_cross_entropy = own->fp8_linear_cross_entropy;
+    context->device->backend = &table;
+    llmc_status status = llmc_linear_cross_entropy(context, logits, loss, error);
+    context->device->backend = own;
+    return status;
+}
+
 static llmc_status call_linear(const loss_call *call, const llmc_context *context, int rank,
                                llmc_loss loss, llmc_error *error) {
     int64_t calls = llmc_max(call->c->spec->calls, 1);
@@ -125,7 +137,8 @@ static llmc_status call_linear(const loss_call *call, const llmc_context *contex
             return llmc_linear_cross_entropy_workspace(context->device, &logits, &loss,
                                                        call->workspace_bytes, error);
         }
-        LLMC_TRY(llmc_linear_cross_entropy(context, &logits, &loss, error));
+        LLMC_TRY((call->c->spec->fp8 ? call_in_fp8 : llmc_linear_cross_entropy)(context, &logits,
+                                                                                &loss, error));
         loss.labels += loss.rows;
         if (loss.token_weights) loss.token_weights += loss.rows;
         if (loss.loss) loss.loss++;
@@ -226,6 +239,17 @@ static void run_call(op_suite *suite, const char *step, loss_call call) {
     }
 }
 
+// The limits of FP8 would also pass a call that fell back to bf16.
+static void expect_fp8_was_used(op_suite *suite, loss_case c) {
+    const double *in_fp8 = op_fetch(suite, c.dx[0]);
+    loss_spec in_bf16 = *c.spec;
+    in_bf16.fp8 = false;
+    c.spec = &in_bf16;
+    run_call(suite, "in bf16", (loss_call){&c, .outputs = true, .gradients = true});
+    size_t bytes = (size_t)(in_bf16.rows * in_bf16.width) * sizeof *in_fp8;
+    if (memcmp(in_fp8, op_fetch(suite, c.dx[0]), bytes) == 0) op_fail(suite, "FP8 was not used");
+}
+
 static void check_loss(op_suite *suite, const void *spec) {
     loss_case c = {.spec = spec};
     op_make_loss_tensors(suite, &c);
@@ -233,6 +257,8 @@ static void check_loss(op_suite *suite, const void *spec) {
     if (c.spec->saved) run_call(suite, "reuse_saved", (loss_call){&c, .gradients = true});
     suite->now.step = "result";
     op_expect_loss(suite, &c);
+    if (c.spec->fp8 && c.counted && suite->backend->fp8_linear_cross_entropy)
+        expect_fp8_was_used(suite, c);
 }
 
 void op_add_loss(op_suite *suite, op_tier tier, llmc_dtype dtype, loss_spec spec) {

@@ -44,6 +44,7 @@ typedef struct loss_spec {
     float filter_eps;
     double bias_deviation;
     bool no_dx, no_dweight, narrow_dx, narrow_dweight, accumulate, counted_rows_bound;
+    bool fp8;                // through the back end's fp8_linear_cross_entropy
     int64_t calls;           // micro-batches of equal size that share one denominator
     double gpu_dx_tolerance; // where the exponent path promises more than the usual
 

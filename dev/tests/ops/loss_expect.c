@@ -1,4 +1,5 @@
 // Compares a loss case's outputs and gradients with the reference.
+#include "dev/tests/ops/fp8.h"
 #include "dev/tests/ops/loss.h"
 #include "dev/tests/ops/reference.h"
 
@@ -140,6 +141,7 @@ static op_limits gradient_limits(const judge *j) {
     double summing = 1e-7 * sqrt((double)(spec->rows + spec->vocabulary));
     op_limits limits = {.tolerance = fmax(rounding, j->logit_error + summing)};
     if (spec->mode == LLMC_HEAD_FULL) limits.tolerance = rounding + j->logit_error + summing;
+    if (spec->fp8) limits.tolerance = OP_FP8_BACKWARD_TOLERANCE;
     if (dtype == LLMC_F16) limits.typical_share = 0.01;
     if (spec->filter_eps > 0) limits.typical_share = 1;
     return limits;

@@ -39,6 +39,7 @@ static void describe_logits(op_text *text, const loss_spec *spec) {
     op_flag(text, "accumulate", spec->accumulate);
     op_flag(text, "bound", spec->counted_rows_bound);
     op_number(text, "calls", (double)spec->calls);
+    op_flag(text, "fp8", spec->fp8);
     op_flag(text, "in_place", spec->in_place);
     op_flag(text, "soft_labels", spec->soft_labels);
     op_flag(text, "probabilities", spec->probabilities);

@@ -1,4 +1,5 @@
 // Cases for the residual sum with LayerNorm or RMSNorm.
+#include "dev/tests/ops/fp8.h"
 #include "dev/tests/ops/reference.h"
 
 #define EPSILON 1e-5f
@@ -12,7 +13,9 @@ typedef struct norm_spec {
     bool layer_norm, bias, branch, in_place, dresidual, accumulate;
     dx_place dx;
     float offset;
-    bool frozen; // no dweight
+    bool fp8;
+    double dresidual_size; // its deviation; 0: 1
+    bool frozen;           // no dweight
 } norm_spec;
 
 typedef struct norm_case {
@@ -25,7 +28,8 @@ typedef struct norm_case {
 } norm_case;
 
 static void expect_forward(op_suite *suite, norm_case *c, const op_tensor *bias,
-                           const op_tensor *out, const op_tensor *statistics) {
+                           const op_tensor *out, const op_fp8 *out_fp8,
+                           const op_tensor *statistics) {
     int64_t rows = c->spec->rows, width = c->spec->width;
     double *wanted = op_doubles(suite, rows * width), *pairs = op_doubles(suite, 2 * rows);
     c->moments = op_allocate(suite, rows, sizeof *c->moments);
@@ -36,8 +40,12 @@ static void expect_forward(op_suite *suite, norm_case *c, const op_tensor *bias,
         pairs[2 * row] = c->moments[row].mean;
         pairs[2 * row + 1] = c->moments[row].inverse_deviation;
     }
-    op_expect(suite, out, wanted,
-              (op_limits){.tolerance = c->tolerance + op_rounding(out->dtype), .floor = 0.5});
+    if (out_fp8->values) {
+        op_expect_fp8(suite, out_fp8, wanted);
+    } else {
+        op_expect(suite, out, wanted,
+                  (op_limits){.tolerance = c->tolerance + op_rounding(out->dtype), .floor = 0.5});
+    }
     op_expect(suite, statistics, pairs, (op_limits){.tolerance = c->tolerance});
 }
 
@@ -75,9 +83,11 @@ static void check_forward(op_suite *suite, norm_case *c) {
                           .bias = op_data(bias),
                           .out = out->data,
                           .statistics = statistics->data};
-    OP_RUN_SLOT(suite, norm_forward, &c->norm, sum, out, statistics);
+    op_fp8 out_fp8 = spec->fp8 ? op_place_fp8(suite, "out", rows, width, false, out) : (op_fp8){0};
+    c->norm.out_fp8 = out_fp8.matrix;
+    OP_RUN_SLOT(suite, norm_forward, &c->norm, sum, out, out_fp8.unscale, statistics);
     op_expect(suite, sum, c->normalized, (op_limits){0});
-    expect_forward(suite, c, bias, out, statistics);
+    expect_forward(suite, c, bias, out, &out_fp8, statistics);
     if (sum) c->norm.x = sum->data;
     c->norm.branch = c->norm.sum = c->norm.out = NULL;
 }
@@ -87,8 +97,9 @@ static void check_backward(op_suite *suite, norm_case *c) {
     llmc_dtype dtype = suite->now.dtype;
     int64_t rows = spec->rows, width = spec->width;
     op_tensor *dout = op_input(suite, "dout", dtype, rows, width, 1);
+    double size = spec->dresidual_size ? spec->dresidual_size : 1;
     op_tensor *dresidual =
-        spec->dresidual ? op_input(suite, "dresidual", dtype, rows, width, 1) : NULL;
+        spec->dresidual ? op_input(suite, "dresidual", dtype, rows, width, size) : NULL;
     op_tensor *dx = dresidual && spec->dx == DX_OVER_DRESIDUAL ? dresidual : dout;
     if (spec->dx == DX_APART) dx = op_output(suite, "dx", dtype, rows, width);
     dx->name = "dx";
@@ -101,7 +112,14 @@ static void check_backward(op_suite *suite, norm_case *c) {
     c->norm.dweight = op_data(dweight);
     c->norm.dbias = op_data(dbias);
     c->norm.accumulate = spec->accumulate;
-    OP_RUN_SLOT(suite, norm_backward, &c->norm, dx, dweight, dbias);
+    op_fp8 dx_fp8 =
+        spec->fp8 ? op_place_fp8(suite, "dx_fp8", rows, width, true, NULL) : (op_fp8){0};
+    op_tensor *dx_sums =
+        spec->fp8 && spec->bias ? op_gradient(suite, "dx_sums", width, 1, spec->accumulate) : NULL;
+    c->norm.dx_fp8 = dx_fp8.matrix;
+    c->norm.dx_sums = op_data(dx_sums);
+    OP_RUN_SLOT(suite, norm_backward, &c->norm, dx, dweight, dbias, dx_fp8.values, dx_fp8.unscale,
+                dx_sums);
 
     double *wanted_dx = dresidual ? op_initial(suite, dresidual) : op_doubles(suite, rows * width);
     double *wanted_dweight = dweight ? op_initial(suite, dweight) : op_doubles(suite, width);
@@ -116,6 +134,12 @@ static void check_backward(op_suite *suite, norm_case *c) {
     op_limits sums = {.tolerance = c->tolerance + 5e-8 * sqrt((double)rows),
                       .floor = sqrt((double)rows)};
     op_expect(suite, dweight, wanted_dweight, sums);
+    if (spec->fp8) op_expect_fp8(suite, &dx_fp8, wanted_dx);
+    if (dx_sums) {
+        double *wanted_sums = op_initial(suite, dx_sums);
+        op_add_column_sums(wanted_sums, wanted_dx, rows, width);
+        op_expect(suite, dx_sums, wanted_sums, sums);
+    }
     if (!dbias) return;
     double *wanted_dbias = op_initial(suite, dbias);
     op_add_column_sums(wanted_dbias, dout->values, rows, width);
@@ -124,6 +148,7 @@ static void check_backward(op_suite *suite, norm_case *c) {
 
 static void check_norm(op_suite *suite, const void *untyped) {
     const norm_spec *spec = untyped;
+    if (spec->fp8 && !op_has_fp8(suite)) return; // a CPU that follows
     norm_case c = {.spec = spec, .tolerance = 2e-6 * (1 + fabs(spec->mean) / spec->deviation / 4)};
     op_reserve_layer_workspace(suite, (llmc_layer_shape){.rows = spec->rows, .width = spec->width});
     check_forward(suite, &c);
@@ -143,7 +168,21 @@ static void add_case(op_suite *suite, op_tier tier, const norm_spec *spec) {
     op_flag(&text, "accumulate", spec->accumulate);
     op_number(&text, "offset", spec->offset);
     op_flag(&text, "frozen", spec->frozen);
-    op_layer_case(suite, tier, check_norm, spec, &text);
+    op_flag(&text, "fp8", spec->fp8);
+    op_number(&text, "dresidual_size", spec->dresidual_size);
+    if (spec->fp8) {
+        op_case(suite, tier, LLMC_BF16, check_norm, spec, &text);
+    } else {
+        op_layer_case(suite, tier, check_norm, spec, &text);
+    }
+}
+
+static void add_fp8_cases(op_suite *suite, op_tier tier, norm_spec spec) {
+    spec.fp8 = true;
+    if (spec.dx == DX_OVER_DOUT) spec.dx = DX_APART;
+    add_case(suite, tier, &spec);
+    spec.dresidual_size = 1e7; // far beyond the scale that the kernel guesses
+    if (spec.dresidual) add_case(suite, tier, &spec);
 }
 
 void op_norm_cases(op_suite *suite) {
@@ -185,6 +224,8 @@ void op_norm_cases(op_suite *suite) {
             spec.rows = SHAPES[i].rows;
             spec.width = SHAPES[i].width;
             add_case(suite, j < 2 ? SHAPES[i].tier : OP_USUAL, &spec);
+            if (op_has_fp8(suite) && spec.width % 16 == 0 && j < 2)
+                add_fp8_cases(suite, SHAPES[i].tier, spec);
             spec.frozen = true;
             if (SHAPES[i].tier == OP_SMALL && j < 2) add_case(suite, OP_SMALL, &spec);
         }

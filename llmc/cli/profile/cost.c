@@ -70,7 +70,9 @@ llmc_cost llmc_cost_of_embedding(const llmc_embedding *op, llmc_direction direct
 }
 
 llmc_cost llmc_cost_of_norm(const llmc_norm *op, llmc_direction direction) {
-    int tensors = direction == LLMC_FORWARD ? (op->branch ? 4 : 2) : (op->dresidual ? 4 : 3);
+    double tensors = direction == LLMC_FORWARD ? (op->branch ? 4 : 2) : (op->dresidual ? 4 : 3);
+    if (direction == LLMC_FORWARD && op->out_fp8.values) tensors -= 0.5;
+    if (direction == LLMC_BACKWARD && op->dx_fp8.values) tensors += 0.5;
     return directed("norm", direction, 0, tensors * bytes_of(op->dtype, op->rows, op->width));
 }
 
@@ -114,18 +116,32 @@ llmc_cost llmc_cost_of_linear_backward(const llmc_linear_backward *op) {
     return cost;
 }
 
+llmc_cost llmc_cost_of_fp8_cast(const llmc_fp8_cast *op) {
+    int64_t read = preactivation_width(op->activation, op->columns);
+    return (llmc_cost){"fp8 cast", .bytes = (double)(op->rows * (2 * read + op->columns))};
+}
+
+llmc_cost llmc_cost_of_fp8_head(const llmc_linear_logits *logits, const llmc_loss *loss) {
+    llmc_cost cost = llmc_cost_of_head(logits, loss);
+    if (logits->dweight) cost.fp8_share = 2.0 / 3;
+    return cost;
+}
+
 llmc_cost llmc_cost_of_fp8_linear(const llmc_fp8_linear *op, llmc_direction direction) {
-    llmc_activation folded = direction == LLMC_FORWARD ? op->before : op->after;
+    bool forward = direction == LLMC_FORWARD;
+    llmc_activation folded = forward ? op->after : op->before;
     llmc_cost cost = linear("fp8 linear", op->rows, op->inputs, op->outputs, folded, direction,
-                            direction == LLMC_BACKWARD && op->dweight);
-    int64_t widths = preactivation_width(op->before, op->inputs) + op->outputs;
-    cost.fp8 = true;
-    cost.bytes = bytes_of(LLMC_BF16, op->outputs, op->inputs);
-    if (direction == LLMC_BACKWARD) {
-        widths += op->inputs + (op->after ? activated_width(op->after, op->outputs) : 0);
-        if (op->dweight) cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
+                            !forward && op->dweight);
+    int64_t row_bytes = op->inputs + (forward ? 2 : 1) * op->outputs;
+    if (forward) {
+        row_bytes += folded ? activated_width(folded, op->outputs) : 0;
+    } else { // a preactivation in bf16 and its gradient in FP8, or else din
+        row_bytes += folded ? 3 * preactivation_width(folded, op->inputs) : 2 * op->inputs;
     }
-    cost.bytes += bytes_of(LLMC_BF16, op->rows, widths);
+    cost.fp8_share = 1;
+    cost.bytes = bytes_of(LLMC_BF16, op->outputs, op->inputs) + (double)(op->rows * row_bytes);
+    if (!forward && op->dweight)
+        cost.bytes += gradient_bytes(op->outputs, op->inputs, op->accumulate);
     return cost;
 }
 

@@ -105,6 +105,7 @@ static llmc_status set_bytes(const llmc_context *context, void *to, int value, s
     X(norm_backward, llmc_norm, llmc_cost_of_norm(op, LLMC_BACKWARD)) \
     X(linear_forward, llmc_linear_forward, llmc_cost_of_linear_forward(op)) \
     X(linear_backward, llmc_linear_backward, llmc_cost_of_linear_backward(op)) \
+    X(fp8_cast, llmc_fp8_cast, llmc_cost_of_fp8_cast(op)) \
     X(fp8_forward, llmc_fp8_linear, llmc_cost_of_fp8_linear(op, LLMC_FORWARD)) \
     X(fp8_backward, llmc_fp8_linear, llmc_cost_of_fp8_linear(op, LLMC_BACKWARD)) \
     X(rope_forward, llmc_rope, llmc_cost_of_rope(op, LLMC_FORWARD)) \
@@ -136,10 +137,18 @@ static llmc_status attention_rope_backward(const llmc_context *context, const ll
     return leave(context, inner(context)->attention_rope_backward(context, op, rope, error), error);
 }
 
+static llmc_status fp8_head(const llmc_context *context, const llmc_linear_logits *logits,
+                            const llmc_loss *loss, llmc_error *error) {
+    LLMC_TRY(enter(context, llmc_cost_of_fp8_head(logits, loss), error));
+    return leave(context, inner(context)->fp8_linear_cross_entropy(context, logits, loss, error),
+                 error);
+}
+
 static void wrap(llmc_backend *table) {
     table->set_bytes = set_bytes;
     table->linear_cross_entropy = head;
     if (table->attention_rope_backward) table->attention_rope_backward = attention_rope_backward;
+    if (table->fp8_linear_cross_entropy) table->fp8_linear_cross_entropy = fp8_head;
     OPERATIONS(USE_TIMED)
 }
 

@@ -10,7 +10,7 @@
 typedef struct llmc_cost {
     char name[64]; // calls with one name share a row of the profile
     double flops, bytes;
-    bool fp8; // the FLOPs run at twice the bf16 rate
+    double fp8_share; // of the FLOPs, which run at twice the bf16 rate
 } llmc_cost;
 
 typedef enum llmc_direction { LLMC_FORWARD, LLMC_BACKWARD } llmc_direction;
@@ -24,6 +24,8 @@ llmc_cost llmc_cost_of_embedding(const llmc_embedding *op, llmc_direction direct
 llmc_cost llmc_cost_of_norm(const llmc_norm *op, llmc_direction direction);
 llmc_cost llmc_cost_of_linear_forward(const llmc_linear_forward *op);
 llmc_cost llmc_cost_of_linear_backward(const llmc_linear_backward *op);
+llmc_cost llmc_cost_of_fp8_cast(const llmc_fp8_cast *op);
+llmc_cost llmc_cost_of_fp8_head(const llmc_linear_logits *logits, const llmc_loss *loss);
 llmc_cost llmc_cost_of_fp8_linear(const llmc_fp8_linear *op, llmc_direction direction);
 llmc_cost llmc_cost_of_rope(const llmc_rope *op, llmc_direction direction);
 llmc_cost llmc_cost_of_attention(const llmc_attention *op, llmc_direction direction);

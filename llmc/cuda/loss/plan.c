@@ -435,6 +435,7 @@ llmc_head_plan llmc_head_plan_of(const llmc_device_info *info, const llmc_linear
 
     llmc_carver carver = {workspace, 0};
     lay_out_rows(&p, &carver);
+    p.plan.sweeps_start = carver.used;
     for (int i = 0; i < p.plan.sweep_count; i++) {
         size_t bytes = lay_out_sweep(&p, &p.plan.sweeps[i], carver);
         if (bytes > p.plan.bytes) p.plan.bytes = bytes;

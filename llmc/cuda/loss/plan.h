@@ -101,7 +101,7 @@ typedef struct llmc_head_plan {
     llmc_smoothing_space smoothing;
     llmc_head_sweep sweeps[LLMC_MAX_SWEEPS]; // their buffers share bytes
     int sweep_count;
-    size_t bytes;
+    size_t sweeps_start, bytes;
 } llmc_head_plan;
 
 static inline bool llmc_spans_vocabulary(const llmc_head_plan *plan, const llmc_head_sweep *sweep) {

@@ -2,6 +2,7 @@
 // hopper_kernels, so none of this is ever called.
 #include "llmc/cuda/loss/head.cuh"
 #include "llmc/cuda/sm90/attention.cuh"
+#include "llmc/cuda/sm90/fp8.cuh"
 #include "llmc/cuda/sm90/linear.cuh"
 #include "llmc/cuda/sm90/newton_schulz.cuh"
 
@@ -25,6 +26,14 @@ ABSENT(attention_backward, const llmc_context *, const llmc_attention *, const l
 ABSENT(muon_product, const llmc_context *, const llmc_newton_schulz &, const llmc_muon_product &)
 ABSENT(linear_forward, const llmc_context *, const llmc_linear_forward *)
 ABSENT(input_gradient, const llmc_context *, const llmc_linear_backward *)
+ABSENT(fp8_output, const llmc_context *, const Fp8Product &, void *, const void *)
+ABSENT(fp8_activation, const llmc_context *, const Fp8Product &, const llmc_fp8_linear *,
+       fp8::Notes)
+ABSENT(fp8_activation_gradient, const llmc_context *, const Fp8Product &, const llmc_fp8_linear *,
+       fp8::Notes, void *)
+ABSENT(fp8_weight_gradient, const llmc_context *, const Fp8Product &, Fp8Sums)
+ABSENT(fp8_head_exponents, const Head &, Chunk)
+ABSENT(fp8_head_gradients, const Head &, Chunk, const Fp8HeadSpace &)
 ABSENT(head_exponents, const Head &, Chunk, Columns)
 ABSENT(head_gradients, const Head &, Chunk, Columns)
 
