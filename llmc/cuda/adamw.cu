@@ -8,9 +8,7 @@ namespace llmc {
 namespace {
 
 template <typename T, int N>
-__global__ void adamw_kernel(llmc_adamw op) {
-    int64_t at = thread_index() * N;
-    if (at >= op.count) return;
+__device__ void update(const llmc_adamw &op, int64_t at) {
     T *weights = static_cast<T *>(op.weights) + at;
     auto gradient = load<N>(op.gradients + at);
     auto first = load<N>(op.first_moment + at), second = load<N>(op.second_moment + at);
@@ -44,6 +42,25 @@ __global__ void adamw_kernel(llmc_adamw op) {
     store(weights, rounded);
 }
 
+template <typename T, int N>
+__global__ void adamw_kernel(llmc_adamw op) {
+    int64_t stride = int64_t(gridDim.x) * blockDim.x * N;
+    for (int64_t at = thread_index() * N; at < op.count; at += stride) update<T, N>(op, at);
+}
+
+// Offloaded state comes over the bus, which a few blocks fill. More only queue up, and then reads
+// and writes overlap less well.
+Grid grid_of(const llmc_adamw *op, int per_thread) {
+    constexpr int OFFLOADED_BLOCKS = 48;
+    Grid grid = thread_each(op->count / per_thread);
+    cudaPointerAttributes state = {};
+    cudaPointerGetAttributes(&state, op->first_moment);
+    if (state.type == cudaMemoryTypeHost && grid.blocks.x > OFFLOADED_BLOCKS) {
+        grid.blocks.x = OFFLOADED_BLOCKS;
+    }
+    return grid;
+}
+
 } // namespace
 
 llmc_status adamw(const llmc_context *context, const llmc_adamw *op, llmc_error *error) {
@@ -53,7 +70,7 @@ llmc_status adamw(const llmc_context *context, const llmc_adamw *op, llmc_error 
             [&](auto width) {
                 constexpr int N = width() > 1 ? 4 : 1; // 16 bytes of each fp32 array
                 return launch(context, error, "adamw", adamw_kernel<decltype(zero), N>,
-                              thread_each(op->count / N), *op);
+                              grid_of(op, N), *op);
             },
             op->weights, op->master, op->gradients, op->first_moment, op->second_moment);
     });
