@@ -12,37 +12,45 @@ llmc_rank_batch *llmc_batch_of_rank(const llmc_model *model, int32_t rank) {
     return (void *)((char *)model->host_batches + index * llmc_rank_batch_bytes(model));
 }
 
-static llmc_status check_id(const llmc_model *model, const char *kind, const int32_t *ids,
-                            int64_t at, llmc_error *error) {
-    if (ids[at] >= 0 && ids[at] < model->config.vocabulary) return LLMC_OK;
+// The GPU is idle meanwhile, so the first loop has no branch, and vectorizes.
+static llmc_status check_ids(const llmc_model *model, const int32_t *ids, int64_t count,
+                             bool are_targets, llmc_error *error) {
+    uint32_t vocabulary = (uint32_t)model->config.vocabulary, any_outside = 0;
+    int32_t also_valid = are_targets ? LLMC_IGNORE_INDEX : 0;
+    for (int64_t i = 0; i < count; i++)
+        any_outside |= ((uint32_t)ids[i] >= vocabulary) & (ids[i] != also_valid);
+    if (!any_outside) return LLMC_OK;
+    int64_t at = 0;
+    while ((uint32_t)ids[at] < vocabulary || ids[at] == also_valid) at++;
     return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s %lld is id %d, outside the vocabulary of %lld",
-                     kind, (long long)at, (int)ids[at], (long long)model->config.vocabulary);
+                     are_targets ? "target" : "token", (long long)at, (int)ids[at],
+                     (long long)model->config.vocabulary);
 }
 
 llmc_status llmc_take_tokens(llmc_model *model, const int32_t *tokens, int64_t count,
                              llmc_error *error) {
+    LLMC_TRY(check_ids(model, tokens, count, false, error));
     llmc_rank_batch *kept = llmc_batch_of_rank(model, model->rank);
     kept->rows = count;
-    for (int64_t i = 0; i < count; i++) {
-        LLMC_TRY(check_id(model, "token", tokens, i, error));
+    for (int64_t i = 0; model->vocab_parallel.bounds && i < count; i++)
         kept->at[i].token = tokens[i];
-    }
     return model->backend->upload(&model->context, model->tokens, tokens,
                                   (size_t)count * sizeof *tokens, error);
 }
 
 static llmc_status keep_targets(const llmc_model *model, const llmc_batch *batch,
                                 llmc_rank_batch *kept, llmc_error *error) {
-    kept->counted = 0;
+    const int32_t *targets = batch->targets;
+    int64_t rows = kept->rows, counted = 0;
+    LLMC_TRY(check_ids(model, targets, rows, true, error));
+    for (int64_t i = 0; i < rows; i++) {
+        kept->at[i].target = targets[i];
+        counted += targets[i] != LLMC_IGNORE_INDEX;
+    }
+    kept->counted = counted;
     kept->is_weighted = batch->token_weights != NULL;
-    for (int64_t i = 0; i < kept->rows; i++) {
-        kept->at[i].weight = 0;
-        kept->at[i].target = batch->targets[i];
-        if (batch->targets[i] == LLMC_IGNORE_INDEX) continue;
-        LLMC_TRY(check_id(model, "target", batch->targets, i, error));
-        kept->counted++;
-        if (!kept->is_weighted) continue;
-        kept->at[i].weight = batch->token_weights[i];
+    for (int64_t i = 0; kept->is_weighted && i < rows; i++) {
+        kept->at[i].weight = targets[i] == LLMC_IGNORE_INDEX ? 0 : batch->token_weights[i];
         if (!isfinite(kept->at[i].weight)) {
             return LLMC_FAIL(error, LLMC_ERROR_DATA, "token_weights[%lld] is %g; it must be finite",
                              (long long)i, kept->at[i].weight);
@@ -54,7 +62,7 @@ static llmc_status keep_targets(const llmc_model *model, const llmc_batch *batch
 llmc_status llmc_upload_targets(llmc_model *model, const llmc_rank_batch *batch,
                                 llmc_error *error) {
     int64_t *labels = model->host_staging;
-    for (int64_t i = 0; i < batch->rows; i++) labels[i] = batch->at[i].target;
+    for (int64_t i = 0, rows = batch->rows; i < rows; i++) labels[i] = batch->at[i].target;
     LLMC_TRY(model->backend->upload(&model->context, model->labels, labels,
                                     (size_t)batch->rows * sizeof *labels, error));
     if (!batch->is_weighted) return LLMC_OK;
