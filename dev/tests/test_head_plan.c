@@ -11,6 +11,7 @@ enum { MAX_RANKS = 8 };
 // Plans look at addresses, never through them.
 static _Alignas(LLMC_ALIGNMENT) char somewhere[LLMC_ALIGNMENT];
 // Past any workspace that starts there, and no more aligned than it must be.
+// NOLINTNEXTLINE(performance-no-int-to-ptr): no object is that large
 static void *far_away(void) { return (void *)((uintptr_t)somewhere + ((uintptr_t)1 << 40) + 16); }
 
 typedef struct shape {

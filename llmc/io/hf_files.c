@@ -109,6 +109,7 @@ static llmc_status open_shards(llmc_hf_files *files, shard_list *list, const llm
         return LLMC_FAIL(error, LLMC_ERROR_DATA, "%s: needs a \"weight_map\" of at most %d tensors",
                          list->index, LLMC_SAFETENSORS_MAX_TENSORS);
     }
+    files->file_count = 0;
     files->files = calloc(MAX_FILES, sizeof *files->files);
     files->entries = calloc(map->length + 1, sizeof *files->entries);
     if (!files->files || !files->entries) {
