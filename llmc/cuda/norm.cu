@@ -21,9 +21,10 @@ namespace {
 constexpr int MAX_THREADS = 512, MAX_WIDTH = 16384, SUMS = 3;
 
 // A thread holds ITEMS vectors of N elements from each of ROWS rows.
-template <typename Element, int N_, int ITEMS_, int ROWS_>
+template <typename Element, int N_, int ITEMS_, int ROWS_, bool ADDS_ = true>
 struct Shape {
     using T = Element;
+    static constexpr bool ADDS = ADDS_; // the forward pass may have a branch
     static constexpr int N = N_, ITEMS = ITEMS_, ROWS = ROWS_;
     using Values = Vector<T, N>;
 
@@ -43,6 +44,9 @@ struct Shape {
 
 template <typename T>
 using NarrowRows = Shape<T, /*N=*/8, /*ITEMS=*/1, /*ROWS=*/2>;
+// With no branch to load, it takes twice the rows to keep the memory busy.
+template <typename T>
+using NarrowRowsAlone = Shape<T, /*N=*/8, /*ITEMS=*/1, /*ROWS=*/4, /*ADDS=*/false>;
 template <typename T, int ITEMS>
 using WideRows = Shape<T, /*N=*/8, ITEMS, /*ROWS=*/1>;
 template <typename T>
@@ -132,7 +136,7 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
     for (int at = 0; at < ROWS * ITEMS; at++) {
         int r = at / ITEMS, item = at % ITEMS;
         x[r][item] = S::read(op.x, op, first_row + r, item);
-        branch[r][item] = S::read(op.branch, op, first_row + r, item);
+        if (S::ADDS) branch[r][item] = S::read(op.branch, op, first_row + r, item);
     }
 
     __shared__ uint32_t bounds[MAX_THREADS / WARP];
@@ -143,10 +147,12 @@ __global__ void __launch_bounds__(MAX_THREADS) forward_kernel(llmc_norm op) {
 #pragma unroll
     for (int at = 0; at < ROWS * ITEMS; at++) {
         int r = at / ITEMS, item = at % ITEMS;
-        x[r][item] = vector_of<T, N>([&](int i) { return x[r][item][i] + branch[r][item][i]; });
+        if (S::ADDS) {
+            x[r][item] = vector_of<T, N>([&](int i) { return x[r][item][i] + branch[r][item][i]; });
+        }
 #pragma unroll
         for (int i = 0; i < N; i++) mean[r] += x[r][item][i];
-        if (op.branch) S::write(op.sum, op, first_row + r, item, x[r][item]);
+        if (S::ADDS && op.branch) S::write(op.sum, op, first_row + r, item, x[r][item]);
     }
     if (op.layer_norm) sum_over_block(mean, 0);
 
@@ -339,8 +345,15 @@ llmc_status with_shape(const llmc_norm *op, bool casts, llmc_error *error, Body 
 
 llmc_status norm_forward(const llmc_context *context, const llmc_norm *op, llmc_error *error) {
     return with_shape(op, op->out_fp8.values, error, [&](auto shape, auto casts, unsigned threads) {
-        return launch(context, error, "norm", forward_kernel<decltype(shape), casts()>,
-                      {unsigned(llmc_ceil_div(op->rows, shape.ROWS)), threads}, *op);
+        constexpr bool FP8 = decltype(casts)::value;
+        auto run = [&](auto chosen) {
+            return launch(context, error, "norm", forward_kernel<decltype(chosen), FP8>,
+                          {unsigned(llmc_ceil_div(op->rows, chosen.ROWS)), threads}, *op);
+        };
+        if constexpr (std::is_same_v<decltype(shape), NarrowRows<bf16>> && !FP8) {
+            if (!op->branch) return run(NarrowRowsAlone<bf16>{});
+        }
+        return run(shape);
     });
 }
 
