@@ -6,6 +6,7 @@
 #include "dev/parity/trace.h"
 #include "llmc/base/error.h"
 #include "llmc/base/random.h"
+#include "llmc/model/recipe.h"
 
 enum { DECODED_TOKENS = 4, PROBED_ROWS = 64, SEED = 2 };
 
@@ -18,13 +19,33 @@ typedef struct recorder {
     float *token_losses; // follows it
 } recorder;
 
+// A random model is the same whatever its optimizer. From Muon's own, larger start, the gradient on
+// one batch grows with each step, and rounding to FP8 alone then moves its norm by up to 7%.
+static llmc_status take_usual_scale(const recorder *r, int64_t tensor, const llmc_tensor_info *info,
+                                    llmc_error *error) {
+    llmc_model_options usual = {0}, own = {.optimizer = r->trace->task.optimizer};
+    float scale = llmc_recipe_of(r->config, &usual, info).deviation /
+                  llmc_recipe_of(r->config, &own, info).deviation;
+    int64_t count = info->columns;
+    for (int64_t at = 0; scale != 1 && at < info->rows * count; at += count) {
+        LLMC_TRY(llmc_model_read(r->model, LLMC_STATE_WEIGHT, tensor, at, count, r->values, error));
+        for (int64_t i = 0; i < count; i++) r->values[i] *= scale;
+        LLMC_TRY(
+            llmc_model_write(r->model, LLMC_STATE_WEIGHT, tensor, at, count, r->values, error));
+    }
+    return LLMC_OK;
+}
+
 // A bias of 0 or a norm weight of 1 would hide a mistake in its use.
 static llmc_status randomize(const recorder *r, llmc_error *error) {
     LLMC_TRY(llmc_model_randomize(r->model, SEED, error));
     for (int64_t tensor = 0; tensor < llmc_tensor_count(r->config); tensor++) {
         llmc_tensor_info info = {0};
         LLMC_TRY(llmc_tensor_describe(r->config, tensor, &info, error));
-        if (info.is_matrix) continue;
+        if (info.is_matrix) {
+            LLMC_TRY(take_usual_scale(r, tensor, &info, error));
+            continue;
+        }
         float *values = r->values;
         LLMC_TRY(
             llmc_model_read(r->model, LLMC_STATE_WEIGHT, tensor, 0, info.columns, values, error));
