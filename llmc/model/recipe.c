@@ -1,4 +1,4 @@
-// The `fast` recipe. docs/performance.md has what each of its parts was measured to be worth.
+// The `fast` recipe. docs/training.md lists what it sets.
 //
 // Its main idea is scale. Embeddings of 0.02 are soon drowned by what the blocks add to the
 // residual stream, and attention is then slow to learn to copy tokens. So the embeddings are large
