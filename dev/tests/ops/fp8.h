@@ -25,11 +25,6 @@ static inline bool op_has_fp8(const op_suite *suite) {
 // Dense, or else row for row at the start of `within`.
 op_fp8 op_place_fp8(op_suite *suite, const char *name, int64_t rows, int64_t columns,
                     bool is_gradient, op_tensor *within);
-// What it holds now, unscaled.
-double *op_fetch_fp8(op_suite *suite, const op_fp8 *fp8);
-// Where `wanted` is not finite, `got` must not be, and the rest of it may be anything.
-void op_expect_unhidden(op_suite *suite, const op_tensor *shape, const double *got,
-                        const double *wanted, op_limits limits);
 // That it is `wanted`, rounded.
 void op_expect_fp8(op_suite *suite, const op_fp8 *fp8, const double *wanted);
 

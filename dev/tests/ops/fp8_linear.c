@@ -27,7 +27,8 @@ static double decode(uint8_t byte, bool is_gradient) {
     return ldexp(byte & 0x80 ? -value : value, 1 - bias - bits);
 }
 
-double *op_fetch_fp8(op_suite *suite, const op_fp8 *fp8) {
+// What it holds now, unscaled.
+static double *fetch_fp8(op_suite *suite, const op_fp8 *fp8) {
     int64_t rows = fp8->shape.rows, columns = fp8->shape.columns;
     double *values = op_doubles(suite, rows * columns), table[256];
     double unscale = op_fetch(suite, fp8->unscale)[0];
@@ -39,8 +40,9 @@ double *op_fetch_fp8(op_suite *suite, const op_fp8 *fp8) {
     return values;
 }
 
-void op_expect_unhidden(op_suite *suite, const op_tensor *shape, const double *got,
-                        const double *wanted, op_limits limits) {
+// Where `wanted` is not finite, `got` must not be, and the rest of it may be anything.
+static void expect_unhidden(op_suite *suite, const op_tensor *shape, const double *got,
+                            const double *wanted, op_limits limits) {
     if (suite->now.stopped) return;
     int64_t infinite = 0, hidden = 0;
     for (int64_t i = 0; i < shape->rows * shape->columns; i++) {
@@ -53,7 +55,7 @@ void op_expect_unhidden(op_suite *suite, const op_tensor *shape, const double *g
 
 void op_expect_fp8(op_suite *suite, const op_fp8 *fp8, const double *wanted) {
     op_limits limits = {.tolerance = fp8->is_gradient ? OP_E5M2_TOLERANCE : OP_E4M3_TOLERANCE};
-    op_expect_unhidden(suite, &fp8->shape, op_fetch_fp8(suite, fp8), wanted, limits);
+    expect_unhidden(suite, &fp8->shape, fetch_fp8(suite, fp8), wanted, limits);
 }
 
 // ---- The layer
@@ -171,7 +173,7 @@ static void run_layer(op_suite *suite, const fp8_case *c, fp8_results into) {
 
 static void expect(op_suite *suite, const op_tensor *tensor, const double *wanted,
                    op_limits limits) {
-    op_expect_unhidden(suite, tensor, op_fetch(suite, tensor), wanted, limits);
+    expect_unhidden(suite, tensor, op_fetch(suite, tensor), wanted, limits);
 }
 
 static void expect_products(op_suite *suite, const op_tensor operands[3], const op_tensor *bias,
@@ -243,8 +245,8 @@ static void expect_activation(op_suite *suite, const fp8_case *c, fp8_results go
     again.matrix.unscale = got.activated.matrix.unscale;
     llmc_fp8_cast op = {shape.rows, shape.columns, out.data, .out = again.matrix, c->spec->after};
     OP_RUN_SLOT(suite, fp8_cast, &op, again.values);
-    op_expect_unhidden(suite, &again.shape, op_fetch_fp8(suite, &again),
-                       op_fetch_fp8(suite, &got.activated), (op_limits){0});
+    expect_unhidden(suite, &again.shape, fetch_fp8(suite, &again), fetch_fp8(suite, &got.activated),
+                    (op_limits){0});
 }
 
 static void expect_activation_gradient(op_suite *suite, const fp8_case *c, fp8_results got,
