@@ -73,7 +73,7 @@ it_refuses_weights_that_are_not_its_own() {
 
 the_script_makes_a_model_and_its_report() {
     mkdir 'my notes'
-    cp text.txt "$root/LICENSE" 'my notes'
+    cp text.txt "$root/README.md" 'my notes'
     GPUS=0 "$root/scripts/pretrain.sh" 'my notes' run -b 1 -t 32 -x 3 -s 0 >out
     equal "$(tail -n 1 out)" run/report.html
     says run/report.html recipe

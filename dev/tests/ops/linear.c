@@ -163,6 +163,7 @@ static void check_linear(op_suite *suite, const void *untyped) {
 
 // ---- The forward pass with a residual to add, or with RoPE
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are in reading order
 typedef struct fused_spec {
     op_tier tier;
     int64_t sequences, length, inputs;
@@ -236,7 +237,7 @@ static void add_fused_cases(op_suite *suite) {
         spec.rope = i % 2;
         op_text text = {{0}};
         op_append(&text, "%s rows=%lld inputs=%lld heads=%lld:%lld size=%lld",
-                  spec.rope ? "then RoPE" : "residual", (long long)(spec.sequences * spec.length),
+                  spec.rope ? "then RoPE" : "residual", (long long)spec.sequences * spec.length,
                   (long long)spec.inputs, (long long)spec.heads, (long long)spec.kv_heads,
                   (long long)spec.head_size);
         op_number(&text, "documents", (double)spec.document_length);
