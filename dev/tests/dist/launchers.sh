@@ -11,9 +11,10 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_
 
 LIMIT=(timeout -s KILL 40)
 # Twelve sequences a step, of prompts and completions, so that ranks count different numbers of
-# targets. Neither 2 nor 3 divides the vocabulary.
-RUN=(-e gpt2.json -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 -v 0 -s 0 --precision fp32 -f 0
-    --rank-timeout 30)
+# targets. Neither 2 nor 3 divides the vocabulary. The low clip keeps rounding errors far below
+# AdamW's epsilon: near it, a gradient that cancels to almost 0 would move its weight by chance.
+RUN=(-e gpt2.json -b 2 -t 32 -d 384 -x 4 -l 3e-3 -c 0.1 --grad-clip 0.01 -v 0 -s 0
+    --precision fp32 -f 0 --rank-timeout 30)
 
 make_inputs() {
     local shape='"vocab_size": 257, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
