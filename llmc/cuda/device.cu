@@ -16,16 +16,6 @@ llmc_status check(cudaError_t result, const char *what, llmc_error *error) {
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s: %s", what, cudaGetErrorString(result));
 }
 
-// With what only this file needs to see.
-struct OpenDevice : Device {
-    TileCounters tile_counters;
-};
-
-uint32_t *tile_counter(const llmc_context *context) {
-    auto &device = static_cast<OpenDevice &>(device_of(context));
-    return device.tile_counters.of_stream(stream_of(context));
-}
-
 namespace {
 
 llmc_status report_fault(llmc_device *device, llmc_error *error) {
@@ -44,10 +34,9 @@ llmc_status report_fault(llmc_device *device, llmc_error *error) {
 }
 
 void close_device(llmc_device *base) {
-    auto *device = reinterpret_cast<OpenDevice *>(base);
+    auto *device = reinterpret_cast<Device *>(base);
     {
         Current current(base);
-        device->tile_counters.close();
         for (cudaEvent_t event : device->staging.copied) {
             if (event) cudaEventDestroy(event);
         }
@@ -192,12 +181,12 @@ llmc_status load_driver(Device *device, llmc_error *error) {
     return llmc_load_library("LLMC_CUDA_DRIVER", names, symbols, error);
 }
 
-llmc_status prepare(OpenDevice *device, bool portable, llmc_error *error) {
+llmc_status prepare(Device *device, bool portable, llmc_error *error) {
     Current current(&device->base);
     LLMC_TRY(describe(device, portable, error));
     if (device->base.info.hopper_kernels) {
         device->base.backend = &HOPPER;
-        LLMC_TRY(device->tile_counters.open(error));
+        LLMC_TRY(find_tile_counters(device, error));
     }
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
@@ -226,10 +215,10 @@ llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **ope
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     LLMC_TRY(llmc::find_gpu(own.index, error));
 
-    llmc::OpenDevice found = {};
+    llmc::Device found = {};
     LLMC_TRY(llmc::load_driver(&found, error));
 
-    auto *device = static_cast<llmc::OpenDevice *>(malloc(sizeof found));
+    auto *device = static_cast<llmc::Device *>(malloc(sizeof found));
     if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
     *device = found;
     device->base.backend = &llmc::PORTABLE;
