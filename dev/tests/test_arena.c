@@ -48,6 +48,16 @@ static bool phases_take_turns_in_the_same_bytes(void) {
     return true;
 }
 
+// As the head's workspace and the blocks' scratch do, on top of the residual stream's gradient.
+static bool two_full_phases_lie_over_each_other(void) {
+    llmc_arena_buffer buffers[] = {{.bytes = 4096, .phases = 1 | 4 | 8},
+                                   {.bytes = 256, .phases = 2 | 4},
+                                   {.bytes = 8192, .phases = 2}};
+    CHECK(llmc_arena_place(buffers, LLMC_COUNT(buffers)) == 256 + 8192);
+    return true;
+}
+
 int main(void) {
-    return RUN(random_buffers_never_collide) + RUN(phases_take_turns_in_the_same_bytes) != 0;
+    int failures = RUN(random_buffers_never_collide) + RUN(phases_take_turns_in_the_same_bytes);
+    return failures + RUN(two_full_phases_lie_over_each_other) != 0;
 }

@@ -29,7 +29,7 @@ static double planned_mib(const llmc_device_info *target, llmc_config config, in
 }
 
 static bool gpt2_meets_its_memory_targets(void) {
-    static const double TARGETS[] = {23000, 18800, 16500, 7200};
+    static const double TARGETS[] = {22500, 17900, 15600, 6050};
     double before = INFINITY;
     for (int recompute = 0; recompute < 4; recompute++) {
         double mib = planned_mib(&H100, GPT2, 64, 1024, recompute);

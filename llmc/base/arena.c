@@ -14,10 +14,20 @@ static void swap(llmc_arena_buffer *a, llmc_arena_buffer *b) {
     *b = held;
 }
 
-// Buffers that live through more phases go first, then larger ones, which leaves fewest holes.
-static bool goes_before(const llmc_arena_buffer *a, const llmc_arena_buffer *b) {
-    int a_phases = __builtin_popcount(a->phases), b_phases = __builtin_popcount(b->phases);
-    return a_phases != b_phases ? a_phases > b_phases : a->bytes > b->bytes;
+// The bytes of all the buffers that share a phase with this one.
+static uint64_t rival_bytes(const llmc_arena_buffer *buffer, const llmc_arena_buffer *all,
+                            int64_t count) {
+    uint64_t bytes = 0;
+    for (int64_t i = 0; i < count; i++) bytes += all[i].phases & buffer->phases ? all[i].bytes : 0;
+    return bytes;
+}
+
+// Buffers with more rivals go first, then larger ones. So one that two full phases share lies below
+// both, and the buffers of each can lie over the other's.
+static bool goes_before(const llmc_arena_buffer *a, const llmc_arena_buffer *b,
+                        const llmc_arena_buffer *all, int64_t count) {
+    uint64_t a_rivals = rival_bytes(a, all, count), b_rivals = rival_bytes(b, all, count);
+    return a_rivals != b_rivals ? a_rivals > b_rivals : a->bytes > b->bytes;
 }
 
 // A placed buffer that shares both a phase and some bytes with this one, or NULL.
@@ -43,7 +53,9 @@ uint64_t llmc_arena_place(llmc_arena_buffer *buffers, int64_t count) {
     uint64_t total = floor;
     for (int64_t i = lasting; i < count; i++) {
         for (int64_t j = i + 1; j < count; j++) {
-            if (goes_before(&buffers[j], &buffers[i])) swap(&buffers[i], &buffers[j]);
+            if (goes_before(&buffers[j], &buffers[i], buffers + lasting, count - lasting)) {
+                swap(&buffers[i], &buffers[j]);
+            }
         }
         buffers[i].offset = floor;
         const llmc_arena_buffer *clash;

@@ -15,6 +15,11 @@ typedef struct block_buffer {
     int recomputed_from; // from this level on, all blocks share one
 } block_buffer;
 
+// A norm's output that is recomputed is made just before it is read, so one buffer serves both.
+static bool norms_share_output(const llmc_model *model) {
+    return model->options.recompute >= LLMC_RECOMPUTE_NORMS;
+}
+
 static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_BUFFERS]) {
     const llmc_config *config = &model->config;
     int64_t bytes = (int64_t)llmc_dtype_bytes(model->dtype), residual = config->width * bytes;
@@ -31,7 +36,8 @@ static void describe_block(const llmc_model *model, block_buffer buffers[BLOCK_B
         {offsetof(llmc_block, attention_out.unnormed), sandwich * residual, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, attention_out.statistics), sandwich * 2 * f32, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, mlp_norm.input), residual, LLMC_RECOMPUTE_BLOCKS},
-        {offsetof(llmc_block, mlp_norm.out), residual, LLMC_RECOMPUTE_NORMS},
+        {offsetof(llmc_block, mlp_norm.out), norms_share_output(model) ? 0 : residual,
+         LLMC_RECOMPUTE_NORMS},
         {offsetof(llmc_block, mlp_norm.statistics), 2 * f32, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, up), llmc_up_width(config) * bytes, LLMC_RECOMPUTE_BLOCKS},
         {offsetof(llmc_block, activated), config->mlp_width * bytes, LLMC_RECOMPUTE_ACTIVATION},
@@ -222,6 +228,7 @@ llmc_status llmc_make_plan(llmc_model *model, const llmc_device_info *target, ll
 void llmc_bind_plan(llmc_model *model, const llmc_model_plan *plan) {
     llmc_arena_bind(plan->buffers, plan->count, model->arena);
     llmc_arena_bind(plan->offloaded, plan->offloaded_count, model->offloaded);
+    if (norms_share_output(model)) model->blocks->mlp_norm.out = model->blocks->attention_norm.out;
     block_buffer buffers[BLOCK_BUFFERS];
     describe_block(model, buffers);
     for (const block_buffer *buffer = buffers; buffer < buffers + BLOCK_BUFFERS; buffer++) {

@@ -419,7 +419,7 @@ static llmc_status attention_backward(llmc_model *model, int64_t layer, llmc_err
 
     // (B, T, NH + 2 NKV, HS) -> (B, T, C)
     const llmc_parameter *norm_weight = w[LLMC_TENSOR_ATTENTION_NORM_WEIGHT];
-    if (model->options.recompute == LLMC_RECOMPUTE_NORMS) {
+    if (model->options.recompute >= LLMC_RECOMPUTE_NORMS) { // the MLP's norm has overwritten it
         LLMC_TRY(norm_forward(model, norm_weight, &block->attention_norm, error));
     }
     linear qkv = {.in = block->attention_norm.out, .dout = dqkv, .din = dnormed};
