@@ -373,6 +373,13 @@ typedef struct llmc_backend {
     llmc_status (*fp8_linear_cross_entropy)(const llmc_context *, const llmc_linear_logits *,
                                             const llmc_loss *, llmc_error *);
 
+    // Optional, all four. What is queued on the stream that begin_capture makes does not run, but
+    // becomes a graph. end_capture destroys that stream; with a NULL `graph`, it drops the work.
+    llmc_status (*begin_capture)(llmc_device *, void **stream, llmc_error *);
+    llmc_status (*end_capture)(const llmc_context *, void **graph, llmc_error *);
+    llmc_status (*launch_graph)(const llmc_context *, void *graph, llmc_error *);
+    void (*free_graph)(llmc_device *, void *graph);
+
     // For profiles. Setting a mark does not wait; measuring waits for the stream to reach `to`.
     llmc_status (*set_mark)(const llmc_context *, llmc_mark *, llmc_error *);
     llmc_status (*seconds_between)(const llmc_context *, const llmc_mark *from, const llmc_mark *to,

@@ -93,6 +93,10 @@ constexpr llmc_backend portable_backend() {
     table.softmax_backward = on_device<softmax_backward>;
     table.cross_entropy = on_device<cross_entropy>;
     table.linear_cross_entropy = on_device<linear_cross_entropy>;
+    table.begin_capture = begin_capture;
+    table.end_capture = on_device<end_capture>;
+    table.launch_graph = on_device<launch_graph>;
+    table.free_graph = free_graph;
     table.set_mark = on_device<set_mark>;
     table.seconds_between = on_device<seconds_between>;
     table.free_mark = free_mark;

@@ -30,6 +30,11 @@ llmc_status cross_entropy(const llmc_context *, const llmc_stored_logits *, cons
 llmc_status linear_cross_entropy(const llmc_context *, const llmc_linear_logits *,
                                  const llmc_loss *, llmc_error *);
 
+llmc_status begin_capture(llmc_device *, void **stream, llmc_error *);
+llmc_status end_capture(const llmc_context *, void **graph, llmc_error *);
+llmc_status launch_graph(const llmc_context *, void *graph, llmc_error *);
+void free_graph(llmc_device *, void *graph);
+
 llmc_status set_mark(const llmc_context *, llmc_mark *, llmc_error *);
 llmc_status seconds_between(const llmc_context *, const llmc_mark *from, const llmc_mark *to,
                             double *seconds, llmc_error *);

@@ -93,6 +93,13 @@ typedef struct llmc_pass {
     bool ends_step; // of many ranks, so the backward pass reduces the gradients
 } llmc_pass;
 
+// A pass as a CUDA graph: forward, backward, or backward that accumulates; with documents or not.
+typedef struct llmc_graph {
+    bool has_run;
+    void *captured;
+} llmc_graph;
+enum { LLMC_GRAPHS = 6 };
+
 // Sums that are kept on the device.
 typedef struct llmc_totals {
     double loss;
@@ -165,6 +172,8 @@ struct llmc_model {
     void *kv_cache; // (layers, decode_length, 2 NKV, HS): a token's keys, then its values
     void *logits;   // (V), fp32
     int64_t cached_tokens;
+
+    llmc_graph graphs[LLMC_GRAPHS];
 
     int64_t micro_batches; // done in the step under way
     bool awaits_backward;  // llmc_model_forward has run, and the activations must stay
@@ -374,6 +383,12 @@ int64_t llmc_fp8_scratch_bytes(const llmc_model *model);
 llmc_status llmc_transformer_forward(llmc_model *model, llmc_error *error);
 llmc_status llmc_transformer_backward(llmc_model *model, llmc_error *error);
 size_t llmc_transformer_workspace(const llmc_model *model, const llmc_device_info *target);
+
+// ---- graphs.c: those two passes in training
+
+typedef enum llmc_direction { LLMC_FORWARD, LLMC_BACKWARD } llmc_direction;
+llmc_status llmc_run_pass(llmc_model *model, llmc_direction direction, llmc_error *error);
+void llmc_free_graphs(llmc_model *model);
 
 // ---- memory_plan.c
 

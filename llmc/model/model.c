@@ -165,6 +165,7 @@ llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,
 
 void llmc_model_destroy(llmc_model *model) {
     if (!model) return;
+    llmc_free_graphs(model);
     if (model->arena) model->backend->free(model->context.device, model->arena);
     if (model->offloaded) model->backend->free_host(model->context.device, model->offloaded);
     free_host_memory(model);

@@ -26,7 +26,7 @@ llmc_status llmc_model_forward(llmc_model *model, const llmc_batch *batch, int64
     model->pass.fp8 =
         model->options.precision == LLMC_PRECISION_FP8 && model->pass.rows >= MIN_FP8_ROWS;
 
-    LLMC_TRY(llmc_transformer_forward(model, error));     // (B, T) -> (B, T, C)
+    LLMC_TRY(llmc_run_pass(model, LLMC_FORWARD, error));  // (B, T) -> (B, T, C)
     LLMC_TRY(llmc_head_train(model, step_tokens, error)); // (B, T, C) -> the loss, and its gradient
     llmc_totals *totals = model->totals;
     llmc_sum loss = {.count = model->pass.loss_terms,
@@ -42,7 +42,7 @@ llmc_status llmc_model_backward(llmc_model *model, llmc_error *error) {
     LLMC_REQUIRE(model, error, "model is NULL");
     LLMC_REQUIRE(model->awaits_backward, error, "call llmc_model_forward first");
     model->awaits_backward = false;
-    LLMC_TRY(llmc_transformer_backward(model, error));
+    LLMC_TRY(llmc_run_pass(model, LLMC_BACKWARD, error));
     model->micro_batches++;
     model->summarized = false;
     return LLMC_OK;
