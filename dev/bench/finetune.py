@@ -38,7 +38,7 @@ def run_lora(name: str, settings: Settings) -> dict[str, Row]:
     contenders = {key: partial(step.trainer, shape, settings, flags[key]) for key in flags}
     contenders["peft"] = partial(peft_step, shape, settings, False)
     contenders["peft-compile"] = partial(peft_step, shape, settings, True)
-    return step.one_by_one(contenders, shape.batch * shape.length, settings)
+    return step.time_trainers(contenders, shape.batch * shape.length, settings)
 
 
 def run_offload(name: str, settings: Settings) -> dict[str, Row]:
@@ -47,4 +47,4 @@ def run_offload(name: str, settings: Settings) -> dict[str, Row]:
     tokens = shape.batch * shape.length * (2 if name == "tiny" else OFFLOADED_MICRO_BATCHES)
     flags = f"-d {tokens} -r 1 --offload optimizer"
     contender = partial(step.trainer, shape, settings, flags, warmups=1, timed=1)
-    return step.one_by_one({"llmc": contender}, tokens, settings)
+    return step.time_trainers({"llmc": contender}, tokens, settings)

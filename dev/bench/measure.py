@@ -1,6 +1,7 @@
 """Times contenders in interleaved rounds, so that all of them meet the same clocks and heat."""
 
 import fnmatch
+import gc
 import random
 import statistics
 import time
@@ -137,3 +138,16 @@ def both_directions(
     for name, function in functions.items():
         makers[f"{name}-forward"] = partial(forward, function)
     return interleave(makers, settings)
+
+
+def one_by_one(contenders: Mapping[str, Callable[[], Row]], settings: Settings) -> dict[str, Row]:
+    """For contenders that cannot share the card's memory."""
+    rows = {}
+    for name in filter(settings.wants, contenders):
+        try:
+            rows[name] = contenders[name]()
+        except Exception as error:
+            rows[name] = failure(error)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rows

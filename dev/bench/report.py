@@ -18,6 +18,7 @@ BASELINES = {
     "softmax": "compile",
     "step": "compile",
     "loss": "compile",
+    "transfer": "llmc-fast",
     "lora": "peft-compile",
     "offload": "llmc",
     "patch": "unpatched",
@@ -97,6 +98,10 @@ TARGETS = [
     Target("loss", "llmc-muon", "time", 1.04, "llmc-adamw"),
     Target("loss", "llmc-fast", "val_loss", 1.593),
     Target("loss", "llmc-fast", "time", 0.44, "compile"),
+    *(
+        Target("transfer", "llmc-fast", "val_loss", 1, f"llmc-adamw-{rate}")
+        for rate in ("5e-4", "1e-3", "2e-3")
+    ),
     Target("lora", "llmc", "speed", 1.2, "peft-compile"),
     Target("lora", "llmc", "peak_mib", 1, "peft-compile"),
     Target("lora", "llmc-nf4", "time", 1.15, "llmc"),

@@ -45,6 +45,7 @@ BENCHES = {
     "softmax": Bench(softmax.SHAPES, softmax.run, (("compile",),)),
     "step": Bench(step.SHAPES, step.run, (("compile",),)),
     "loss": Bench(time_to_loss.SHAPES, time_to_loss.run, (("compile",),)),
+    "transfer": Bench(time_to_loss.TRANSFER_SHAPES, time_to_loss.run_transfer),
     "lora": Bench(finetune.SHAPES, finetune.run_lora, (("peft-compile",),)),
     "offload": Bench(finetune.SHAPES, finetune.run_offload),
     "patch": Bench(patched_model.SHAPES, patched_model.run),

@@ -4,7 +4,6 @@ These cannot share the card's memory, so they run one after another, for equally
 """
 
 import contextlib
-import gc
 import random
 import re
 import struct
@@ -23,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import random_models
 from losses import PEERS, LossFunction
-from measure import MIB, Row, Settings, failure, peak_memory, timing, turn_ms
+from measure import MIB, Row, Settings, one_by_one, peak_memory, timing, turn_ms
 
 
 class Shape(NamedTuple):
@@ -168,20 +167,14 @@ def run(shape: str, settings: Settings) -> dict[str, Row]:
         contenders["compile-sdpa"] = partial(pytorch, SHAPES[shape], settings, "compile", False)
         contenders["transformers"] = partial(transformers, SHAPES[shape], settings, False)
         contenders["transformers-liger"] = partial(transformers, SHAPES[shape], settings, True)
-    return one_by_one(contenders, SHAPES[shape].batch * SHAPES[shape].length, settings)
+    return time_trainers(contenders, SHAPES[shape].batch * SHAPES[shape].length, settings)
 
 
-def one_by_one(
+def time_trainers(
     contenders: Mapping[str, Callable[[], Row]], step_tokens: int, settings: Settings
 ) -> dict[str, Row]:
-    rows = {}
-    for name in filter(settings.wants, contenders):
-        try:
-            rows[name] = contenders[name]()
-        except Exception as error:
-            rows[name] = failure(error)
-        if "ms" in rows[name]:
-            rows[name]["tokens_per_s"] = step_tokens / rows[name]["ms"] * 1e3
-        gc.collect()
-        torch.cuda.empty_cache()
+    rows = one_by_one(contenders, settings)
+    for row in rows.values():
+        if "ms" in row:
+            row["tokens_per_s"] = step_tokens / row["ms"] * 1e3
     return rows

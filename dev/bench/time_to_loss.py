@@ -4,10 +4,12 @@ All train one shape on the installed Python packages' sources, which need no dow
 is given fewer steps and nothing else; the others warm up over 5% of the steps and then fall in a
 line to 0. `ms` is the time in steps: it leaves out compiling and validation.
 
+`run_transfer` tries the recipe where it was not tuned: GPT-2 on the packages' C and C++ headers,
+against AdamW at three rates with twice the steps.
+
 The tokenizer is SmolLM2's from the Hugging Face cache, or $TOKENIZER.
 """
 
-import gc
 import hashlib
 import json
 import os
@@ -26,7 +28,7 @@ from torch import Tensor
 
 import random_models
 from losses import PEERS
-from measure import Row, Settings, failure
+from measure import Row, Settings, one_by_one
 
 
 class Shape(NamedTuple):
@@ -41,11 +43,15 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "123m": Shape(768, 2048, 12, 6, 32, 1024, 800, 580),
+    "123m": Shape(768, 2048, 12, 6, 32, 1024, 800, 600),
     "tiny": Shape(16, 32, 1, 2, 2, 16, 40, 20),
 }
+TRANSFER_SHAPES = {"51m": Shape(512, 2048, 8, 8, 16, 1024, 1000, 500), "tiny": SHAPES["tiny"]}
+TRANSFER_RATES = ("5e-4", "1e-3", "2e-3")
 MUON_RATE, ADAMW_RATE, WEIGHT_DECAY = 6e-3, 7e-4, 0.1  # AdamW's beat 1.5e-3 and 3e-3
 VOCABULARY, VALIDATION_BATCHES, CURVE_POINTS = 49152, 16, 20
+PACKAGES = Path(sysconfig.get_path("purelib"))
+TINY_CORPUS = (Path(torch.nn.__file__).parent, "*.py")
 LLMC = Path(__file__).resolve().parents[2] / "bin/llmc"
 
 
@@ -64,6 +70,18 @@ def config_of(shape: Shape) -> dict[str, Any]:
     }
 
 
+def gpt2_config_of(shape: Shape) -> dict[str, Any]:
+    return {
+        "model_type": "gpt2",
+        "vocab_size": VOCABULARY,
+        "n_embd": shape.width,
+        "n_inner": shape.mlp_width,
+        "n_layer": shape.layers,
+        "n_head": shape.heads,
+        "n_positions": shape.length,
+    }
+
+
 def llmc(*arguments: object) -> None:
     command = [str(LLMC), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -71,10 +89,10 @@ def llmc(*arguments: object) -> None:
         raise RuntimeError(f"status {result.returncode}: {result.stderr[-160:]}")
 
 
-def write_corpus(folder: Path, sources: Path) -> None:
+def write_corpus(folder: Path, sources: Path, pattern: str) -> None:
     """Files are split by their hash, so that identical ones appear once."""
     texts = {}
-    for path in sources.rglob("*.py"):
+    for path in sources.rglob(pattern):
         if 2_000 < path.stat().st_size < 200_000:
             data = path.read_bytes()
             texts[hashlib.sha256(data).hexdigest()] = data.decode(errors="replace")
@@ -99,11 +117,9 @@ def result(seconds: list[float], losses: list[float], validation_loss: float) ->
 def trainer(shape: Shape, folder: Path, device: str, flags: str) -> Row:
     flags += f" -b {shape.batch} -t {shape.length} -v {shape.steps} -m {VALIDATION_BATCHES}"
     flags += f" -s 0 -r 0 --device {device}"
-    config = folder / "config.json"
-    config.write_text(json.dumps(config_of(shape)))
     data = ["-i", folder / "train_*.bin", "-j", folder / "val_*.bin"]
     with tempfile.TemporaryDirectory() as run_folder:
-        llmc("train", "-e", config, *data, "-o", run_folder, *flags.split())
+        llmc("train", "-e", folder / "config.json", *data, "-o", run_folder, *flags.split())
         log = Path(run_folder, "metrics.jsonl").read_text()
     rows = [json.loads(line) for line in log.splitlines()]
     steps = [row for row in rows if row["event"] == "train"]
@@ -177,27 +193,35 @@ def pytorch(shape: Shape, folder: Path, settings: Settings) -> Row:
     return result(seconds, torch.stack(losses).tolist(), sum(held_out) / len(held_out))
 
 
+def schedule_of(shape: Shape) -> str:
+    return f"-x {shape.steps} -u {shape.steps // 20} -k linear -q 0 -c {WEIGHT_DECAY}"
+
+
 def run(name: str, settings: Settings) -> dict[str, Row]:
     shape = SHAPES[name]
-    schedule = f"-x {shape.steps} -u {shape.steps // 20} -k linear -q 0 -c {WEIGHT_DECAY}"
     flags = {
-        "llmc-adamw": f"{schedule} -l {ADAMW_RATE}",
-        "llmc-muon": f"{schedule} -l {MUON_RATE} --optimizer muon",
         "llmc-fast": f"-x {shape.recipe_steps} --recipe fast",
+        "llmc-muon": f"{schedule_of(shape)} -l {MUON_RATE} --optimizer muon",
+        "llmc-adamw": f"{schedule_of(shape)} -l {ADAMW_RATE}",
     }
     if settings.device == "cuda":
         flags["llmc-fast-fp8"] = flags["llmc-fast"] + " --precision fp8"
-    packages = Path(sysconfig.get_path("purelib"))
-    rows = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_corpus(folder, Path(torch.nn.__file__).parent if name == "tiny" else packages)
+        write_corpus(folder, *(TINY_CORPUS if name == "tiny" else (PACKAGES, "*.py")))
+        (folder / "config.json").write_text(json.dumps(config_of(shape)))
         contenders = {n: partial(trainer, shape, folder, settings.device, flags[n]) for n in flags}
         contenders["compile"] = partial(pytorch, shape, folder, settings)
-        for contender in filter(settings.wants, contenders):
-            try:
-                rows[contender] = contenders[contender]()
-            except Exception as error:
-                rows[contender] = failure(error)
-            gc.collect()
-    return rows
+        return one_by_one(contenders, settings)
+
+
+def run_transfer(name: str, settings: Settings) -> dict[str, Row]:
+    shape = TRANSFER_SHAPES[name]
+    flags = {f"llmc-adamw-{rate}": f"{schedule_of(shape)} -l {rate}" for rate in TRANSFER_RATES}
+    flags["llmc-fast"] = f"-x {shape.recipe_steps} --recipe fast"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_corpus(folder, *(TINY_CORPUS if name == "tiny" else (PACKAGES, "*.h")))
+        (folder / "config.json").write_text(json.dumps(gpt2_config_of(shape)))
+        contenders = {n: partial(trainer, shape, folder, settings.device, flags[n]) for n in flags}
+        return one_by_one(contenders, settings)

@@ -60,6 +60,30 @@ it_resumes_with_what_it_chose() {
     equal "$(setting repeated learning-rate)" "$(setting whole learning-rate)"
 }
 
+sequences_start_short() {
+    cat "$root"/llmc/model/*.c >text.txt
+    sed -i -E 's/(max_position_embeddings": )[0-9]+/\1512/' llama.json
+    fast -t 512 -x 10 -n 2 -o whole
+    equal "$(setting whole length-warmup)" $((6 * 2 * 512))
+    says whole/run.json 'from 128, over 6144 tokens'
+    go_back whole resumed 2
+    train_with_only -y 1 -o resumed
+    same_run whole resumed 10
+
+    # With no learning, the losses show the data: it differs in the warm-up alone.
+    fast -t 512 -x 10 -l 0 -o short
+    fast -t 512 -x 10 -l 0 -o long --length-warmup 0
+    equal "$(paste <(metric short train loss) <(metric long train loss) | awk '{ print $1 == $2 }' | xargs)" \
+        '0 0 0 0 0 0 1 1 1 1'
+
+    local tokens
+    for tokens in 0 6144; do # a new data order has no warm-up
+        go_back whole $tokens 8
+        train_with_only -y 1 -o $tokens --seed 1 --restart-data --length-warmup $tokens
+    done
+    equal "$(metric 0 train loss)" "$(metric 6144 train loss)"
+}
+
 it_refuses_weights_that_are_not_its_own() {
     train -x 2 -o plain
     fast -x 2 -o fast
@@ -83,4 +107,4 @@ the_script_makes_a_model_and_its_report() {
 
 run_tests every_family_learns_more_than_with_adamw flags_win_over_the_recipe \
     the_rate_falls_with_width_length_and_a_smaller_step it_resumes_with_what_it_chose \
-    it_refuses_weights_that_are_not_its_own the_script_makes_a_model_and_its_report
+    sequences_start_short it_refuses_weights_that_are_not_its_own the_script_makes_a_model_and_its_report

@@ -195,6 +195,36 @@ static bool documents_start_at_the_delimiter(void) {
     return true;
 }
 
+// 1000 tokens make pieces of 250 and 500. The corpus ends within a sequence.
+static bool a_warm_up_takes_each_target_once_in_short_pieces(void) {
+    enum { LENGTH = 1000, SEQUENCES = 30, TARGETS = 29100, STAGE = 13 };
+    static int32_t unbroken[SEQUENCES * LENGTH];
+    static uint8_t seen[TARGETS + 1];
+    CHECK(put_shard("warm.bin", 2, 0, TARGETS + 1));
+    for (uint64_t seed = 0; seed < 4; seed++) {
+        CHECK_OK(open_stream("warm.bin", GPT2, (llmc_stream_options){.length = LENGTH, seed}));
+        llmc_stream_warm_up(stream, 2 * STAGE + 1);
+        CHECK(llmc_stream_describe(stream).shortest_piece == 250);
+        CHECK_OK(read_batch(0, SEQUENCES));
+        CHECK(counts_targets(0, TARGETS));
+        for (int32_t i = 0; i < SEQUENCES * LENGTH; i++) {
+            if (batch.targets[i] == LLMC_IGNORE_INDEX) continue;
+            int32_t row = i / LENGTH, at = i % LENGTH, token = batch.tokens[i];
+            int32_t piece = row < STAGE ? 250 : row < 2 * STAGE ? 500 : LENGTH;
+            CHECK(batch.targets[i] == token + 1 && seen[token]++ == seed);
+            CHECK(batch.document_starts[i] == at - at % piece);
+            CHECK(at == 0 || (token == batch.tokens[i - 1] + 1) == (at % piece > 0));
+        }
+        memcpy(unbroken, batch.tokens, sizeof unbroken);
+        for (int64_t first = 0; first < SEQUENCES; first++) {
+            CHECK_OK(read_batch(first, 1));
+            CHECK(memcmp(batch.tokens, unbroken + first * LENGTH, sizeof(int32_t[LENGTH])) == 0);
+            CHECK((batch.document_starts != NULL) == (first / STAGE < 2));
+        }
+    }
+    return true;
+}
+
 // Adds `weight` to seen[id] for each target in an epoch of the corpus.
 static bool tally_targets(llmc_corpus *of, llmc_stream_options options, int weight, int *seen) {
     llmc_stream_close(stream);
@@ -397,6 +427,7 @@ static int tests(void) {
         RUN(each_epoch_is_a_new_permutation) + RUN(unequal_shards_resume_anywhere_with_any_batch) +
         RUN(tiny_shards_outnumber_the_open_file_limit) +
         RUN(ids_are_checked_against_the_vocabulary) + RUN(bad_shards_are_named) +
+        RUN(a_warm_up_takes_each_target_once_in_short_pieces) +
         RUN(documents_start_at_the_delimiter) + RUN(each_target_is_trained_on_or_held_out_once) +
         RUN(the_hold_out_is_even_and_keeps_to_its_cap) + RUN(no_file_is_lost_to_the_hold_out) +
         RUN(changed_data_is_named) + RUN(many_files_have_a_short_fingerprint) +

@@ -41,6 +41,8 @@ static const llmc_option MODEL_AND_DATA[] = {
      "tokens in a sequence (default 1024, within the model's context)"},
     {"-d", "--step-tokens", COUNT(step_tokens, -1), "-1",
      "tokens in a step, by gradient accumulation; -1: b * t * ranks"},
+    {NULL, "--length-warmup", INTEGER(length_warmup, 0, LLMC_LARGEST_COUNT - 1), "0",
+     "train on this many tokens first as shorter sequences, which grow to -t"},
     {NULL, "--document-mask", SWITCH(document_mask), NULL,
      "keep the documents in a sequence from attending to each other"},
     {NULL, "--seed", INTEGER(seed, 0, LLMC_LARGEST_COUNT - 1), "42",

@@ -15,7 +15,7 @@ typedef struct llmc_train_flags {
     const char *model, *tokenizer, *encoding, *chat_date; // NULL when not given
     llmc_texts train_data, validation_data;
     int64_t vocabulary, length; // 0 when not given
-    int64_t batch, step_tokens, seed;
+    int64_t batch, step_tokens, length_warmup, seed;
     bool document_mask, overfit;
 
     int64_t lora_rank; // these three are 0 or NULL when not given

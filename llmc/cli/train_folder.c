@@ -80,6 +80,8 @@ llmc_status llmc_job_resume(llmc_train_job *job, llmc_error *error) {
     job->state.losses = saved->losses;
     job->state.norms = saved->norms;
     LLMC_TRY(resume_stream(job, saved, error));
+    bool has_first_order = job->state.position == job->state.tokens / job->state.length;
+    if (!has_first_order) llmc_stream_warm_up(job->train_stream, 0); // or it would come again
     LLMC_REQUIRE(saved->step <= job->schedule.steps, error,
                  "%s is at step %" PRId64 " already, past the %" PRId64
                  " steps asked for: raise -x",

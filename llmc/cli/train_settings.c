@@ -232,6 +232,11 @@ static void list_settings(const llmc_train_job *job, llmc_buffer *json) {
         schedule->steps, llmc_step_tokens(&job->budget),
         job->budget.micro_batches * job->budget.options.ranks, job->budget.options.batch,
         job->budget.options.length);
+    int64_t shortest = llmc_stream_describe(job->train_stream).shortest_piece;
+    if (shortest) {
+        row(json, "length warm-up", "from %" PRId64 ", over %" PRId64 " tokens", shortest,
+            flags->length_warmup);
+    }
     if (job->group) row(json, "ranks", "%d", (int)job->budget.options.ranks);
     if (flags->recipe)
         row(json, "recipe", "fast: the embeddings and vectors have rates of their own");
@@ -308,6 +313,7 @@ static void take_recipe_settings(llmc_train_job *job) {
     TAKE(schedule.peak);
     TAKE(schedule.warmup);
     TAKE(schedule.final_fraction);
+    TAKE(length_warmup);
     TAKE(weight_decay);
     TAKE(beta1);
     TAKE(beta2);
@@ -366,6 +372,7 @@ llmc_status llmc_job_settle(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(llmc_job_settle_length(job, error));
     choose_fine_tuning_rate(job);
     if (flags->starts_recipe) take_recipe_settings(job);
+    llmc_stream_warm_up(job->train_stream, flags->length_warmup / job->budget.options.length);
     int64_t steps = job->schedule.steps, step_tokens = llmc_step_tokens(&job->budget);
     job->schedule = flags->schedule;
     job->schedule.steps = steps;

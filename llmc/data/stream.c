@@ -7,13 +7,14 @@
 #include "llmc/base/random.h"
 #include "llmc/data/packing.h"
 
-enum { FEISTEL_ROUNDS = 6, LONGEST_SEQUENCE = 1 << 30 };
+enum { FEISTEL_ROUNDS = 6, LONGEST_SEQUENCE = 1 << 30, SHORTEST_PIECE = 128 };
 
 struct llmc_stream {
     const llmc_corpus *corpus;
     const llmc_store *store;
     llmc_stream_options options;
     int64_t epoch_sequences;
+    int64_t warmup_stages, stage_sequences;
     llmc_packing packing;     // of examples
     llmc_buffer ranges;       // of plain text: llmc_range, each cut into sequences by itself
     llmc_buffer words, batch; // one sequence as it is stored, and the batch's three arrays
@@ -56,6 +57,44 @@ static llmc_status find_span(const llmc_stream *stream, int64_t sequence, llmc_s
     span->first = range->first + offset;
     span->words = (int32_t)llmc_min(length + 1, range->tokens - offset);
     span->targets = span->words - 1;
+    return LLMC_OK;
+}
+
+void llmc_stream_warm_up(llmc_stream *stream, int64_t sequences) {
+    int64_t stages = 0;
+    while (stream->options.length >> (stages + 1) >= SHORTEST_PIECE) stages++;
+    bool serves = stream->options.order == LLMC_ORDER_SHUFFLED && !stream->store->has_examples;
+    stream->stage_sequences = serves && stages > 0 ? sequences / stages : 0;
+    stream->warmup_stages = stream->stage_sequences > 0 ? stages : 0;
+}
+
+static int64_t count_pieces(const llmc_stream *stream, int64_t sequence) {
+    if (sequence >= stream->warmup_stages * stream->stage_sequences) return 1;
+    return (int64_t)1 << (stream->warmup_stages - sequence / stream->stage_sequences);
+}
+
+// Tokens [first, stop) of a sequence, and where they come from.
+typedef struct piece {
+    int32_t first, stop;
+    llmc_span span;
+} piece;
+
+// A piece keeps its place in the sequence, and moves round its stage by a distance that depends on
+// that place. So each is taken once, and a batch holds more unrelated text.
+static llmc_status find_piece(const llmc_stream *stream, int64_t sequence, int64_t index,
+                              piece *found, llmc_error *error) {
+    int64_t pieces = count_pieces(stream, sequence), length = stream->options.length;
+    found->first = (int32_t)(length * index / pieces);
+    found->stop = (int32_t)(length * (index + 1) / pieces);
+    llmc_span *span = &found->span;
+    if (pieces == 1) return find_span(stream, sequence, span, error);
+
+    int64_t stage = stream->stage_sequences, within = sequence % stage;
+    int64_t moved = (within + index * llmc_ceil_div(stage, pieces)) % stage;
+    LLMC_TRY(find_span(stream, sequence - within + moved, span, error));
+    span->targets = (int32_t)llmc_max(llmc_min(span->targets, found->stop) - found->first, 0);
+    span->words = span->targets ? span->targets + 1 : 0;
+    span->first += span->targets ? found->first : 0;
     return LLMC_OK;
 }
 
@@ -160,19 +199,22 @@ void llmc_stream_close(llmc_stream *stream) {
 }
 
 llmc_stream_info llmc_stream_describe(const llmc_stream *stream) {
-    return (llmc_stream_info){stream->epoch_sequences, stream->packing.split_examples};
+    int64_t stages = stream->warmup_stages;
+    return (llmc_stream_info){stream->epoch_sequences, stream->packing.split_examples,
+                              stages ? stream->options.length >> stages : 0};
 }
 
 // Padding is token 0, in a document of its own, with no targets.
-static void fill_row(const llmc_stream *stream, const uint32_t *words, int32_t count,
-                     int32_t *tokens, int32_t *targets, int32_t *starts) {
-    bool packed = stream->store->has_examples;
-    for (int32_t i = 0, start = 0; i < stream->options.length; i++) {
-        if (i == count || (i < count && words[i] & LLMC_WORD_STARTS_DOCUMENT)) start = i;
+static void fill_piece(const llmc_stream *stream, piece own, const uint32_t *words, int32_t *tokens,
+                       int32_t *targets, int32_t *starts) {
+    bool packed = stream->store->has_examples, masked = stream->options.document_mask;
+    int32_t count = own.span.words, start = own.first;
+    for (int32_t i = 0, at = own.first; at < own.stop; i++, at++) {
+        if (i == count || (masked && i < count && words[i] & LLMC_WORD_STARTS_DOCUMENT)) start = at;
         bool counted = i + 1 < count && (!packed || llmc_is_packed_target(words[i + 1]));
-        tokens[i] = i < count ? (int32_t)(words[i] & LLMC_WORD_ID) : 0;
-        targets[i] = counted ? (int32_t)(words[i + 1] & LLMC_WORD_ID) : LLMC_IGNORE_INDEX;
-        starts[i] = start;
+        tokens[at] = i < count ? (int32_t)(words[i] & LLMC_WORD_ID) : 0;
+        targets[at] = counted ? (int32_t)(words[i + 1] & LLMC_WORD_ID) : LLMC_IGNORE_INDEX;
+        starts[at] = start;
     }
 }
 
@@ -193,17 +235,20 @@ llmc_status llmc_stream_read(llmc_stream *stream, int64_t first, int64_t count, 
     if (!words || !tokens) return LLMC_NO_MEMORY(error);
     int32_t *targets = tokens + size, *starts = targets + size;
     for (int64_t row = 0, at = 0; row < count; row++, at += length) {
-        llmc_span span;
-        LLMC_TRY(find_span(stream, first + row, &span, error));
-        LLMC_TRY(read_span(stream, span, words, error));
-        fill_row(stream, words, span.words, tokens + at, targets + at, starts + at);
+        for (int64_t index = 0; index < count_pieces(stream, first + row); index++) {
+            piece own;
+            LLMC_TRY(find_piece(stream, first + row, index, &own, error));
+            LLMC_TRY(read_span(stream, own.span, words, error));
+            fill_piece(stream, own, words, tokens + at, targets + at, starts + at);
+        }
     }
+    bool has_documents = stream->options.document_mask || count_pieces(stream, first) > 1;
     *batch = (llmc_batch){.size = sizeof *batch,
                           .sequences = count,
                           .length = length,
                           .tokens = tokens,
                           .targets = targets,
-                          .document_starts = stream->options.document_mask ? starts : NULL};
+                          .document_starts = has_documents ? starts : NULL};
     return LLMC_OK;
 }
 
@@ -211,10 +256,12 @@ llmc_status llmc_stream_count_targets(const llmc_stream *stream, int64_t first, 
                                       int64_t *targets, llmc_error *error) {
     LLMC_TRY(check_range(first, count, error));
     *targets = 0;
-    for (int64_t i = 0; i < count; i++) {
-        llmc_span span;
-        LLMC_TRY(find_span(stream, first + i, &span, error));
-        *targets += span.targets;
+    for (int64_t sequence = first; sequence < first + count; sequence++) {
+        for (int64_t index = 0; index < count_pieces(stream, sequence); index++) {
+            piece own;
+            LLMC_TRY(find_piece(stream, sequence, index, &own, error));
+            *targets += own.span.targets;
+        }
     }
     return LLMC_OK;
 }

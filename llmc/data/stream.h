@@ -33,9 +33,15 @@ llmc_status llmc_stream_open(const llmc_corpus *corpus, const llmc_stream_option
 // Accepts NULL.
 void llmc_stream_close(llmc_stream *stream);
 
+// A sequence length warm-up (Li et al., 2022). Each of the first `sequences` is then made of short
+// pieces of several others, as documents. The pieces double in length, in equal stages, up to half
+// a sequence. The same targets come in another order. It serves shuffled plain text alone.
+void llmc_stream_warm_up(llmc_stream *stream, int64_t sequences);
+
 typedef struct llmc_stream_info {
     int64_t epoch_sequences; // at least 1; the stream wraps round after these
     int64_t split_examples;  // longer than a sequence, so their ends train without their starts
+    int64_t shortest_piece;  // of the warm-up; 0 if there is none
 } llmc_stream_info;
 
 llmc_stream_info llmc_stream_describe(const llmc_stream *stream);

@@ -9,11 +9,13 @@
 #include "llmc/model/internal.h"
 
 // The peak rates of a run of TUNED_STEPS steps of TUNED_TOKENS tokens, at any width.
-enum { TUNED_STEPS = 580, TUNED_TOKENS = 32768 };
-static const double MUON_STEP = 0.028; // the spectral norm of a square matrix's update
-static const double EMBEDDING_RATE = 0.2, VECTOR_RATE = 0.02;
+enum { TUNED_STEPS = 600, TUNED_TOKENS = 32768 };
+static const double MUON_STEP = 0.03; // the spectral norm of a square matrix's update
+static const double EMBEDDING_RATE = 0.25, VECTOR_RATE = 0.02;
 static const double DECAY_PER_MUON_STEP = 0.07;
 static const double ADAMW_MATRIX_SHARE = 0.25; // of Muon's rate, if AdamW takes its place
+
+enum { MAX_LENGTH_WARMUP_STEPS = 1000 };
 
 static const double EMBEDDING_DEVIATION = 0.1, POSITION_AMPLITUDE = 2;
 static const double MATRIX_DEVIATION = 0.55; // over sqrt(width)
@@ -33,10 +35,12 @@ llmc_recipe_settings llmc_fast_settings(const llmc_config *config, int64_t steps
     double peak = pace * MUON_STEP / muon_scale(config);
     return (llmc_recipe_settings){
         .schedule = {LLMC_SCHEDULE_TRAPEZOID, peak, .warmup = steps / 50, .steps = steps},
+        // Short sequences put more unrelated text in a step, whose gradient is then less noisy.
+        .length_warmup = llmc_min(steps * 3 / 5, MAX_LENGTH_WARMUP_STEPS) * step_tokens,
         .weight_decay = DECAY_PER_MUON_STEP * muon_scale(config),
         .beta1 = 0.8,
         .beta2 = 0.99,
-        .muon_momentum = fmin(1 - 0.1 * pace, 0.95),
+        .muon_momentum = fmin(1 - 0.085 * pace, 0.95),
         .gradient_clip = 1};
 }
 

@@ -8,6 +8,7 @@
 // Each of these has a flag, which wins over it.
 typedef struct llmc_recipe_settings {
     llmc_schedule schedule; // its rate is that of the blocks' matrices
+    int64_t length_warmup;  // in tokens
     double weight_decay, beta1, beta2, muon_momentum, gradient_clip;
 } llmc_recipe_settings;
 
