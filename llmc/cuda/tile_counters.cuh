@@ -13,4 +13,18 @@ llmc_status find_tile_counters(Device *device, llmc_error *error);
 // For the context's stream, on Hopper. Null once other streams and graphs have taken them all.
 uint32_t *tile_counter(const llmc_context *context);
 
+// Hands out the numbers of a launch's tiles to clusters of two blocks. With no counter, the
+// clusters take turns.
+struct TileDealer {
+    int turn;
+
+    __device__ TileDealer() : turn(blockIdx.x / 2) {}
+
+    // Each cluster draws one number too many, and the last draw of all sets the counter back to 0.
+    __device__ int draw(uint32_t *counter, int tiles) {
+        int clusters = gridDim.x / 2;
+        return counter ? atomicInc(counter, tiles + clusters - 1) : (turn += clusters) - clusters;
+    }
+};
+
 } // namespace llmc

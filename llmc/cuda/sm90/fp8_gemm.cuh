@@ -199,17 +199,12 @@ struct Producer : Pipe<Product> {
     using Pipe<Product>::ring;
     using Pipe<Product>::block;
 
-    int turn = blockIdx.x / 2;
+    TileDealer dealer = {};
     uint32_t mail_parities = 0;
 
-    // The first block draws the cluster's items from a counter, so a launch loses only their share
-    // of its speed when another kernel holds some SMs. Each cluster draws one too many, and the
-    // last draw of all sets the counter back to 0. With no counter, the clusters take turns.
+    // The first block draws the cluster's items.
     __device__ int draw(const Inputs &in) {
-        int clusters = gridDim.x / 2;
-        if (block == 1) return 0;
-        if (in.counter) return int(atomicInc(in.counter, in.split.items + clusters - 1));
-        return (turn += clusters) - clusters;
+        return block == 1 ? 0 : dealer.draw(in.counter, in.split.items);
     }
 
     // The second block gets the number by the mailbox of the item's first stage, once that is free.

@@ -24,12 +24,6 @@ struct Held {
     StoreBuffer store_buffer;
 };
 
-// Calls body(Constant<i>) for a piece's share of ITEMS.
-template <int ITEMS, int PIECE, int PIECES, typename Body>
-__device__ __forceinline__ void for_share(Body body) {
-    unroll<ITEMS * PIECE / PIECES, ITEMS *(PIECE + 1) / PIECES>(body);
-}
-
 template <Gradient GRADIENT, typename Out>
 struct Rounding {
     static constexpr int COLUMNS = 256, STAGES = 4, WARP_BYTES = StoreBuffer::BYTES;

@@ -36,6 +36,12 @@ __device__ __forceinline__ void unroll([[maybe_unused]] Body body) {
     }
 }
 
+// Calls body(Constant<i>) for a piece's share of ITEMS.
+template <int ITEMS, int PIECE, int PIECES, typename Body>
+__device__ __forceinline__ void for_share(Body body) {
+    unroll<ITEMS * PIECE / PIECES, ITEMS *(PIECE + 1) / PIECES>(body);
+}
+
 // An epilogue derives from this and defines
 //     void finish(float (&d)[COLUMNS / 2], WarpTile, prepared, Held &, StoreBuffer &) const;
 // The tensor cores idle during `finish`, and a processor's stores drain slowly. So `finish` may

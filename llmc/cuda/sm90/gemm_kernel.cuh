@@ -99,21 +99,11 @@ struct Worker {
     }
 };
 
-// Hands out the numbers of a launch's tiles. With no counter, the clusters take turns.
-struct TileDealer {
-    uint32_t *counter;
-    int tiles, turn = blockIdx.x / 2;
-
-    // Each cluster draws one number too many, and the last draw of all sets the counter back to 0.
-    __device__ int draw() {
-        int clusters = gridDim.x / 2;
-        return counter ? atomicInc(counter, tiles + clusters - 1) : (turn += clusters) - clusters;
-    }
-};
-
 struct Producer : Worker {
-    TileDealer dealer;
-    int tile = block == 0 ? dealer.draw() : 0;
+    uint32_t *counter;
+    int all_tiles;
+    TileDealer dealer = {};
+    int tile = block == 0 ? dealer.draw(counter, all_tiles) : 0;
     int first_tile = 0; // of the product under way
 
     template <typename G>
@@ -170,7 +160,7 @@ struct Producer : Worker {
             }
             if (place.row < 0) break;
             load_tile(product, place, steps);
-            if (block == 0) tile = dealer.draw();
+            if (block == 0) tile = dealer.draw(counter, all_tiles);
         }
         first_tile += tiles;
     }
@@ -342,8 +332,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1)
     if (warp >= CONSUMER_WARPS) {
         shrink_registers<40>();
         if (warp == CONSUMER_WARPS && elect_one()) {
-            TileDealer dealer = {counter, tiles_of(first) + tiles_of(second)};
-            run_both(Producer{worker, dealer}, first, second);
+            run_both(Producer{worker, counter, tiles_of(first) + tiles_of(second)}, first, second);
         }
         if (sums && spare >= 0 && spare < SUMMING_WARPS)
             run_both(BiasReducer{worker, spare}, first, second);

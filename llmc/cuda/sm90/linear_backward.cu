@@ -102,7 +102,7 @@ struct ActivationGradient : Epilogue {
 
     template <int PIECE>
     __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
-        for_share<8 * STRIPS, PIECE>([&](auto item) {
+        for_share<8 * STRIPS, PIECE, PIECES>([&](auto item) {
             int strip = item() / 8, i = item() % 8;
             uint32_t offset = swizzled(lane_index() % 8, i / 4 * 4 + lane_index() / 8);
             if (i == 0) open_strip(store_buffer, tile, strip);

@@ -15,7 +15,7 @@ struct Gelu : StoreRounded {
 
     template <int PIECE>
     __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
-        for_share<64, PIECE>([&](auto i) {
+        for_share<64, PIECE, PIECES>([&](auto i) {
             int box = i() / 16, column = tile.column + 64 * box;
             if (i() % 16 == 0) store_buffer.store(map, column, tile.row, held.box(box));
             float2 x = unpack_pair<bf16>(held.pair(i()));
@@ -39,7 +39,7 @@ struct Glu : Epilogue {
 
     template <int PIECE>
     __device__ void piece(Held &held, WarpTile tile, StoreBuffer &store_buffer) const {
-        for_share<32, PIECE>([&](auto i) {
+        for_share<32, PIECE, PIECES>([&](auto i) {
             int box = i() / 16, column = tile.column / 2 + 64 * box;
             if (i() % 16 == 0) store_buffer.store(gates, column, tile.row, held.box(box));
             if (i() % 16 == 8) store_buffer.store(values, column, tile.row, held.box(2 + box));

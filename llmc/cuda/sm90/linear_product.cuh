@@ -39,12 +39,6 @@ inline double wasted_share(const llmc_context *context, int64_t m, int64_t n) {
 // The second is for a product that also saves the bias's gradient a pass over memory.
 constexpr double TOLERATED_WASTE = 0.08, TOLERATED_WASTE_WITH_SUMS = 0.2;
 
-// Calls body(Constant<i>) for a piece's share of ITEMS.
-template <int ITEMS, int PIECE, typename Body>
-__device__ __forceinline__ void for_share(Body body) {
-    unroll<ITEMS * PIECE / ACTIVATION_PIECES, ITEMS *(PIECE + 1) / ACTIVATION_PIECES>(body);
-}
-
 // A warp's rows of a tile in bf16: pair 2 * j + half is at column 8 * j + 2 * (lane % 4).
 struct Rounded {
     Fragment at[COLUMNS / 16];
