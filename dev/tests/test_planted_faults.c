@@ -101,6 +101,7 @@ static bool faults_are_found(trace_run run) {
 
     table = *sound;
     table.attention_backward = dk_and_dv_are_swapped;
+    table.attention_rope_backward = NULL; // Hopper would take it in place of the one above
     CHECK(departs_at(run, &table, "llama", 0, "gradient.block.1.qkv.weight"));
 
     table = *sound;
