@@ -42,8 +42,8 @@ static llmc_status set_up(llmc_train_job *job, llmc_error *error) {
     LLMC_TRY(llmc_job_open_data(job, error));
     LLMC_TRY(llmc_job_settle(job, error)); // the run's length and learning rate
 
-    // One allocation holds the weights, gradients, optimizer state and activations. No step
-    // allocates anything.
+    // One allocation holds the weights, gradients, optimizer state and activations, so
+    // memory does not grow as the run goes on.
     if (flags->profile) LLMC_TRY(llmc_profile_attach(inputs->device, &job->profile, error));
     llmc_model_options options = job->budget.options;
     options.group = job->group;
