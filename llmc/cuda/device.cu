@@ -16,6 +16,16 @@ llmc_status check(cudaError_t result, const char *what, llmc_error *error) {
     return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "%s: %s", what, cudaGetErrorString(result));
 }
 
+// With what only this file needs to see.
+struct OpenDevice : Device {
+    TileCounters tile_counters;
+};
+
+uint32_t *tile_counter(const llmc_context *context) {
+    auto &device = static_cast<OpenDevice &>(device_of(context));
+    return device.tile_counters.of_stream(stream_of(context));
+}
+
 namespace {
 
 llmc_status report_fault(llmc_device *device, llmc_error *error) {
@@ -34,9 +44,10 @@ llmc_status report_fault(llmc_device *device, llmc_error *error) {
 }
 
 void close_device(llmc_device *base) {
-    auto *device = reinterpret_cast<Device *>(base);
+    auto *device = reinterpret_cast<OpenDevice *>(base);
     {
         Current current(base);
+        device->tile_counters.close();
         for (cudaEvent_t event : device->staging.copied) {
             if (event) cudaEventDestroy(event);
         }
@@ -185,12 +196,12 @@ llmc_status load_driver(Device *device, llmc_error *error) {
     return llmc_load_library("LLMC_CUDA_DRIVER", names, symbols, error);
 }
 
-llmc_status prepare(Device *device, bool portable, llmc_error *error) {
+llmc_status prepare(OpenDevice *device, bool portable, llmc_error *error) {
     Current current(&device->base);
     LLMC_TRY(describe(device, portable, error));
     if (device->base.info.hopper_kernels) {
         device->base.backend = &HOPPER;
-        LLMC_TRY(find_tile_counters(device, error));
+        LLMC_TRY(device->tile_counters.open(error));
     }
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");
@@ -219,10 +230,10 @@ llmc_status llmc_cuda_open(const llmc_device_options *options, llmc_device **ope
     LLMC_TRY(LLMC_IMPORT(&own, options, error));
     LLMC_TRY(llmc::find_gpu(own.index, error));
 
-    llmc::Device found = {};
+    llmc::OpenDevice found = {};
     LLMC_TRY(llmc::load_driver(&found, error));
 
-    auto *device = static_cast<llmc::Device *>(malloc(sizeof found));
+    auto *device = static_cast<llmc::OpenDevice *>(malloc(sizeof found));
     if (!device) return LLMC_FAIL(error, LLMC_ERROR_MEMORY, "out of host memory for a device");
     *device = found;
     device->base.backend = &llmc::PORTABLE;

@@ -38,7 +38,6 @@ struct Device {
     cublasLtHandle_t cublas;
     LabelFault *fault;
     Staging staging;
-    uint32_t *tile_counters;     // on the device; see tile_counters.cuh
     void *encode_tensor_map;     // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
     int (*get_context)(void **); // cuCtxGetCurrent
     int (*set_context)(void *);  // cuCtxSetCurrent

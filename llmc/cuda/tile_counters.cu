@@ -1,30 +1,20 @@
 #include "llmc/cuda/tile_counters.cuh"
 
-#include <pthread.h>
-
 namespace llmc {
-namespace {
 
-// Static, since the smallest allocation takes 2 MiB. So all of a process's devices share them.
-constexpr int COUNT = 1024;
-__device__ uint32_t counters[COUNT];
-
-struct Owner {
-    unsigned long long capture, stream;
-} owners[COUNT];
-int owned;
-pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-} // namespace
-
-llmc_status find_tile_counters(Device *device, llmc_error *error) {
-    return check(cudaGetSymbolAddress(reinterpret_cast<void **>(&device->tile_counters), counters),
-                 "opening the GPU", error);
+// The caller's streams need not wait for the default one, so this waits for it.
+llmc_status TileCounters::open(llmc_error *error) {
+    const char *what = "opening the GPU";
+    LLMC_TRY(check(cudaMalloc(&counters, COUNT * sizeof *counters), what, error));
+    LLMC_TRY(check(cudaMemsetAsync(counters, 0, COUNT * sizeof *counters, cudaStreamPerThread),
+                   what, error));
+    return check(cudaStreamSynchronize(cudaStreamPerThread), what, error);
 }
 
-uint32_t *tile_counter(const llmc_context *context) {
+void TileCounters::close() { cudaFree(counters); }
+
+uint32_t *TileCounters::of_stream(cudaStream_t stream) {
     // An id is never used again, as a handle may be; but a capturing stream does not give its id.
-    cudaStream_t stream = stream_of(context);
     Owner owner = {0, reinterpret_cast<uintptr_t>(stream)};
     cudaStreamCaptureStatus status;
     unsigned long long capture;
@@ -41,7 +31,7 @@ uint32_t *tile_counter(const llmc_context *context) {
         at++;
     if (at == owned && owned < COUNT) owners[owned++] = owner;
     pthread_mutex_unlock(&lock);
-    return at < COUNT ? device_of(context).tile_counters + at : nullptr;
+    return at < COUNT ? counters + at : nullptr;
 }
 
 } // namespace llmc

@@ -3,12 +3,28 @@
 // so each stream has its own, and so has each stream of each captured graph.
 #pragma once
 
+#include <pthread.h>
+
 #include "llmc/cuda/runtime.cuh"
 
 namespace llmc {
 
-// Sets device->tile_counters, for the current GPU.
-llmc_status find_tile_counters(Device *device, llmc_error *error);
+class TileCounters {
+  public:
+    llmc_status open(llmc_error *error);
+    void close();
+    uint32_t *of_stream(cudaStream_t stream);
+
+  private:
+    struct Owner {
+        unsigned long long capture, stream;
+    };
+    static constexpr int COUNT = 1024;
+    uint32_t *counters = nullptr; // on the device
+    Owner owners[COUNT] = {};
+    int owned = 0;
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+};
 
 // For the context's stream, on Hopper. Null once other streams and graphs have taken them all.
 uint32_t *tile_counter(const llmc_context *context);
