@@ -5,8 +5,8 @@
 #include "dev/tests/ops/suite.h"
 
 // The host touches only as much of these as the largest case needs.
-#define ARENA_BYTES (384 * LLMC_MIB)
-#define POOL_BYTES (1536 * LLMC_MIB)
+#define ARENA_BYTES (1024 * LLMC_MIB)
+#define POOL_BYTES (3072 * LLMC_MIB)
 
 bool op_open_memory(op_suite *suite) {
     suite->backend = suite->device->backend;
