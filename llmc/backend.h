@@ -380,6 +380,11 @@ typedef struct llmc_backend {
     llmc_status (*launch_graph)(const llmc_context *, void *graph, llmc_error *);
     void (*free_graph)(llmc_device *, void *graph);
 
+    // Optional, both. `fork` gives a second stream, which starts where the context's has got to and
+    // then runs beside it. After `join`, the context's stream waits for all that was queued there.
+    llmc_status (*fork)(const llmc_context *, void **stream, llmc_error *);
+    llmc_status (*join)(const llmc_context *, llmc_error *);
+
     // For profiles. Setting a mark does not wait; measuring waits for the stream to reach `to`.
     llmc_status (*set_mark)(const llmc_context *, llmc_mark *, llmc_error *);
     llmc_status (*seconds_between)(const llmc_context *, const llmc_mark *from, const llmc_mark *to,

@@ -280,7 +280,7 @@ LLMC_API llmc_status llmc_plan_memory(const llmc_device_info *target, const llmc
 
 typedef struct llmc_model llmc_model;
 
-// Allocates all that the model will ever need. A model that does not fit gives LLMC_ERROR_MEMORY
+// Allocates all of the model's buffers. A model that does not fit gives LLMC_ERROR_MEMORY
 // before anything is allocated. `options` may be NULL. Its weights are zeros, and it refuses to
 // train until they are loaded, randomized or written.
 LLMC_API llmc_status llmc_model_create(llmc_device *device, const llmc_config *config,

@@ -73,17 +73,12 @@ ncclResult_t enqueue(const Nccl &nccl, const llmc_collective &op) {
     }
 }
 
-// A wait is for the event as last recorded, so one event serves every time.
-llmc_status order(cudaStream_t first, cudaEvent_t event, cudaStream_t then, llmc_error *error) {
-    LLMC_TRY(check_cuda(cudaEventRecord(event, first), error));
-    return check_cuda(cudaStreamWaitEvent(then, event), error);
-}
-
 llmc_status start(llmc_transport *transport, const llmc_collective *op, void *stream,
                   llmc_error *error) {
     Nccl &nccl = nccl_of(transport);
     Current current(nccl.device);
-    LLMC_TRY(order(static_cast<cudaStream_t>(stream), nccl.ready, nccl.stream, error));
+    LLMC_TRY(check_cuda(order_streams(static_cast<cudaStream_t>(stream), nccl.ready, nccl.stream),
+                        error));
     nccl.started++;
     return check_nccl(nccl, enqueue(nccl, *op), error);
 }
@@ -93,7 +88,8 @@ __global__ void report_kernel(volatile int64_t *finished, int64_t count) { *fini
 llmc_status join(llmc_transport *transport, void *stream, llmc_error *error) {
     Nccl &nccl = nccl_of(transport);
     Current current(nccl.device);
-    LLMC_TRY(order(nccl.stream, nccl.done, static_cast<cudaStream_t>(stream), error));
+    LLMC_TRY(check_cuda(order_streams(nccl.stream, nccl.done, static_cast<cudaStream_t>(stream)),
+                        error));
     llmc_context own = {sizeof own, nccl.device, nccl.stream, nullptr, 0};
     return launch(&own, error, "exchanging with other ranks", report_kernel, {1, 1}, nccl.finished,
                   nccl.started.load());

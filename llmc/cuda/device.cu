@@ -43,6 +43,19 @@ llmc_status report_fault(llmc_device *device, llmc_error *error) {
                      value, limit);
 }
 
+llmc_status fork_stream(const llmc_context *context, void **stream, llmc_error *error) {
+    Device &device = device_of(context);
+    *stream = device.side_stream;
+    return check(order_streams(stream_of(context), device.side_event, device.side_stream),
+                 "forking a stream", error);
+}
+
+llmc_status join_stream(const llmc_context *context, llmc_error *error) {
+    Device &device = device_of(context);
+    return check(order_streams(device.side_stream, device.side_event, stream_of(context)),
+                 "joining a stream", error);
+}
+
 void close_device(llmc_device *base) {
     auto *device = reinterpret_cast<OpenDevice *>(base);
     {
@@ -51,6 +64,8 @@ void close_device(llmc_device *base) {
         for (cudaEvent_t event : device->staging.copied) {
             if (event) cudaEventDestroy(event);
         }
+        if (device->side_event) cudaEventDestroy(device->side_event);
+        if (device->side_stream) cudaStreamDestroy(device->side_stream);
         free_host(&device->base, device->staging.memory);
         free_host(&device->base, device->fault);
         if (device->cublas) cublasLtDestroy(device->cublas);
@@ -120,6 +135,8 @@ constexpr llmc_backend portable_backend() {
 // With wgmma and the TMA. The LM head's kernels come with its workspace's plan: see loss/plan.c.
 constexpr llmc_backend hopper_backend() {
     llmc_backend table = portable_backend();
+    table.fork = on_device<fork_stream>;
+    table.join = on_device<join_stream>;
     table.muon = on_device<hopper_muon>;
     table.linear_forward = on_device<hopper_linear_forward>;
     table.linear_backward = on_device<hopper_linear_backward>;
@@ -202,6 +219,10 @@ llmc_status prepare(OpenDevice *device, bool portable, llmc_error *error) {
     if (device->base.info.hopper_kernels) {
         device->base.backend = &HOPPER;
         LLMC_TRY(device->tile_counters.open(error));
+        LLMC_TRY(check(cudaStreamCreateWithFlags(&device->side_stream, cudaStreamNonBlocking),
+                       "opening the GPU", error));
+        LLMC_TRY(check(cudaEventCreateWithFlags(&device->side_event, cudaEventDisableTiming),
+                       "opening the GPU", error));
     }
     if (cublasLtCreate(&device->cublas) != CUBLAS_STATUS_SUCCESS) {
         return LLMC_FAIL(error, LLMC_ERROR_DEVICE, "cuBLASLt failed to start");

@@ -38,6 +38,8 @@ struct Device {
     cublasLtHandle_t cublas;
     LabelFault *fault;
     Staging staging;
+    cudaStream_t side_stream;    // see `fork` in backend.h
+    cudaEvent_t side_event;      // orders it with the caller's
     void *encode_tensor_map;     // the driver's cuTensorMapEncodeTiled, with Hopper's kernels
     int (*get_context)(void **); // cuCtxGetCurrent
     int (*set_context)(void *);  // cuCtxSetCurrent
@@ -57,6 +59,13 @@ inline bool is_aligned(const void *pointer, size_t bytes) {
 
 // LLMC_OK, or a message that names `what`, the cause and, where there is one, the fix.
 llmc_status check(cudaError_t result, const char *what, llmc_error *error);
+
+// What is queued on `then` from now on waits for what `first` has so far. A wait is for the event
+// as last recorded, so one event serves every time.
+inline cudaError_t order_streams(cudaStream_t first, cudaEvent_t event, cudaStream_t then) {
+    cudaError_t result = cudaEventRecord(event, first);
+    return result == cudaSuccess ? cudaStreamWaitEvent(then, event) : result;
+}
 
 // Makes the device the calling thread's current one for a scope, then gives the thread back the
 // context that it had, or none. Going back by cudaSetDevice would not do: a new thread's device

@@ -42,9 +42,9 @@ static uint64_t rounding_key(const llmc_update *update) {
 
 // ---- AdamW (Loshchilov and Hutter, 2019)
 
-static llmc_status adamw(const llmc_context *context, const llmc_update *update,
-                         float gradient_scale, llmc_dtype dtype,
-                         const llmc_optimizer_tensor *tensor, llmc_error *error) {
+static llmc_status adamw_of_run(const llmc_context *context, const llmc_update *update,
+                                float gradient_scale, llmc_dtype dtype,
+                                const llmc_optimizer_tensor *tensor, llmc_error *error) {
     llmc_adamw op = {
         .dtype = dtype,
         .count = tensor->elements,
@@ -74,6 +74,20 @@ static bool continues(const llmc_optimizer_tensor *run, const llmc_optimizer_ten
            next->gradient == run->gradient + run->elements &&
            next->first_moment == run->first_moment + run->elements &&
            next->second_moment == run->second_moment + run->elements;
+}
+
+static llmc_status adamw(const llmc_context *context, const llmc_update *update,
+                         float gradient_scale, llmc_dtype dtype,
+                         const llmc_optimizer_tensor *tensors, int64_t count, llmc_error *error) {
+    for (int64_t i = 0; i < count; i++) {
+        llmc_optimizer_tensor run = tensors[i];
+        if (run.rows == 0 || run.muon_rows[0]) continue;
+        while (i + 1 < count && continues(&run, &tensors[i + 1])) {
+            run.elements += tensors[++i].elements;
+        }
+        LLMC_TRY(adamw_of_run(context, update, gradient_scale, dtype, &run, error));
+    }
+    return LLMC_OK;
 }
 
 // ---- Muon (Jordan et al., 2024): momentum, made orthogonal
@@ -122,9 +136,35 @@ static llmc_muon_matrix matrix_of_part(const llmc_optimizer_tensor *tensors, int
                               .tall = tensor->muon_rows[index] > columns};
 }
 
+// Streams that take turns at the batches, each with its share of the workspace. One's passes over
+// memory then run beside the other's products, and each fills the other's last round of tiles.
+typedef struct lane_set {
+    llmc_context contexts[2];
+    int count, next;
+} lane_set;
+
+static llmc_status open_lanes(const llmc_context *context, llmc_dtype dtype,
+                              const llmc_optimizer_tensor *tensors, int64_t parts, lane_set *made,
+                              llmc_error *error) {
+    size_t largest = 0, half = context->workspace_bytes / 2 / LLMC_ALIGNMENT * LLMC_ALIGNMENT;
+    for (int64_t part = 0; part < parts; part++) {
+        shape own = shape_of_part(tensors, part);
+        size_t bytes = own.n ? llmc_muon_workspace(dtype, 1, own.n, own.m) : 0;
+        if (bytes > largest) largest = bytes;
+    }
+    *made = (lane_set){{*context, *context}, .count = 1};
+    if (!context->device->backend->fork || largest == 0 || largest > half) return LLMC_OK;
+    made->count = 2;
+    made->contexts[0].workspace_bytes = made->contexts[1].workspace_bytes = half;
+    made->contexts[1].workspace = (char *)context->workspace + half;
+    return context->device->backend->fork(context, &made->contexts[1].stream, error);
+}
+
 // Updates all the parts of one shape, in as few batches as the workspace allows, and of even sizes.
-static llmc_status muon(const llmc_context *context, llmc_muon *op, shape own,
-                        const llmc_optimizer_tensor *tensors, int64_t parts, llmc_error *error) {
+static llmc_status muon_of_shape(lane_set *lanes, llmc_muon *op, shape own,
+                                 const llmc_optimizer_tensor *tensors, int64_t parts,
+                                 llmc_error *error) {
+    const llmc_context *context = lanes->contexts;
     int64_t left = count_parts(tensors, parts, own), most = llmc_min(left, LLMC_MAX_MUON_BATCH);
     while (most > 1 &&
            llmc_muon_workspace(op->dtype, most, own.n, own.m) > context->workspace_bytes) {
@@ -142,7 +182,25 @@ static llmc_status muon(const llmc_context *context, llmc_muon *op, shape own,
             if (next.n != own.n || next.m != own.m) continue;
             op->matrices[op->count++] = matrix_of_part(tensors, part, op->dtype);
         }
+        context = &lanes->contexts[lanes->next++ % lanes->count];
         LLMC_TRY(context->device->backend->muon(context, op, error));
+    }
+    return LLMC_OK;
+}
+
+static llmc_status muon(lane_set *lanes, const llmc_update *update, float gradient_scale,
+                        llmc_dtype dtype, const llmc_optimizer_tensor *tensors, int64_t parts,
+                        llmc_error *error) {
+    llmc_muon op = {.dtype = dtype,
+                    .learning_rate = update->learning_rate,
+                    .beta = update->muon_momentum,
+                    .weight_decay = update->weight_decay,
+                    .gradient_scale = gradient_scale,
+                    .rounding_key = rounding_key(update)};
+    for (int64_t part = 0; part < parts; part++) {
+        shape own = shape_of_part(tensors, part);
+        bool is_first_of_shape = own.n > 0 && count_parts(tensors, part, own) == 0;
+        if (is_first_of_shape) LLMC_TRY(muon_of_shape(lanes, &op, own, tensors, parts, error));
     }
     return LLMC_OK;
 }
@@ -155,25 +213,13 @@ llmc_status llmc_optimizer_step(const llmc_context *context, const llmc_update *
                                 llmc_error *error) {
     double clip = update->gradient_clip;
     float gradient_scale = clip > 0 && gradient_norm > clip ? (float)(clip / gradient_norm) : 1;
-    for (int64_t i = 0; i < count; i++) {
-        llmc_optimizer_tensor run = tensors[i];
-        if (run.rows == 0 || run.muon_rows[0]) continue;
-        while (i + 1 < count && continues(&run, &tensors[i + 1])) {
-            run.elements += tensors[++i].elements;
-        }
-        LLMC_TRY(adamw(context, update, gradient_scale, dtype, &run, error));
-    }
-
-    llmc_muon op = {.dtype = dtype,
-                    .learning_rate = update->learning_rate,
-                    .beta = update->muon_momentum,
-                    .weight_decay = update->weight_decay,
-                    .gradient_scale = gradient_scale,
-                    .rounding_key = rounding_key(update)};
-    for (int64_t part = 0, parts = count * LLMC_MAX_MUON_PARTS; part < parts; part++) {
-        shape own = shape_of_part(tensors, part);
-        bool is_first_of_shape = own.n > 0 && count_parts(tensors, part, own) == 0;
-        if (is_first_of_shape) LLMC_TRY(muon(context, &op, own, tensors, parts, error));
-    }
-    return LLMC_OK;
+    int64_t parts = count * LLMC_MAX_MUON_PARTS;
+    lane_set lanes;
+    LLMC_TRY(open_lanes(context, dtype, tensors, parts, &lanes, error));
+    llmc_status status = adamw(&lanes.contexts[lanes.count - 1], update, gradient_scale, dtype,
+                               tensors, count, error);
+    if (status == LLMC_OK)
+        status = muon(&lanes, update, gradient_scale, dtype, tensors, parts, error);
+    if (lanes.count > 1) LLMC_TRY(context->device->backend->join(context, error));
+    return status;
 }

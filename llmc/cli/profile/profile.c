@@ -146,6 +146,7 @@ static llmc_status fp8_head(const llmc_context *context, const llmc_linear_logit
 
 static void wrap(llmc_backend *table) {
     table->begin_capture = NULL; // a graph would hide its operations
+    table->fork = NULL;          // operations that overlap would each count the other's time
     table->set_bytes = set_bytes;
     table->linear_cross_entropy = head;
     if (table->attention_rope_backward) table->attention_rope_backward = attention_rope_backward;

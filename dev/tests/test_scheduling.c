@@ -1,4 +1,4 @@
-// Passes that run as CUDA graphs give the bits of those that do not.
+// CUDA graphs, and Muon's second stream, give the bits of plain launches on one stream.
 #include "dev/tests/check.h"
 #include "llmc/backend.h"
 #include "llmc/base/random.h"
@@ -9,11 +9,16 @@ enum { SEQUENCES = 4, LENGTH = 128, TOKENS = SEQUENCES * LENGTH, VOCABULARY = 10
 static llmc_error error;
 static llmc_device *gpu;
 static const llmc_backend *own;
-static int launches;
+static int launches, forks;
 
 static llmc_status counted_launch(const llmc_context *context, void *graph, llmc_error *why) {
     launches++;
     return own->launch_graph(context, graph, why);
+}
+
+static llmc_status counted_fork(const llmc_context *context, void **stream, llmc_error *why) {
+    forks++;
+    return own->fork(context, stream, why);
 }
 
 // Two micro-batches of new tokens. Odd steps have documents, and one batch of the fifth is short.
@@ -39,13 +44,14 @@ static bool take_step(llmc_model *model, int step, llmc_step_summary *summary) {
     return true;
 }
 
-static bool train(const llmc_config *config, const llmc_model_options *options, bool with_graphs,
+static bool train(const llmc_config *config, const llmc_model_options *options, bool plainly,
                   llmc_step_summary summaries[STEPS]) {
     llmc_backend table = *own;
     table.launch_graph = counted_launch;
-    if (!with_graphs) table.begin_capture = NULL;
+    table.fork = own->fork && !plainly ? counted_fork : NULL;
+    if (plainly) table.begin_capture = NULL;
     gpu->backend = &table;
-    launches = 0;
+    launches = forks = 0;
     llmc_model *model = NULL;
     llmc_status status = llmc_model_create(gpu, config, options, &model, &error);
     if (status == LLMC_OK) status = llmc_model_randomize(model, 1, &error);
@@ -59,12 +65,14 @@ static bool train(const llmc_config *config, const llmc_model_options *options, 
 static bool steps_agree(llmc_family family, int64_t lora_rank, llmc_model_options options) {
     llmc_config config = {sizeof config,         family, VOCABULARY, LENGTH, 2, 768, 6,
                           .lora_rank = lora_rank};
+    // Muon works in the head's workspace, which must hold a matrix for each stream.
+    if (options.optimizer == LLMC_OPTIMIZER_MUON) config.vocabulary = 100000;
     options.size = sizeof options;
     options.batch = SEQUENCES;
     llmc_step_summary direct[STEPS], captured[STEPS];
-    CHECK(train(&config, &options, false, direct) && launches == 0);
+    CHECK(train(&config, &options, true, direct) && launches == 0);
     // All passes but the first of each of the six kinds, and the short batch's two.
-    CHECK(train(&config, &options, true, captured) && launches == 4 * STEPS - 6 - 2);
+    CHECK(train(&config, &options, false, captured) && launches == 4 * STEPS - 6 - 2);
     for (int i = 0; i < STEPS; i++) {
         CHECK(captured[i].loss == direct[i].loss);
         CHECK(captured[i].gradient_norm == direct[i].gradient_norm);
@@ -82,13 +90,21 @@ static bool graphs_change_no_bit(void) {
     return steps_agree(LLMC_FAMILY_QWEN3, 0, (llmc_model_options){.precision = LLMC_PRECISION_FP8});
 }
 
+static bool a_second_stream_changes_no_bit(void) {
+    CHECK(
+        steps_agree(LLMC_FAMILY_QWEN3, 0, (llmc_model_options){.optimizer = LLMC_OPTIMIZER_MUON}));
+    CHECK(forks == (gpu->info.hopper_kernels ? STEPS : 0));
+    return true;
+}
+
 int main(void) {
     if (llmc_cuda_open(NULL, &gpu, &error) != LLMC_OK) {
         report_skip("graphs_change_no_bit", error.message);
+        report_skip("a_second_stream_changes_no_bit", error.message);
         return 0;
     }
     own = gpu->backend;
-    int failed = RUN(graphs_change_no_bit);
+    int failed = RUN(graphs_change_no_bit) + RUN(a_second_stream_changes_no_bit);
     llmc_device_close(gpu);
     return failed;
 }
