@@ -2,12 +2,13 @@
 // gemm_kernel.cuh's: clusters of two blocks take turns at tiles of 256 x 256, and a tile's stores
 // run beside the next one's first steps.
 //
-// A symmetric product has tiles on and above the diagonal alone, and those above it are also
-// stored transposed:
+// A symmetric product computes boxes of 64 x 64 on and below the diagonal alone, and also stores
+// those below it transposed. The tiles, and the boxes of a tile on the diagonal:
 //
-//     0 1 3
-//     . 2 4
-//     . . 5
+//     0 . .        x . . .   block 0
+//     1 2 .        x x . .   block 1
+//     3 4 5        x x x .   block 1
+//                  x x x x   block 0
 #include "llmc/cuda/sm90/newton_schulz.cuh"
 
 #include "llmc/cuda/sm90/gemm_kernel.cuh"
@@ -19,12 +20,17 @@ using namespace gemm;
 
 constexpr int TILE = TILE_ROWS, BOXES = TILE / 64;
 
-// A warp's 16 rows of a tile.
+// Which of a tile's rows of boxes a warpgroup takes. On the diagonal, the blocks get equal work.
+__device__ int box_row_of(int block, int warpgroup) {
+    return warpgroup ? BOXES - 1 - block : block;
+}
+
+// A tile, or a warp's 16 rows of it.
 struct Place : WarpTile {
     int matrix;
 };
 
-// Their values in fp16: pair 2 * j + half is at column 8 * j + 2 * (lane % 4).
+// A warp's values in fp16: pair 2 * j + half is at column 8 * j + 2 * (lane % 4).
 struct Halves {
     Fragment at[TILE / 16];
 
@@ -44,18 +50,17 @@ struct Product {
 
     __device__ bool is_polynomial() const { return SYMMETRIC && beta != 0; }
 
-    // Calls body(matrix, first row, first column) for this cluster's tiles, column by column.
-    template <typename Body>
-    __device__ __forceinline__ void for_tiles(Body body) const {
-        for (int turn = blockIdx.x / 2; turn < tiles; turn += gridDim.x / 2) {
-            int tile = backwards ? tiles - 1 - turn : turn, row = tile % tiles_each, column = 0;
-            if (SYMMETRIC) {
-                while (row > column) row -= ++column;
-            } else {
-                column = row / tile_rows, row %= tile_rows;
-            }
-            body(tile / tiles_each, row * TILE, column * TILE);
+    // The corner of a turn's tile. Each matrix starts a tile further on, lest some clusters get all
+    // the short ones on the diagonal.
+    __device__ Place tile_of(int turn) const {
+        int tile = backwards ? tiles - 1 - turn : turn, matrix = tile / tiles_each;
+        int row = 0, column = (tile + matrix) % tiles_each;
+        if (SYMMETRIC) {
+            while (column > row) column -= ++row;
+        } else {
+            row = column % tile_rows, column /= tile_rows;
         }
+        return {{row * TILE, column * TILE}, matrix};
     }
 
     // 16 x 64 elements become a box of 64 rows of 32 bytes.
@@ -77,11 +82,11 @@ struct Product {
     __device__ void store_piece(const Halves &held, Place tile, StoreBuffer &store_buffer) const {
         constexpr int BOX = SYMMETRIC ? PIECE / 2 : PIECE;
         int row = tile.row, column = tile.column + 64 * BOX, matrix = tile.matrix;
-        if (row >= n || column >= columns) return;
+        if (row >= n || column >= columns || (SYMMETRIC && column > row)) return;
         if constexpr (!SYMMETRIC || PIECE % 2 == 0) {
             store_buffer.fill(held.at + 4 * BOX);
             store_buffer.send([&](uint32_t box) { tma_store(out, {column, row, matrix, 0}, box); });
-        } else if (row < tile.column) {
+        } else if (column + 64 <= row) {
             fill_transposed(store_buffer.open(), held.at + 4 * BOX);
             store_buffer.send([&](uint32_t box) {
                 tma_store(mirror, {row, column, matrix, 0}, box);
@@ -90,10 +95,11 @@ struct Product {
     }
 
     // `held` comes with the tile's elements of A.
-    __device__ void finish_polynomial(const float (&d)[TILE / 2], Place tile, Halves &held) const {
+    template <int COUNT>
+    __device__ void finish_polynomial(const float (&d)[COUNT], Place tile, Halves &held) const {
         int diagonal = tile.own_row(0) - tile.own_column();
 #pragma unroll
-        for (int pair = 0; pair < TILE / 4; pair++) {
+        for (int pair = 0; pair < COUNT / 2; pair++) {
             float2 own = unpack_pair<f16>(held.pair(pair));
             int at = pair / 2 * 8 - pair % 2 * 8;
             float low = fmaf(beta, own.x, at == diagonal ? gamma : 0);
@@ -117,7 +123,9 @@ __device__ void load_to_pair(uint32_t to, const CUtensorMap &map, int4 at, Barri
 // so its sum goes round to end on the tile's own columns, when the consumers have room for them.
 template <bool SYMMETRIC>
 __device__ void produce(Worker worker, const Product<SYMMETRIC> &product) {
-    product.for_tiles([&](int matrix, int row, int column) {
+    for (int turn = blockIdx.x / 2; turn < product.tiles; turn += gridDim.x / 2) {
+        Place tile = product.tile_of(turn);
+        int matrix = tile.matrix, row = tile.row, column = tile.column;
         int depth = product.steps * TILE_DEPTH, k = product.is_polynomial() ? column + TILE : 0;
         for (int step = 0; step < product.steps; step++, k += TILE_DEPTH, worker.ring.advance()) {
             if (k == depth) k = 0;
@@ -128,49 +136,64 @@ __device__ void produce(Worker worker, const Product<SYMMETRIC> &product) {
             for (int box = 0; box < 2; box++) {
                 int share = 2 * worker.block + box, n = column + 64 * share;
                 tma_load(worker.stage() + box * BOX_BYTES, product.a,
-                         {k, row + 64 * share, matrix, 0}, full);
+                         {k, row + 64 * box_row_of(worker.block, box), matrix, 0}, full);
                 load_to_pair(worker.stage() + (2 + share) * BOX_BYTES, product.b,
                              SYMMETRIC ? int4{k, n, matrix, 0} : int4{n, k, matrix, 0}, full);
             }
         }
+    }
+}
+
+// The first WIDTH boxes of a warp's rows, into `held`, while it stores the `last` tile's from
+// there.
+template <int WIDTH, typename P>
+__device__ __forceinline__ void compute(Consumer &consumer, const P &product, Place tile,
+                                        Place last, Halves &held) {
+    float d[WIDTH * 32];
+    unroll<0, P::PIECES>([&](auto piece) {
+        consumer.multiply_step<P>(d, piece() == 0);
+        product.template store_piece<piece()>(held, last, consumer.store_buffer);
     });
+    for (int step = P::PIECES; step < product.steps - BOXES; step++)
+        consumer.multiply_step<P>(d, false);
+    // In the polynomial's last steps, A is the tile's own elements: see `produce`.
+    unroll<0, BOXES>([&](auto box) {
+        uint32_t rows = consumer.stage() + consumer.warp * 16 * BOX_ROW_BYTES;
+        consumer.multiply_step<P>(d, false);
+        if (!product.is_polynomial()) return;
+#pragma unroll
+        for (int step = 0; step < 4; step++)
+            held.at[4 * box() + step] = load_matrices(rows + fragment_offset(step));
+    });
+    wgmma_wait<0>();
+    fence_operand(d);
+    Consumer::release(consumer.in_use);
+
+    if (product.is_polynomial()) return product.finish_polynomial(d, tile, held);
+#pragma unroll
+    for (int step = 0; step < 4 * WIDTH; step++) held.at[step] = fragment_of<f16>(d + 8 * step);
 }
 
 template <bool SYMMETRIC>
 __device__ __forceinline__ void consume(Consumer consumer, const Product<SYMMETRIC> &product) {
-    using P = Product<SYMMETRIC>;
     Halves held = {};
     Place last = {{product.n, 0}, 0}; // has nothing to store
-    auto store_piece = [&](auto piece) {
+    int box_row = box_row_of(consumer.block, consumer.warp / 4);
+    for (int turn = blockIdx.x / 2; turn < product.tiles; turn += gridDim.x / 2) {
+        Place tile = product.tile_of(turn);
+        int width = SYMMETRIC && tile.row == tile.column ? box_row + 1 : BOXES;
+        tile.row += 64 * box_row + consumer.warp % 4 * 16;
+        switch (width) {
+        case 1: compute<1>(consumer, product, tile, last, held); break;
+        case 2: compute<2>(consumer, product, tile, last, held); break;
+        case 3: compute<3>(consumer, product, tile, last, held); break;
+        default: compute<BOXES>(consumer, product, tile, last, held);
+        }
+        last = tile;
+    }
+    unroll<0, Product<SYMMETRIC>::PIECES>([&](auto piece) {
         product.template store_piece<piece()>(held, last, consumer.store_buffer);
-    };
-    product.for_tiles([&](int matrix, int row, int column) {
-        float d[TILE / 2];
-        unroll<0, P::PIECES>([&](auto piece) {
-            consumer.multiply_step<P>(d, piece() == 0);
-            store_piece(piece);
-        });
-        for (int step = P::PIECES; step < product.steps - BOXES; step++)
-            consumer.multiply_step<P>(d, false);
-        // In the polynomial's last steps, A is the tile's own elements: see `produce`.
-        unroll<0, BOXES>([&](auto box) {
-            uint32_t rows = consumer.stage() + consumer.warp * 16 * BOX_ROW_BYTES;
-            consumer.multiply_step<P>(d, false);
-            if (!product.is_polynomial()) return;
-#pragma unroll
-            for (int step = 0; step < 4; step++)
-                held.at[4 * box() + step] = load_matrices(rows + fragment_offset(step));
-        });
-        wgmma_wait<0>();
-        fence_operand(d);
-        Consumer::release(consumer.in_use);
-
-        last = {{row + consumer.block * TILE / 2 + 16 * consumer.warp, column}, matrix};
-        if (product.is_polynomial()) return product.finish_polynomial(d, last, held);
-#pragma unroll
-        for (int step = 0; step < TILE / 16; step++) held.at[step] = fragment_of<f16>(d + 8 * step);
     });
-    unroll<0, P::PIECES>(store_piece);
     consumer.store_buffer.drain();
 }
 

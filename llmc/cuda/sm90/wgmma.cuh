@@ -92,11 +92,13 @@ __device__ inline void fence_operand(Fragment (&f)[COUNT]) {
     LLMC_NAMES_64                                                                                  \
     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"             \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LLMC_NAMES_192                                                                             \
+    LLMC_NAMES_128                                                                                 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define LLMC_NAMES_224                                                                             \
-    LLMC_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75"                  \
-                   ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"                  \
-                   ", %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99"                  \
-                   ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+    LLMC_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, "        \
+                   "%108, %109, %110, %111"
 #define LLMC_NAMES_256                                                                             \
     LLMC_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, "    \
                    "%124, %125, %126, %127"
@@ -104,7 +106,8 @@ __device__ inline void fence_operand(Fragment (&f)[COUNT]) {
 #define LLMC_D16(i) LLMC_D4(i), LLMC_D4((i) + 4), LLMC_D4((i) + 8), LLMC_D4((i) + 12)
 #define LLMC_D_64 LLMC_D16(0), LLMC_D16(16)
 #define LLMC_D_128 LLMC_D_64, LLMC_D16(32), LLMC_D16(48)
-#define LLMC_D_224 LLMC_D_128, LLMC_D16(64), LLMC_D16(80), LLMC_D16(96)
+#define LLMC_D_192 LLMC_D_128, LLMC_D16(64), LLMC_D16(80)
+#define LLMC_D_224 LLMC_D_192, LLMC_D16(96)
 #define LLMC_D_256 LLMC_D_224, LLMC_D16(112)
 
 #define LLMC_WGMMA_OF(TYPES, N, ADD, OPERANDS, ...)                                                \
@@ -123,10 +126,11 @@ __device__ inline void fence_operand(Fragment (&f)[COUNT]) {
 template <typename T, int COUNT, Major A, Major B>
 __device__ inline void multiply(float (&d)[COUNT], SharedOperand<A> a, SharedOperand<B> b, int step,
                                 bool add) {
-    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 112 || COUNT == 128);
+    static_assert(COUNT == 32 || COUNT == 64 || COUNT == 96 || COUNT == 112 || COUNT == 128);
 #define LLMC_INPUTS "l"(a.at(step)), "l"(b.at(step)), "n"(int(A)), "n"(int(B))
     LLMC_WGMMA(64, "%32", "%33, %34, add, 1, 1, %35, %36", LLMC_INPUTS);
     LLMC_WGMMA(128, "%64", "%65, %66, add, 1, 1, %67, %68", LLMC_INPUTS);
+    LLMC_WGMMA(192, "%96", "%97, %98, add, 1, 1, %99, %100", LLMC_INPUTS);
     LLMC_WGMMA(224, "%112", "%113, %114, add, 1, 1, %115, %116", LLMC_INPUTS);
     LLMC_WGMMA(256, "%128", "%129, %130, add, 1, 1, %131, %132", LLMC_INPUTS);
 #undef LLMC_INPUTS
