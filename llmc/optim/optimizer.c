@@ -42,9 +42,9 @@ static uint64_t rounding_key(const llmc_update *update) {
 
 // ---- AdamW (Loshchilov and Hutter, 2019)
 
-static llmc_status adamw_of_run(const llmc_context *context, const llmc_update *update,
-                                float gradient_scale, llmc_dtype dtype,
-                                const llmc_optimizer_tensor *tensor, llmc_error *error) {
+static llmc_status adamw(const llmc_context *context, const llmc_update *update,
+                         float gradient_scale, llmc_dtype dtype,
+                         const llmc_optimizer_tensor *tensor, llmc_error *error) {
     llmc_adamw op = {
         .dtype = dtype,
         .count = tensor->elements,
@@ -74,20 +74,6 @@ static bool continues(const llmc_optimizer_tensor *run, const llmc_optimizer_ten
            next->gradient == run->gradient + run->elements &&
            next->first_moment == run->first_moment + run->elements &&
            next->second_moment == run->second_moment + run->elements;
-}
-
-static llmc_status adamw(const llmc_context *context, const llmc_update *update,
-                         float gradient_scale, llmc_dtype dtype,
-                         const llmc_optimizer_tensor *tensors, int64_t count, llmc_error *error) {
-    for (int64_t i = 0; i < count; i++) {
-        llmc_optimizer_tensor run = tensors[i];
-        if (run.rows == 0 || run.muon_rows[0]) continue;
-        while (i + 1 < count && continues(&run, &tensors[i + 1])) {
-            run.elements += tensors[++i].elements;
-        }
-        LLMC_TRY(adamw_of_run(context, update, gradient_scale, dtype, &run, error));
-    }
-    return LLMC_OK;
 }
 
 // ---- Muon (Jordan et al., 2024): momentum, made orthogonal
@@ -188,21 +174,18 @@ static llmc_status muon_of_shape(lane_set *lanes, llmc_muon *op, shape own,
     return LLMC_OK;
 }
 
-static llmc_status muon(lane_set *lanes, const llmc_update *update, float gradient_scale,
-                        llmc_dtype dtype, const llmc_optimizer_tensor *tensors, int64_t parts,
-                        llmc_error *error) {
-    llmc_muon op = {.dtype = dtype,
-                    .learning_rate = update->learning_rate,
-                    .beta = update->muon_momentum,
-                    .weight_decay = update->weight_decay,
-                    .gradient_scale = gradient_scale,
-                    .rounding_key = rounding_key(update)};
-    for (int64_t part = 0; part < parts; part++) {
+static llmc_status muon(const llmc_context *context, llmc_muon *op,
+                        const llmc_optimizer_tensor *tensors, int64_t parts, llmc_error *error) {
+    lane_set lanes;
+    LLMC_TRY(open_lanes(context, op->dtype, tensors, parts, &lanes, error));
+    llmc_status status = LLMC_OK;
+    for (int64_t part = 0; part < parts && status == LLMC_OK; part++) {
         shape own = shape_of_part(tensors, part);
         bool is_first_of_shape = own.n > 0 && count_parts(tensors, part, own) == 0;
-        if (is_first_of_shape) LLMC_TRY(muon_of_shape(lanes, &op, own, tensors, parts, error));
+        if (is_first_of_shape) status = muon_of_shape(&lanes, op, own, tensors, parts, error);
     }
-    return LLMC_OK;
+    if (lanes.count > 1) LLMC_TRY(context->device->backend->join(context, error));
+    return status;
 }
 
 // ---- A step
@@ -213,13 +196,20 @@ llmc_status llmc_optimizer_step(const llmc_context *context, const llmc_update *
                                 llmc_error *error) {
     double clip = update->gradient_clip;
     float gradient_scale = clip > 0 && gradient_norm > clip ? (float)(clip / gradient_norm) : 1;
-    int64_t parts = count * LLMC_MAX_MUON_PARTS;
-    lane_set lanes;
-    LLMC_TRY(open_lanes(context, dtype, tensors, parts, &lanes, error));
-    llmc_status status = adamw(&lanes.contexts[lanes.count - 1], update, gradient_scale, dtype,
-                               tensors, count, error);
-    if (status == LLMC_OK)
-        status = muon(&lanes, update, gradient_scale, dtype, tensors, parts, error);
-    if (lanes.count > 1) LLMC_TRY(context->device->backend->join(context, error));
-    return status;
+    for (int64_t i = 0; i < count; i++) {
+        llmc_optimizer_tensor run = tensors[i];
+        if (run.rows == 0 || run.muon_rows[0]) continue;
+        while (i + 1 < count && continues(&run, &tensors[i + 1])) {
+            run.elements += tensors[++i].elements;
+        }
+        LLMC_TRY(adamw(context, update, gradient_scale, dtype, &run, error));
+    }
+
+    llmc_muon op = {.dtype = dtype,
+                    .learning_rate = update->learning_rate,
+                    .beta = update->muon_momentum,
+                    .weight_decay = update->weight_decay,
+                    .gradient_scale = gradient_scale,
+                    .rounding_key = rounding_key(update)};
+    return muon(context, &op, tensors, count * LLMC_MAX_MUON_PARTS, error);
 }
