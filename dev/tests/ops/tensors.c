@@ -4,18 +4,21 @@
 
 #include "dev/tests/ops/suite.h"
 
-// The host touches only as much of these as the largest case needs.
-#define ARENA_BYTES (1024 * LLMC_MIB)
-#define POOL_BYTES (3072 * LLMC_MIB)
+// The host touches only as much of these as the largest case needs, but AddressSanitizer marks all.
+static size_t arena_bytes(const op_suite *suite) {
+    return (suite->options->list == OP_LIST_LARGE ? 1024 : 384) * LLMC_MIB;
+}
+static size_t pool_bytes(const op_suite *suite) { return 4 * arena_bytes(suite); }
 
 bool op_open_memory(op_suite *suite) {
     suite->backend = suite->device->backend;
-    suite->image = malloc(ARENA_BYTES);
-    suite->first_run = malloc(ARENA_BYTES);
-    suite->later_run = malloc(ARENA_BYTES);
-    suite->pool = aligned_alloc(LLMC_ALIGNMENT, POOL_BYTES);
+    suite->image = malloc(arena_bytes(suite));
+    suite->first_run = malloc(arena_bytes(suite));
+    suite->later_run = malloc(arena_bytes(suite));
+    suite->pool = aligned_alloc(LLMC_ALIGNMENT, pool_bytes(suite));
     void *arena = NULL;
-    llmc_status status = llmc_device_allocate(suite->device, ARENA_BYTES, &arena, &suite->error);
+    llmc_status status =
+        llmc_device_allocate(suite->device, arena_bytes(suite), &arena, &suite->error);
     suite->arena = arena;
     return status == LLMC_OK && suite->image && suite->first_run && suite->later_run && suite->pool;
 }
@@ -48,7 +51,7 @@ static void set_in_parallel(char *bytes, int value, size_t count) {
 void *op_allocate(op_suite *suite, int64_t count, size_t element_bytes) {
     llmc_carver carver = {suite->pool, suite->now.pool_used};
     void *memory = llmc_carve(&carver, count, element_bytes);
-    require_room(carver.used <= POOL_BYTES, "host memory");
+    require_room(carver.used <= pool_bytes(suite), "host memory");
     suite->now.pool_used = carver.used;
     set_in_parallel(memory, 0, (size_t)count * element_bytes);
     return memory;
@@ -91,7 +94,7 @@ static op_tensor *place(op_suite *suite, const char *name, llmc_dtype dtype, siz
     size_t first = suite->now.arena_used;
     op_tensor *tensor = describe(suite, name, dtype, element_bytes, layout, first + OP_GUARD_BYTES);
     size_t end = (size_t)llmc_round_up((int64_t)tensor->end, LLMC_ALIGNMENT) + OP_GUARD_BYTES;
-    require_room(end <= ARENA_BYTES, "device memory");
+    require_room(end <= arena_bytes(suite), "device memory");
     set_in_parallel(suite->image + first, OP_POISON, end - first);
     suite->now.arena_used = end;
     return tensor;
